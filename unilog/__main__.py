@@ -1,0 +1,3 @@
+from unilog.cli import main
+
+main()

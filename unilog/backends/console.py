@@ -1,0 +1,149 @@
+"""A live progress bar, and a line for each epoch."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+from typing_extensions import Self
+
+from unilog.backends.base import BuiltIn, RunInfo
+from unilog.backends.settings import Every
+from unilog.loggables import Record, Scalar, Text, Value
+from unilog.loggables.record import split
+from unilog.util.text import printable
+
+_NOT_RESULTS = ("train/", "perf/", "gradients/", "nonfinite/", "val_batch/", "rank")
+_MAX_SHOWN = 12
+
+
+class Console(BuiltIn):
+    """Shows progress on stdout. `total` is the last step, for loops where no framework tells it."""
+
+    kinds: ClassVar[tuple[type[Value], ...]] = (Scalar, Text)
+    every: Every = "250ms"
+    total: int | None = None
+
+    _live_only: ClassVar[bool] = True
+    _view: _View
+
+    def _resolve(self, project: str | None, name: str | None) -> Self:
+        resolved = super()._resolve(project, name)
+        if "every" not in self.model_fields_set and not _is_live(_console()):
+            resolved.every = "10s"  # each window is a line in a log file
+        return resolved
+
+    def open(self, run_info: RunInfo) -> None:
+        self._view = _View(run_info, self.total)
+
+    def write(self, records: Sequence[Record]) -> None:
+        for record in records:
+            self._view.take(record)
+        self._view.refresh()
+
+    def close(self, status: str) -> None:
+        self._view.close(status)
+
+
+def _console() -> Any:
+    import rich.console
+
+    return rich.console.Console(markup=False, emoji=False, highlight=False)
+
+
+def _is_live(console: Any) -> bool:
+    return bool(console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal))
+
+
+def _listed(values: Mapping[str, float]) -> str:
+    shown = [f"{printable(name)} {value:.4g}" for name, value in values.items()]
+    return "  ".join(shown[:_MAX_SHOWN] + [f"(+{len(shown) - _MAX_SHOWN} more)"] * (len(shown) > _MAX_SHOWN))
+
+
+class _View:
+    def __init__(self, run_info: RunInfo, total: int | None) -> None:
+        self._info, self._total = run_info, total
+        self._console = _console()
+        self._live: Any = None
+        self._recent: deque[Record] = deque(maxlen=20)
+        self._window: dict[str, float] = {}
+        self._results: dict[str, float] = {}  # epoch and validation values that wait for their line
+        self._results_step = 0
+
+    def take(self, record: Record) -> None:
+        numbers, objects = split(record)
+        window = {name.removeprefix("train/"): v for name, v in numbers.items() if _is_training(name)}
+        results = {name: v for name, v in numbers.items() if not _is_training(name) and not name.startswith(_NOT_RESULTS)}
+        if (window or results) and record.step != self._results_step:
+            self._print_results()
+        if window:
+            self._window.update(window)
+            self._recent.append(record)
+            if not _is_live(self._console):
+                self._print(f"{self._progress()}  {_listed(window)}")
+        for name, value in objects.items():
+            self._print(f"step {record.step}  {printable(name)}: {printable(value.text)}")
+        if results:
+            self._results.update(results)
+            self._results_step = record.step
+            # Validation may come before or after the epoch's end, so the line waits for both, or for the next step.
+            if "epoch" in self._results and any(name.startswith("val/") for name in self._results):
+                self._print_results()
+
+    def _print_results(self) -> None:
+        phases: dict[str, dict[str, float]] = {"train_epoch": {}}
+        epoch = self._results.pop("epoch", None)
+        for name, value in self._results.items():
+            phase, _, rest = name.partition("/")
+            phases.setdefault(phase, {})[rest] = value
+        parts = [f"{printable(phase.removesuffix('_epoch'))}: {_listed(v)}" for phase, v in phases.items() if v]
+        if parts:
+            head = f"step {self._results_step}" if epoch is None else f"epoch {epoch:.0f}  step {self._results_step}"
+            self._print("  |  ".join([head, *parts]))
+        self._results = {}
+
+    def _print(self, line: str) -> None:
+        self._console.print(line.encode(self._console.encoding, "replace").decode(self._console.encoding), soft_wrap=True)
+
+    def _progress(self) -> str:
+        first, last, total = self._recent[0], self._recent[-1], self._total or self._info.total_steps
+        text = f"epoch {last.epoch + 1}  step {last.step}" + (f"/{total}" if total else "")
+        if last.time > first.time and last.step > first.step:
+            rate = (last.step - first.step) / (last.time - first.time)
+            text += f"  {rate:.3g} steps/s" if rate < 100 else f"  {rate:,.0f} steps/s"
+            if total and total >= last.step:
+                text += f"  {timedelta(seconds=round((total - last.step) / rate))} left"
+        return text
+
+    def refresh(self) -> None:
+        from rich.console import Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+
+        if not self._recent or not _is_live(self._console):
+            return
+        if self._live is None:
+            self._live = Live(
+                console=self._console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()
+            )
+            self._live.start()
+            self._console.show_cursor(True)  # a killed process could not bring it back
+        line = Table.grid(padding=(0, 2))
+        total = self._total or self._info.total_steps
+        line.add_row(ProgressBar(total, self._recent[-1].step, width=24), self._progress())
+        self._live.update(Group(line, _listed(self._window)), refresh=True)
+
+    def close(self, status: str) -> None:
+        self._print_results()
+        if self._live is not None:
+            self._live.stop()
+        if self._recent:
+            self._print(f"{status} at step {self._recent[-1].step}  {_listed(self._window)}")
+
+
+def _is_training(name: str) -> bool:
+    return name.startswith("train/") or ("/" not in name and name != "epoch")

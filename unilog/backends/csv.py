@@ -1,0 +1,110 @@
+"""CSV files in long format, under ``<run.dir>/csv``."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import hashlib
+import io
+import itertools
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from unilog.backends.base import BuiltIn, RunInfo, StartOver
+from unilog.backends.files import Ledger
+from unilog.loggables import Blob, File, Histogram, HParams, Record, Table
+from unilog.loggables.record import split
+from unilog.util.paths import inside, write_whole
+from unilog.util.text import cell
+
+_PLACE = ("step", "epoch", "time", "name")
+_HISTOGRAM = ("min", "max", "mean", "std", "nonfinite")
+_HEADERS = {
+    "metrics.csv": (*_PLACE, "value"),
+    "hparams.csv": ("name", "value"),
+    "histograms.csv": (*_PLACE, *_HISTOGRAM, "edges", "counts"),
+    "media.csv": (*_PLACE, "kind", "path", "text"),
+}
+
+
+class CSV(BuiltIn):
+    """Writes ``metrics.csv``, with ``hparams.csv``, ``histograms.csv``, ``media.csv`` and ``tags.csv`` beside it."""
+
+    _info: RunInfo
+    _ledger: Ledger
+
+    def open(self, run_info: RunInfo) -> None:
+        self._info, self._ledger = run_info, Ledger(run_info, "csv")
+        if not self._ledger.is_whole():
+            raise StartOver
+        self._ledger.append({name: b"" if name in self._ledger.sizes else _lines([row]) for name, row in _HEADERS.items()})
+        write_whole(self._ledger.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
+        run_info.link = str(self._ledger.folder / "metrics.csv")
+
+    def write(self, records: Sequence[Record]) -> None:
+        hparams = self._info.state.get("hparams", {}).copy()
+        self._ledger.append(self._render(records, hparams))
+        self._info.state["hparams"] = hparams
+
+    def _replace(self, batches: Iterable[Sequence[Record]]) -> None:
+        hparams: dict[str, str] = {}
+        headers = {name: _lines([row]) for name, row in _HEADERS.items()}
+        self._ledger.replace(itertools.chain([headers], (self._render(batch, hparams) for batch in batches)))
+        self._info.state["hparams"] = hparams
+
+    def _render(self, records: Sequence[Record], hparams: dict[str, str]) -> dict[str, bytes]:
+        metrics: list[str] = []
+        rows: dict[str, list[Sequence[Any]]] = defaultdict(list)
+        for record in records:
+            numbers, objects = split(record)
+            place = f"{record.step},{record.epoch},{record.time:.6f},"
+            metrics += [f"{place}{_quoted(name)},{value!r}\n" for name, value in numbers.items()]
+            for name, value in objects.items():
+                where = (record.step, record.epoch, f"{record.time:.6f}", name)
+                if isinstance(value, HParams):
+                    rows["hparams.csv"] += _changed(value, hparams)
+                elif isinstance(value, Histogram):
+                    stats = [getattr(value, stat) for stat in _HISTOGRAM]
+                    rows["histograms.csv"].append((*where, *stats, json.dumps(value.edges), json.dumps(value.counts)))
+                else:
+                    text = value.name if isinstance(value, File) else getattr(value, "text", "")
+                    rows["media.csv"].append((*where, value.kind, self._save(value), text))
+        return {"metrics.csv": "".join(metrics).encode(), **{name: _lines(lines) for name, lines in rows.items()}}
+
+    def _save(self, value: Any) -> str:
+        """Put the value's file under ``csv/``, so that the folder can be handed on by itself."""
+        if isinstance(value, Table):
+            data = value.to_csv().encode()
+            relative = f"media/{hashlib.sha256(data).hexdigest()[:32]}.csv"
+        elif isinstance(value, Blob):
+            data, relative = value.data, value.path
+        else:
+            return ""
+        path = inside(self._ledger.folder, relative)
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            try:
+                os.link(inside(self._info.dir, relative), path)
+            except OSError:
+                write_whole(path, data)
+        return relative
+
+
+def _changed(hparams: HParams, written: dict[str, str]) -> list[tuple[str, Any]]:
+    digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for name, value in hparams.values.items()}
+    rows = [(name, value) for name, value in hparams.values.items() if written.get(name) != digests[name]]
+    written.update(digests)
+    return [(name, "None" if value is None else value) for name, value in rows]
+
+
+def _lines(rows: Iterable[Sequence[Any]]) -> bytes:
+    csv.writer(buffer := io.StringIO(), lineterminator="\n").writerows(map(cell, row) for row in rows)
+    return buffer.getvalue().encode()
+
+
+@functools.lru_cache(maxsize=2**15)
+def _quoted(name: str) -> str:
+    return _lines([[name]])[:-1].decode()

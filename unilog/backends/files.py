@@ -1,0 +1,51 @@
+"""Append-only files that hold each record exactly once, whatever crashes or fails."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+
+from unilog.backends.base import RunInfo
+from unilog.util.paths import inside
+
+
+class Ledger:
+    """The files' lengths are saved with the cursor. What lies beyond them is cut off, since it will be sent again."""
+
+    def __init__(self, run_info: RunInfo, folder: str) -> None:
+        self.folder = inside(run_info.dir, folder)
+        self.folder.mkdir(exist_ok=True)
+        self.sizes: dict[str, int] = run_info.state.setdefault("sizes", {})
+
+    def is_whole(self) -> bool:
+        paths = {inside(self.folder, name): size for name, size in self.sizes.items()}
+        return all(path.exists() and path.stat().st_size >= size for path, size in paths.items())
+
+    def append(self, additions: Mapping[str, bytes]) -> None:
+        sizes = {}
+        for name, data in additions.items():
+            size = self.sizes.get(name, 0)
+            with inside(self.folder, name).open("ab") as file:
+                if file.tell() > size:
+                    file.truncate(size)
+                file.write(data)
+            sizes[name] = size + len(data)
+        self.sizes.update(sizes)
+
+    def replace(self, additions: Iterable[Mapping[str, bytes]]) -> None:
+        """Build the files anew beside the old ones, then swap each in at once."""
+        sizes: dict[str, int] = {}
+        for addition in additions:
+            for name, data in addition.items():
+                with inside(self.folder, _temporary(name)).open("ab" if name in sizes else "wb") as file:
+                    sizes[name] = sizes.get(name, 0) + file.write(data)
+        for name in sizes:
+            os.replace(self.folder / _temporary(name), self.folder / name)
+        for name in self.sizes.keys() - sizes.keys():
+            inside(self.folder, name).unlink(missing_ok=True)
+        self.sizes.clear()
+        self.sizes.update(sizes)
+
+
+def _temporary(name: str) -> str:
+    return f".{name.replace('tfevents', 'new')}.tmp"  # TensorBoard reads every file with "tfevents" in its name

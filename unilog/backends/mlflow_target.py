@@ -1,0 +1,53 @@
+"""Where MLflow would log, worked out without importing it, which takes seconds."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+_SQLITE = "sqlite:///"
+
+
+def configured_uri() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None  # mlflow.set_tracking_uri sets it too
+
+
+def default_uri() -> str:
+    """MLflow's own default: ``./mlruns`` if that holds experiments, else ``./mlflow.db``."""
+    if any(meta.parent.name.isdigit() for meta in Path("mlruns").glob("*/meta.yaml")):
+        return Path("mlruns").resolve().as_uri()
+    return _SQLITE + "mlflow.db"
+
+
+def absolute(uri: str | Path) -> str:
+    """The URI in a form that means the same from any working folder."""
+    uri = str(uri)
+    if (database := sqlite_file(uri)) is not None:
+        return _SQLITE + re.sub(r"[%?]", lambda match: quote(match[0]), str(database)) + "".join(uri.partition("?")[1:])
+    if "://" in uri or uri.startswith(("databricks", "file:")):
+        return uri.rstrip("/")
+    path = Path(uri).expanduser().resolve()
+    return absolute(_SQLITE + quote(str(path))) if path.suffix in (".db", ".sqlite") else path.as_uri()
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).resolve() if uri.startswith(_SQLITE) else None
+
+
+def without_credentials(uri: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", uri).partition("?")[0]
+
+
+def is_foreign(uri: str) -> bool:
+    """Whether a URI read from a run's folder names a local store that is neither there already nor the default."""
+    path = sqlite_file(uri) or (Path(unquote(uri.removeprefix("file://"))) if uri.startswith("file:") else None)
+    return path is not None and not path.exists() and uri != absolute(default_uri())
+
+
+def users_run() -> str | None:
+    """The run that is active on this thread, or else the one that the environment names."""
+    active = sys.modules["mlflow"].active_run() if "mlflow" in sys.modules else None
+    return str(active.info.run_id) if active else os.environ.get("MLFLOW_RUN_ID") or None

@@ -1,0 +1,40 @@
+"""When a window of steps ends. Pure: steps and times are passed in."""
+
+from __future__ import annotations
+
+from unilog.backends.settings import seconds
+
+_AUTO_EVERY_STEP = 1_000
+_AUTO_SECONDS = 0.1
+# A window is at least 1/7,500 of the run so far, which keeps a billion steps near W&B's advice of 100,000 points.
+_AUTO_THINNING = 7_500
+
+
+class Cadence:
+    def __init__(self, every: int | str) -> None:
+        self.per_epoch = every == "epoch"
+        self._steps = every if isinstance(every, int) else 0
+        self._auto = every == "auto"
+        self._seconds = _AUTO_SECONDS if self._auto else seconds(str(every))
+        self._began: float | None = None
+        self._seen = self._held = 0
+
+    def ends_between(self, last: int, step: int) -> bool:
+        """Whether a boundary lies on or after the window's `last` step and before `step`."""
+        return self._steps > 0 and (last - 1) // self._steps < (step - 1) // self._steps
+
+    def ends_with(self, step: int, time: float) -> bool:
+        if self._steps:
+            return step % self._steps == 0
+        if self._seconds is None:
+            return False
+        self._seen += 1
+        self._held += 1
+        if self._began is None or time < self._began:  # the first step, or the clock was set back
+            self._began = time
+        due = time - self._began >= self._seconds
+        if self._auto:
+            due = self._seen <= _AUTO_EVERY_STEP or (due and self._held * _AUTO_THINNING >= self._seen)
+        if due:
+            self._began, self._held = time, 0
+        return due

@@ -1,0 +1,69 @@
+"""How far one destination has got, in ``delivery/<key>.json``."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from unilog.backends import Backend
+from unilog.backends.registry import name_of
+from unilog.util.paths import inside, write_whole
+from unilog.util.text import folder_name
+
+
+class Cursor(BaseModel):
+    """Only an offset: windows that were open there are rebuilt by reading the journal again."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    format: Literal[1] = 1
+    offset: int = 0
+    rewinds: int = 0  # how many the backend has been brought in line with
+    closed: str | None = None  # the status that it was closed with, at `offset`
+    flushed: bool = False  # partial windows were sent at `offset`
+    set_aside: int = 0
+    link: str | None = None
+    state: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path, key: str) -> Cursor:
+        try:
+            return cls.model_validate_json(inside(folder, file_of(key)).read_bytes())
+        except (FileNotFoundError, ValueError):  # a power cut can leave it empty
+            return cls()
+
+    def save(self, folder: Path, key: str) -> None:
+        write_whole(inside(folder, file_of(key)), self.model_dump_json().encode())
+
+
+def file_of(key: str, suffix: str = ".json") -> str:
+    return f"delivery/{folder_name(key)}{suffix}"
+
+
+def key_of(backend: Backend) -> str:
+    destination = backend._destination()
+    return name_of(type(backend)) + (f"-{hashlib.sha256(destination.encode()).hexdigest()[:10]}" if destination else "")
+
+
+def label_of(backend: Backend) -> str:
+    destination = backend._destination()
+    return type(backend).__name__ + (f" ({destination})" if destination else "")
+
+
+def keys_of(backends: Sequence[Backend]) -> list[str]:
+    keys: list[str] = []
+    for backend in backends:
+        key = first = key_of(backend)
+        if key in keys and backend._destination() is not None:
+            raise ValueError(f"{label_of(backend)} is among the backends twice. Give it once.")
+        for number in itertools.count(2):
+            if key not in keys:
+                break
+            key = f"{first}-{number}"
+        keys.append(key)
+    return keys

@@ -1,0 +1,52 @@
+"""Whether a delivery is getting anywhere, and the two lines that an outage is worth."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from unilog.backends.base import CredentialsError
+from unilog.util.notices import Notices, describe
+
+_STALL = 10.0
+
+
+class Health:
+    """Written by the delivery loop, and read by whoever waits for it."""
+
+    def __init__(self, label: str, notices: Notices) -> None:
+        self.label = label
+        self.offset = 0  # up to which the backend has been handed everything
+        self.progress = 0  # rises whenever something was achieved
+        self.trouble: str | None = None
+        self.hopeless = False
+        self.done = False
+        self.link: str | None = None
+        self.calling_since: float | None = None
+        self._notices = notices
+
+    def failed(self, error: Exception) -> None:
+        refused = isinstance(error, CredentialsError)
+        if refused and not self.hopeless:
+            message = f"{self.label} refused the credentials: {error}. The run is kept on disk for `unilog sync`."
+            self._notices.problem(None, message)
+            self.trouble = "the credentials were refused"
+        elif not refused:
+            self._begin(describe(error))
+        self.hopeless = refused
+
+    def succeeded(self) -> None:
+        if self.trouble:
+            self._notices.emit(logging.INFO, f"{self.label} is back, and is catching up.")
+        self.trouble, self.hopeless = None, False
+
+    def check_for_stall(self) -> None:
+        since = self.calling_since
+        if since is not None and time.monotonic() - since > _STALL:
+            self._begin(f"no answer for {_STALL:.0f} s")
+
+    def _begin(self, trouble: str) -> None:
+        first, self.trouble = self.trouble is None, trouble
+        if first:
+            message = f"{self.label} is failing ({trouble}). Training goes on; the run is kept on disk and retried."
+            self._notices.problem(None, message)

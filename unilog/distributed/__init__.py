@@ -1,0 +1,1 @@
+"""One run from many ranks. They exchange values through torch.distributed's Store, never through a collective."""

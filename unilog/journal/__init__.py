@@ -1,0 +1,1 @@
+"""The run folder: its on-disk format, writing and reading. ``docs/format.md`` describes it."""

@@ -1,0 +1,39 @@
+"""Stores a Loggable as a journal value: its fields, with any bytes in a file beside the journal."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from unilog.loggables import KINDS, Blob, Value
+from unilog.loggables.base import Fields, lazily
+from unilog.util import limits
+from unilog.util.paths import inside, write_whole
+
+
+def store(folder: Path, value: Value) -> dict[str, Any]:
+    if not isinstance(value, Blob):
+        return value.model_dump()
+    relative = value.path
+    path = inside(folder, relative)
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, value.data)
+    return {**value.model_dump(exclude={"data"}), "file": relative}
+
+
+def load(folder: Path, stored: dict[str, Any]) -> Value:
+    """The value. Its file is read, and any damage found, on first use."""
+    kind = KINDS.get(str(stored.get("kind")), KINDS["file"])
+
+    def read() -> Fields:
+        fields = dict(stored)
+        if issubclass(kind, Blob):
+            path = inside(folder, str(fields.pop("file", "")))
+            if not path.is_file():
+                raise OSError(f"the file {path} is missing")
+            limits.check(path.stat().st_size, limits.VALUE_BYTES, "bytes")
+            fields["data"] = path.read_bytes()
+        return fields
+
+    return lazily(kind, read)

@@ -1,0 +1,28 @@
+"""Which lines a rewind has taken back."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_KEPT = ("series", "hparams", "start", "rewind", "lost")
+
+
+class Cut(NamedTuple):
+    offset: int
+    step: int
+    names: list[str]
+
+
+def surviving(cuts: Sequence[Cut], offset: int, entry: Any) -> Any:
+    """What is left of the line at `offset`, or None."""
+    if offset > cuts[-1].offset or entry["t"] in _KEPT:
+        return entry
+    step = entry.get("at", entry["step"])
+    for cut in cuts[bisect_right(cuts, offset, key=lambda cut: cut.offset) :]:
+        if step > cut.step or (step == cut.step and entry.get("name") in cut.names):
+            return None
+        if step == cut.step and entry["t"] == "scalars" and cut.names:
+            entry = {**entry, "values": {name: v for name, v in entry["values"].items() if name not in cut.names}}
+    return entry

@@ -1,0 +1,123 @@
+"""What all Loggables share: they are frozen, and may finish their conversion later."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
+
+from unilog.loggables.device import OnDevice
+from unilog.util import limits
+
+Fields = dict[str, Any]
+V = TypeVar("V", bound="Value")
+NO_DATA: Any = object()
+
+
+@dataclass(frozen=True)
+class Later:
+    """The rest of a conversion: the part that waits for a device, encodes or reads a file."""
+
+    finish: Callable[[], Fields]
+    waits_for: OnDevice | None = None
+    nbytes: int = 0
+
+
+class Value(BaseModel):
+    """A Loggable's constructor takes a snapshot, and never raises over the data that it is given.
+
+    The fields are filled in on first use, normally by the collector thread. Bad data raises there, where it
+    becomes a warning that names the key, instead of in the training loop.
+    """
+
+    __slots__ = ("_later",)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, ser_json_bytes="base64", val_json_bytes="base64",
+        ser_json_inf_nan="strings",
+    )  # fmt: skip
+
+    def _begin(self, snapshot: Callable[[], Later]) -> None:
+        try:
+            later = snapshot()
+        except Exception as error:
+            later = _failing(str(error))
+        for slot in ("__pydantic_extra__", "__pydantic_private__"):
+            object.__setattr__(self, slot, None)
+        object.__setattr__(self, "__pydantic_fields_set__", set())
+        object.__setattr__(self, "_later", later)
+
+    def _settle(self) -> None:
+        if (later := pending(self)) is not None:
+            fields = later.finish()
+            limits.check(len(fields.get("data", b"")), limits.VALUE_BYTES, "bytes")
+            BaseModel.__init__(self, **fields)
+            object.__setattr__(self, "_later", None)
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, handler: SerializerFunctionWrapHandler) -> Any:
+        self._settle()
+        return handler(self)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and isinstance(other, Value) and self.model_dump() == other.model_dump()
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in type(self).model_fields:
+                self._settle()
+                return self.__dict__[name]
+            return super().__getattr__(name)
+
+
+def _settling(method: str) -> Callable[..., Any]:
+    def settled(self: Value, *args: Any) -> Any:
+        self._settle()
+        return getattr(BaseModel, method)(self, *args)
+
+    return settled
+
+
+for _method in ("__iter__", "__repr_args__", "__getstate__", "__copy__", "__deepcopy__"):  # all read __dict__
+    setattr(Value, _method, _settling(_method))
+
+
+class Blob(Value):
+    """A value that is stored as a file."""
+
+    data: bytes = Field(repr=False)
+    suffix: str = Field(pattern=r"^(\.[a-z0-9]{1,12})?$")
+
+    @property
+    def path(self) -> str:
+        """Where the bytes lie, relative to the run's folder."""
+        return f"media/{hashlib.sha256(self.data).hexdigest()[:32]}{self.suffix}"
+
+
+def _failing(reason: str) -> Later:
+    def fail() -> Fields:
+        raise ValueError(reason)
+
+    return Later(fail)
+
+
+def pending(value: Value) -> Later | None:
+    later: Later | None = getattr(value, "_later", None)
+    return later
+
+
+def settle(value: Value) -> None:
+    """Finish the conversion now. Raises if the data was bad."""
+    value._settle()
+
+
+def lazily(kind: type[V], load: Callable[[], Fields]) -> V:
+    value = kind.__new__(kind)
+    value._begin(lambda: Later(load))
+    return value

@@ -1,0 +1,47 @@
+"""The Histogram kind."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import model_validator
+
+from unilog.loggables import binning
+from unilog.loggables.base import NO_DATA, Value
+
+
+class Histogram(Value):
+    """The distribution of an array's finite values, binned where the array lies.
+
+    `counts` equal ``numpy.histogram(values, bins=edges)``. NaN and infinities are counted in `nonfinite`.
+    """
+
+    kind: Literal["histogram"] = "histogram"
+    edges: tuple[float, ...]
+    counts: tuple[int, ...]
+    nonfinite: int = 0
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+
+    def __init__(self, values: Any = NO_DATA, *, bins: int = 64, **fields: Any) -> None:
+        if values is NO_DATA:
+            super().__init__(**fields)
+        else:
+            self._begin(lambda: binning.begin(values, bins))
+
+    @model_validator(mode="after")
+    def _one_more_edge_than_counts(self) -> Histogram:
+        if len(self.edges) != len(self.counts) + 1 or not 1 <= len(self.counts) <= binning.MAX_BINS:
+            raise ValueError(f"a histogram has 1 to {binning.MAX_BINS} counts, and one more edge")
+        return self
+
+    def quantile(self, q: float) -> float | None:
+        """The value below which the share `q` lies, exact to within one bin. None if nothing was binned."""
+        below = np.cumsum([0, *self.counts])
+        if not below[-1]:
+            return None
+        estimate = float(np.interp(q * below[-1], below, self.edges))
+        return estimate if self.min is None or self.max is None else min(max(estimate, self.min), self.max)

@@ -1,0 +1,207 @@
+"""The kinds that are files: each is encoded here, once, for all backends."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import wave
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from unilog.loggables import device, pixels
+from unilog.loggables.base import NO_DATA, Blob, Fields, Later
+from unilog.loggables.device import Array
+from unilog.util import limits
+from unilog.util.text import encodable
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+Range = tuple[float, float] | None
+
+
+class Image(Blob):
+    """A picture, or a batch as one grid, from an array, a tensor, a PIL image, a figure or a file. Held as PNG."""
+
+    kind: Literal["image"] = "image"
+    suffix: Literal[".png"] = ".png"
+    width: int
+    height: int
+
+    def __init__(
+        self, image: Any = NO_DATA, *, layout: str | None = None, value_range: Range = None, **fields: Any
+    ) -> None:
+        if image is NO_DATA:
+            super().__init__(**fields)
+        else:
+            self._begin(lambda: _begin_image(image, layout, value_range))
+
+    def to_pil(self) -> PIL.Image.Image:
+        return _decode(self.data)
+
+
+class Video(Blob):
+    """Frames in the layout THWC, TCHW or THW, held as GIF; or a GIF, MP4 or WebM file, held as it is."""
+
+    kind: Literal["video"] = "video"
+    suffix: Literal[".gif", ".mp4", ".webm"] = ".gif"
+
+    def __init__(
+        self, frames: Any = NO_DATA, *, fps: float = 10, layout: str | None = None, value_range: Range = None,
+        **fields: Any,
+    ) -> None:  # fmt: skip
+        if frames is NO_DATA:
+            super().__init__(**fields)
+        elif isinstance(frames, str | os.PathLike):
+            self._begin(lambda: _begin_file(frames, lambda data: {"data": data, "suffix": _suffix(frames)}))
+        else:
+            self._begin(lambda: _begin_video(_join(frames), fps, layout, value_range))
+
+
+class Audio(Blob):
+    """Samples (floats in -1..1, or int16) with their `sample_rate`, or a WAV file. Held as WAV."""
+
+    kind: Literal["audio"] = "audio"
+    suffix: Literal[".wav"] = ".wav"
+    sample_rate: int
+
+    def __init__(self, samples: Any = NO_DATA, sample_rate: int | None = None, **fields: Any) -> None:
+        if samples is NO_DATA:
+            super().__init__(**fields, sample_rate=sample_rate)
+        elif isinstance(samples, str | os.PathLike):
+            self._begin(lambda: _begin_file(samples, _read_wav))
+        else:
+            self._begin(lambda: _begin_array(samples, lambda array: _encode_wav(array, sample_rate)))
+
+
+class File(Blob):
+    """Any file, read when this is built; or bytes, with a `name`."""
+
+    kind: Literal["file"] = "file"
+    name: str
+
+    def __init__(self, source: Any = NO_DATA, name: str | None = None, **fields: Any) -> None:
+        def finish(data: bytes) -> Fields:
+            base = Path(name or ("file" if isinstance(source, bytes) else source)).name
+            return {"data": data, "name": encodable(base), "suffix": _suffix(base)}
+
+        if source is NO_DATA:
+            super().__init__(**fields, name=name)
+        else:
+            self._begin(lambda: _begin_file(source, finish))
+
+
+def _suffix(path: str | os.PathLike[str]) -> str:
+    suffix = Path(path).suffix.lower()
+    return suffix if re.fullmatch(r"\.[a-z0-9]{1,12}", suffix) else ""
+
+
+def _begin_file(source: Any, finish: Callable[[bytes], Fields]) -> Later:
+    if not isinstance(source, bytes):
+        path = Path(source).expanduser()
+        if not path.is_file():
+            raise ValueError(f"there is no file {path}")
+        limits.check(path.stat().st_size, limits.VALUE_BYTES, "bytes")
+        source = path.read_bytes()
+    return Later(lambda: finish(source), nbytes=len(source))
+
+
+def _begin_array(value: Any, finish: Callable[[Array], Fields]) -> Later:
+    nbytes = int(getattr(value, "nbytes", 0))
+    limits.check(nbytes, limits.VALUE_BYTES, "bytes")
+    copied = device.copy(value)
+    if isinstance(copied, device.OnDevice):
+        return Later(lambda: finish(copied.get()), copied, nbytes)
+    return Later(lambda: finish(copied), nbytes=nbytes)
+
+
+def _join(value: Any) -> Any:
+    """A list of tensors as one tensor, without leaving their device."""
+    if isinstance(value, list | tuple) and value and device.is_torch(value[0]):
+        import torch
+
+        return torch.stack([device.unwrap(item) for item in value])
+    return value
+
+
+def _begin_image(source: Any, layout: str | None, value_range: Range) -> Later:
+    import PIL.Image
+
+    def from_array(array: Array, layout: str | None, torch_like: bool = False) -> Fields:
+        picture = _to_pil(pixels.grid(pixels.to_frames(array, layout, value_range, torch_like)))
+        return _encode_png(picture)
+
+    def from_pil(picture: PIL.Image.Image) -> Fields:
+        if picture.mode.startswith(("I", "F")):  # more than eight bits
+            return from_array(np.asarray(picture), "HW")
+        return _encode_png(picture if picture.mode in ("L", "RGB") else _to_colour(picture))
+
+    if hasattr(source, "savefig"):
+        source.savefig(buffer := io.BytesIO(), format="png")  # matplotlib is not thread-safe
+        source = buffer.getvalue()
+    if isinstance(source, str | os.PathLike | bytes):
+        return _begin_file(source, lambda data: from_pil(_decode(data)))
+    if isinstance(source, PIL.Image.Image):
+        copied = source.copy()
+        return Later(lambda: from_pil(copied), nbytes=4 * copied.width * copied.height)
+    source = _join(source)
+    torch_like = device.is_torch(source)
+    return _begin_array(source, lambda array: from_array(array, layout, torch_like))
+
+
+def _to_colour(picture: PIL.Image.Image) -> PIL.Image.Image:
+    return picture.convert("RGBA" if picture.has_transparency_data else "L" if picture.mode == "1" else "RGB")
+
+
+def _decode(data: bytes) -> PIL.Image.Image:
+    import PIL.Image
+
+    return PIL.Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP"))
+
+
+def _to_pil(frame: Array) -> PIL.Image.Image:
+    import PIL.Image
+
+    return PIL.Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame)
+
+
+def _encode_png(picture: PIL.Image.Image) -> Fields:
+    picture.save(buffer := io.BytesIO(), "PNG", compress_level=3)
+    return {"data": buffer.getvalue(), "width": picture.width, "height": picture.height}
+
+
+def _begin_video(frames: Any, fps: float, layout: str | None, value_range: Range) -> Later:
+    torch_like = device.is_torch(frames)
+
+    def finish(array: Array) -> Fields:
+        order = layout or ("NHW" if array.ndim == 3 else None)
+        first, *rest = map(_to_pil, pixels.to_frames(array, order, value_range, torch_like))
+        first.save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+        return {"data": buffer.getvalue()}
+
+    return _begin_array(frames, finish)
+
+
+def _encode_wav(samples: Array, sample_rate: int | None) -> Fields:
+    if not sample_rate:
+        raise ValueError("Audio needs sample_rate=")
+    if samples.ndim not in (1, 2):
+        raise ValueError(f"an array of shape {samples.shape} is no sound; give samples, or channels and samples")
+    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
+        samples = samples.T
+    if samples.dtype != np.int16:
+        samples = np.nan_to_num(samples.astype(np.float64), posinf=0, neginf=0)
+        samples = np.rint(samples / max(1.0, np.abs(samples).max(initial=0)) * 32767)  # scaled down, never clipped
+    with wave.open(buffer := io.BytesIO(), "wb") as writer:
+        writer.setparams((samples.shape[1] if samples.ndim == 2 else 1, 2, sample_rate, 0, "NONE", ""))
+        writer.writeframes(samples.astype("<i2").tobytes())
+    return {"data": buffer.getvalue(), "sample_rate": sample_rate}
+
+
+def _read_wav(data: bytes) -> Fields:
+    with wave.open(io.BytesIO(data)) as reader:
+        return {"data": data, "sample_rate": reader.getframerate()}

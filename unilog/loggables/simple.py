@@ -1,0 +1,46 @@
+"""Numbers and text."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from decimal import Decimal
+from typing import Any, Literal
+
+from unilog.loggables import device
+from unilog.loggables.base import Value
+from unilog.util.text import encodable
+
+
+def single(value: Any) -> Any:
+    """A float, or a 0-d array if the number lies on an accelerator. Raises if `value` is not one real number."""
+    if isinstance(value, numbers.Real | Decimal):
+        return float(value)
+    value = device.unwrap(value)
+    shape = getattr(value, "shape", None)
+    if shape is None or math.prod(shape) != 1:
+        what = f"a {type(value).__name__}" if shape is None else f"an array of shape {tuple(shape)}"
+        raise ValueError(f"it is {what}, not a number; wrap it in unilog.Histogram, unilog.Image or unilog.Text")
+    if device.on_device(value):
+        return value.reshape(()) if len(shape) else value
+    return float(device.to_numpy(value).item())
+
+
+class Scalar(Value):
+    """One number. `Run.log` takes bare numbers and tensors too, and reads those without waiting for a device."""
+
+    kind: Literal["scalar"] = "scalar"
+    value: float
+
+    def __init__(self, value: Any, **fields: Any) -> None:
+        super().__init__(**fields, value=value if isinstance(value, float | str) else float(single(value)))
+
+
+class Text(Value):
+    """A piece of text. A bare string means the same."""
+
+    kind: Literal["text"] = "text"
+    text: str
+
+    def __init__(self, text: object, **fields: Any) -> None:
+        super().__init__(**fields, text=encodable(str(text)))

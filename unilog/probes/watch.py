@@ -1,0 +1,104 @@
+"""Histograms of one model's weights, gradients and activations."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from unilog.backends.settings import lowered
+from unilog.loggables import Histogram, device
+from unilog.probes import traces
+from unilog.probes.rates import parameters_of
+from unilog.probes.subjects import subject_of
+from unilog.probes.updates import ForwardHook
+from unilog.util.notices import Notices
+from unilog.util.text import matches, suggest
+
+WHAT = ("weights", "gradients", "activations")
+NORM = "gradients/global_norm"
+
+
+def parse_what(what: str | Iterable[str]) -> set[str]:
+    wanted = set()
+    for word in map(lowered, what.split(",") if isinstance(what, str) else what):
+        known = {"parameters": "weights", "params": "weights", "grads": "gradients"}.get(word, word)
+        if known not in (*WHAT, "all"):
+            raise ValueError(f"watch takes {', '.join(WHAT)}, not {word!r}.{suggest(str(word), WHAT)}")
+        wanted |= set(WHAT) if known == "all" else {known}
+    return wanted
+
+
+class Watch:
+    """Gathers a due step's values in `found`. Where a layer runs twice in one step, the later pass counts."""
+
+    def __init__(self, model: Any, what: Any, every: Any, include: Any, notices: Notices) -> None:
+        self.subject = subject_of(model)
+        self.what, self.every = parse_what(what), traces.steps(every)
+        self.include = (include,) if isinstance(include, str) else include and tuple(include)
+        self.found: dict[str, Any] = {}
+        self._notices = notices
+        self._norms: dict[str, Any] = {}
+        self._unhook: Callable[[], None] | None = None
+        self.drop_unavailable()
+
+    def drop_unavailable(self) -> None:
+        for what in sorted(self.what):
+            if reason := self.subject.lacks(what):
+                self._notices.warn(("watch", what), f"watch cannot show {what}: {reason}.")
+                self.what.remove(what)
+
+    def _wanted(self, series: str) -> bool:
+        return not self.include or any(matches(series, glob) or matches(series, f"{glob}[./]*") for glob in self.include)
+
+    def read_weights(self) -> None:
+        if "weights" in self.what:
+            named = ((f"weights/{name}", value) for name, value in self.subject.weights())
+            self.found.update({series: Histogram(value) for series, value in named if self._wanted(series)})
+
+    def read_gradients(self, optimizer: Any = None) -> None:
+        if "gradients" not in self.what:
+            return
+        torch = sys.modules["torch"]
+        updated = None if optimizer is None else parameters_of(optimizer)
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales inside its kernel
+        for name, parameter in self.subject.weights():
+            if parameter.grad is None or not (updated is None or id(parameter) in updated):
+                continue
+            gradient = device.unwrap(parameter.grad)
+            gradient = gradient if scale is None else gradient / scale.to(gradient.device)
+            if self._wanted(f"gradients/{name}"):
+                self.found[f"gradients/{name}"] = Histogram(gradient)
+            stored = gradient.coalesce().values() if gradient.is_sparse else gradient
+            self._norms[name] = torch.linalg.vector_norm(stored, dtype=torch.promote_types(stored.dtype, torch.float32))
+        if self._norms:
+            first = next(iter(self._norms.values()))
+            self.found[NORM] = torch.linalg.vector_norm(torch.stack([n.to(first) for n in self._norms.values()]))
+
+    def arm(self) -> None:
+        """Catch activations until `disarm`."""
+        if "activations" not in self.what or self._unhook is not None:
+            return
+        self.drop_unavailable()
+        torch, root = sys.modules["torch"], self.subject.model
+        layers = {id(layer): f"activations/{name}" for name, layer in self.subject.layers()}
+        layers = {key: series for key, series in layers.items() if self._wanted(series)}
+
+        def catch(layer: Any, inputs: Any, output: Any) -> None:
+            if id(layer) in layers and (root.training or torch.is_grad_enabled()):  # else it is validation
+                while isinstance(output, tuple | list | Mapping) and output:
+                    output = next(iter(output.values() if isinstance(output, Mapping) else output))
+                if device.is_torch(output) and not output.is_meta:
+                    self.found[layers[id(layer)]] = Histogram(output)
+
+        if "activations" in self.what:
+            self._unhook = torch.nn.modules.module.register_module_forward_hook(ForwardHook(catch)).remove
+
+    def disarm(self) -> None:
+        if self._unhook is not None:
+            self._unhook()
+            self._unhook = None
+
+    def take(self) -> dict[str, Any]:
+        found, self.found, self._norms = self.found, {}, {}
+        return found

@@ -1,0 +1,109 @@
+"""The arguments of `start` and `attach`, checked before training begins."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from unilog.backends import Backend
+from unilog.backends.registry import build
+from unilog.backends.settings import lowered
+from unilog.journal.entries import Reducer
+from unilog.loggables.hparams import flatten
+from unilog.util import limits
+from unilog.util.masking import mask_command
+from unilog.util.text import encodable, shorten
+
+
+@dataclass(frozen=True)
+class Options:
+    """`project`, `name` and `id` are None unless the user gave them."""
+
+    backends: list[Backend]
+    project: str | None
+    name: str | None
+    id: str | None
+    root: Path
+    tags: dict[str, str]
+    reduce: dict[str, Reducer]
+    timeout: float
+    per_rank: bool
+    val_batches: bool
+
+    @classmethod
+    def parse(
+        cls,
+        backends: Any = None,
+        *,
+        project: object = None,
+        name: object = None,
+        id: object = None,
+        dir: str | os.PathLike[str] | None = None,
+        tags: Mapping[str, Any] | Iterable[str] | None = None,
+        reduce: Mapping[str, str] | None = None,
+        timeout: float = 30,
+        per_rank: bool = False,
+        val_batches: bool = False,
+    ) -> Options:
+        if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+            raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
+        return cls(
+            backends=build((os.environ.get("UNILOG_BACKENDS") or "csv") if backends is None else backends),
+            project=_label("project", project),
+            name=_label("name", name),
+            id=_label("id", id),
+            root=root_folder(dir),
+            tags=_tags(tags),
+            reduce=_reducers(reduce or {}),
+            timeout=min(float(timeout), 1e9),
+            per_rank=per_rank,
+            val_batches=val_batches,
+        )
+
+
+def root_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get("UNILOG_DIR") or "runs").expanduser().absolute()
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"  # leaves seeded generators alone
+
+
+def _label(option: str, value: object) -> str | None:
+    text = "" if value is None else encodable(str(value))
+    if len(text) > limits.NAME_LENGTH:
+        raise ValueError(f"{option} has {len(text):,} characters, and the limit is {limits.NAME_LENGTH:,}.")
+    return text or None
+
+
+def _tags(tags: Mapping[str, Any] | Iterable[str] | None) -> dict[str, str]:
+    if not isinstance(tags, Mapping):
+        tags = dict.fromkeys([tags] if isinstance(tags, str) else tags or (), "")
+    return {name: str(value) for name, value in flatten(tags).items()}
+
+
+def _reducers(reduce: Mapping[str, str]) -> dict[str, Reducer]:
+    if not isinstance(reduce, Mapping):
+        raise TypeError("reduce maps names or globs to reducers, as in {'tokens': 'sum'}.")
+    for glob, reducer in reduce.items():
+        if lowered(reducer) not in get_args(Reducer):
+            raise ValueError(f"reduce[{glob!r}] is {reducer!r}. Use one of: {', '.join(get_args(Reducer))}.")
+    return {str(glob): cast(Reducer, lowered(reducer)) for glob, reducer in reduce.items()}
+
+
+def provenance() -> dict[str, str]:
+    """Tags that say how the run was started."""
+    tags = {"command": shorten(encodable(mask_command(sys.argv)), 5_000)}
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+        tags["git_commit"] = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=2).strip()
+    return tags

@@ -1,0 +1,26 @@
+"""File operations that stay inside a folder and leave no half-written file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def inside(folder: Path, relative: str) -> Path:
+    """``folder / relative``, refused if ``..`` or a link leads out of `folder`."""
+    path = folder / relative
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise OSError(f"{path} leads out of the run's folder, so it is not followed")
+    return path
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.unlink(missing_ok=True)
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except OSError:
+        temporary.unlink(missing_ok=True)
+        raise
