@@ -53,7 +53,11 @@ class Run(Recorder):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A pickled run is inert, unless a framework is handing it to the worker processes that will train."""
-        extras = (self._options, self._hparams, self._probes.portable()) if self._handing_over else None
+        extras = (
+            (self._options, self._hparams, self._probes.portable())
+            if self._handing_over and self._outlet is None
+            else None
+        )
         return self.state_dict(), self._options.root, extras
 
     def __setstate__(self, pickled: tuple[Any, ...]) -> None:

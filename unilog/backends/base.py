@@ -125,6 +125,10 @@ class Backend(BaseModel):
         """The backend for `unilog sync`. With `named`, the user asked for it, and the environment may redirect it."""
         return cls(**settings)
 
+    def _advice(self) -> str:
+        """What `unilog sync` adds when it has nothing to send."""
+        return ""
+
     def _replace(self, batches: Iterable[Sequence[Record]]) -> None:
         """After a rewind, replace all that was written by `batches`, if the tracker allows that."""
 

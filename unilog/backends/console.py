@@ -76,7 +76,9 @@ class _View:
     def take(self, record: Record) -> None:
         numbers, objects = split(record)
         window = {name.removeprefix("train/"): v for name, v in numbers.items() if _is_training(name)}
-        results = {name: v for name, v in numbers.items() if not _is_training(name) and not name.startswith(_NOT_RESULTS)}
+        results = {
+            name: v for name, v in numbers.items() if not _is_training(name) and not name.startswith(_NOT_RESULTS)
+        }
         if (window or results) and record.step != self._results_step:
             self._print_results()
         if window:
@@ -106,7 +108,9 @@ class _View:
         self._results = {}
 
     def _print(self, line: str) -> None:
-        self._console.print(line.encode(self._console.encoding, "replace").decode(self._console.encoding), soft_wrap=True)
+        self._console.print(
+            line.encode(self._console.encoding, "replace").decode(self._console.encoding), soft_wrap=True
+        )
 
     def _progress(self) -> str:
         first, last, total = self._recent[0], self._recent[-1], self._total or self._info.total_steps

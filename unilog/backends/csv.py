@@ -40,7 +40,9 @@ class CSV(BuiltIn):
         self._info, self._ledger = run_info, Ledger(run_info, "csv")
         if not self._ledger.is_whole():
             raise StartOver
-        self._ledger.append({name: b"" if name in self._ledger.sizes else _lines([row]) for name, row in _HEADERS.items()})
+        self._ledger.append(
+            {name: b"" if name in self._ledger.sizes else _lines([row]) for name, row in _HEADERS.items()}
+        )
         write_whole(self._ledger.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
         run_info.link = str(self._ledger.folder / "metrics.csv")
 

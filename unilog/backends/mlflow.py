@@ -64,7 +64,8 @@ class MLflow(BuiltIn):
         if stored and not (named and configured) and not target.is_foreign(stored):
             return cls(**settings)
         moved = {**settings, "tracking_uri": None, "run_id": None}
-        return cls(**{**moved, "experiment": None} if str(moved.get("experiment")).startswith("id:") else moved)
+        by_id = str(moved.get("experiment")).startswith("id:")
+        return cls.model_validate({**moved, "experiment": None} if by_id else moved)
 
     def open(self, run_info: RunInfo) -> None:
         uri = str(self.tracking_uri)

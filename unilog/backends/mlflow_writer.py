@@ -107,7 +107,9 @@ class RunWriter:
             chunk = new[start : start + 40]
             self.client.log_batch(self.run_id, params=[Param(*pair) for pair in chunk], synchronous=True)
             self._params.update(chunk)
-        changed = (name for name, text in texts.items() if text != self._params[name] or f"hparams.{name}" in self._tags)
+        changed = (
+            name for name, text in texts.items() if text != self._params[name] or f"hparams.{name}" in self._tags
+        )
         self.set_tags({f"hparams.{name}": texts[name] for name in changed})
         self._upload(None, "hparams.json", json.dumps(hparams.values, indent=2, ensure_ascii=False).encode())
 

@@ -58,6 +58,7 @@ def build(given: Any) -> list[Backend]:
 def _build_one(given: Any) -> Backend:
     if isinstance(given, Backend):
         return given
+    settings: dict[str, Any]
     if isinstance(given, str):
         kind, settings = find(given), {}
     elif isinstance(given, type) and issubclass(given, Backend):

@@ -87,6 +87,9 @@ class WandB(BuiltIn):
     def _restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
         return cls(**{option: value for option, value in settings.items() if option in _STORED})
 
+    def _advice(self) -> str:
+        return " To upload the run, log in with `wandb login` and sync again." * (self._mode() == "offline")
+
     def _enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
         import wandb
 
@@ -130,7 +133,9 @@ class WandB(BuiltIn):
         info, settings, options = self._info, self._sdk_settings(), dict(self._options)
         given = options.pop("settings", None) or {}
         # While init waits, the SDK retries by itself; giving up would use up the id.
-        ours = wandb.Settings(init_timeout=1e6, finish_timeout=max(info.timeout, 5), finish_timeout_raises=True, silent=True)
+        ours = wandb.Settings(
+            init_timeout=1e6, finish_timeout=max(info.timeout, 5), finish_timeout_raises=True, silent=True
+        )
         ours.update_from_settings(wandb.Settings(**given) if isinstance(given, Mapping) else given)
         inside(info.dir, "wandb")
         tags = [f"{name}={value}" if value else name for name, value in info.tags.items()]
@@ -146,7 +151,9 @@ class WandB(BuiltIn):
             "mode": self._mode(),
         }
         if reinit == "default":  # the sweep names the run
-            arguments = {key: value for key, value in arguments.items() if key not in ("id", "project", "entity", "resume")}
+            arguments = {
+                key: value for key, value in arguments.items() if key not in ("id", "project", "entity", "resume")
+            }
         return wandb.init(**{**arguments, "reinit": reinit, "settings": ours})
 
     def write(self, records: Sequence[Record]) -> None:

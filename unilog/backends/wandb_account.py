@@ -38,10 +38,15 @@ def check(settings: Any) -> None:
     key = api_key(settings)
     if not key or settings.https_proxy or settings.http_proxy or settings.x_extra_http_headers:
         return  # only the SDK knows how to get through
-    headers = {"Content-Type": "application/json", "Authorization": f"Basic {base64.b64encode(f'api:{key}'.encode()).decode()}"}
+    headers = {
+        "Content-Type": "application/json",
+        "Authorization": f"Basic {base64.b64encode(f'api:{key}'.encode()).decode()}",
+    }
     query = b'{"operationName": "Viewer", "query": "query Viewer { viewer { id } }", "variables": {}}'
     try:
-        urllib.request.urlopen(urllib.request.Request(f"{settings.base_url}/graphql", query, headers), timeout=5).close()
+        urllib.request.urlopen(
+            urllib.request.Request(f"{settings.base_url}/graphql", query, headers), timeout=5
+        ).close()
     except urllib.error.HTTPError as error:
         if error.code == 401:
             raise CredentialsError("check WANDB_API_KEY, or run: wandb login --relogin") from error

@@ -37,6 +37,15 @@ class Cursor(BaseModel):
         except (FileNotFoundError, ValueError):  # a power cut can leave it empty
             return cls()
 
+    @classmethod
+    def load_all(cls, folder: Path) -> dict[str, Cursor]:
+        return {
+            path.stem: cls.load(folder, path.stem) for path in sorted(inside(folder, "delivery").glob("[!.]*.json"))
+        }
+
+    def is_complete(self, size: int, status: str) -> bool:
+        return self.offset >= size and self.closed == status
+
     def save(self, folder: Path, key: str) -> None:
         write_whole(inside(folder, file_of(key)), self.model_dump_json().encode())
 

@@ -44,7 +44,9 @@ class _Parent(Notices):
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of the job; we end after the trainer
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # a scheduler signals every process of the job; we end after the trainer
     if hasattr(os, "nice"):
         os.nice(5)
     parent, job = _Parent(), json.loads(sys.stdin.buffer.readline())
@@ -52,7 +54,8 @@ def main() -> None:
     delivery = ThreadWorker(MLflow(**job["settings"]), job["key"], info, parent)
     listener = threading.Thread(target=_listen, args=(delivery,), daemon=True)
     listener.start()
-    health, sent = delivery.health, {}
+    health = delivery.health
+    sent: dict[str, Any] = {}
     orphaned, progress, moved, busy = False, 0, time.monotonic(), time.process_time()
     while True:
         time.sleep(_TICK)

@@ -99,7 +99,9 @@ class Sender:
             numbers, objects = split(record)
             if objects or Scalar not in self._backend.kinds:
                 numbers = {name: value for name, value in numbers.items() if self._takes(name, Scalar)}
-                objects = {name: v for name, v in objects.items() if self._takes(name, type(v)) and self._loads(name, v)}
+                objects = {
+                    name: v for name, v in objects.items() if self._takes(name, type(v)) and self._loads(name, v)
+                }
                 record = replace(record, values=Values(numbers, objects))
             if numbers or objects:
                 kept.append(record)
@@ -107,7 +109,9 @@ class Sender:
 
     def _takes(self, name: str, kind: type) -> bool:
         if kind not in self._backend.kinds and not self._backend._live_only:
-            message = f"{self._health.label} does not take {kind.__name__} values such as {name!r}; the journal has them."
+            message = (
+                f"{self._health.label} does not take {kind.__name__} values such as {name!r}; the journal has them."
+            )
             self._notices.warn((self._health.label, kind), message)
         return kind in self._backend.kinds
 

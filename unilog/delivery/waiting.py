@@ -17,7 +17,11 @@ _LINE_EVERY = 10.0
 
 
 def wait(
-    healths: Sequence[Health], size: int, timeout: float, arrived: Callable[[Health], bool], at_most: float | None = None
+    healths: Sequence[Health],
+    size: int,
+    timeout: float,
+    arrived: Callable[[Health], bool],
+    at_most: float | None = None,
 ) -> list[Health]:
     """Returns those that have not arrived after `timeout` seconds without progress, or `at_most` seconds in all."""
     began = time.monotonic()
@@ -61,7 +65,11 @@ class _Display:
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
         if self._bars is None:
-            columns = (TextColumn("unilog: sending to {task.description}", markup=False), BarColumn(), TaskProgressColumn())
+            columns = (
+                TextColumn("unilog: sending to {task.description}", markup=False),
+                BarColumn(),
+                TaskProgressColumn(),
+            )
             bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._bars = self._stack.enter_context(bars)
         for health in waiting:

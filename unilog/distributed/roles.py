@@ -45,7 +45,9 @@ class Leader:
             try:
                 self._poll(self.channel, now)
             except RuntimeError as error:
-                self._notices.problem("store", f"Lost the other ranks, and goes on with rank 0 alone: {describe(error)}")
+                self._notices.problem(
+                    "store", f"Lost the other ranks, and goes on with rank 0 alone: {describe(error)}"
+                )
                 self.channel = None
         # With no process group, nobody can be coming when the run is flushed or closed.
         return list(self.merger.release(now, wait=self.channel is not None or not events & {"flush", "end"}))
@@ -90,7 +92,9 @@ class Follower:
             if isinstance(item, tuple):
                 step, at, epoch, when, scope, weight, numbers, _, samples = item
                 if len(self._calls) == _BACKLOG:
-                    self._notices.problem("backlog", f"Rank 0 reads nothing, so rank {self._rank} drops its oldest values.")
+                    self._notices.problem(
+                        "backlog", f"Rank 0 reads nothing, so rank {self._rank} drops its oldest values."
+                    )
                 if not scope.shared and (numbers or samples is not None):
                     self._calls.append((self._position[1], step, at, epoch, when, scope, weight, numbers, samples))
             elif isinstance(item, dict):
@@ -117,6 +121,7 @@ class Follower:
             while self._calls and size < _VALUES_PER_MESSAGE:
                 calls.append(self._calls.popleft())
                 size += len(calls[-1][7]) + 5
+            position: Position | None
             if self._calls:
                 position, status = (calls[-1][2], calls[-1][0]), None
             else:

@@ -111,7 +111,7 @@ class FormatError(ValueError):
 
 @functools.cache
 def _adapter() -> TypeAdapter[Entry]:
-    return TypeAdapter(Annotated[Entry, Field(discriminator="t")])  # type: ignore[arg-type]
+    return TypeAdapter(Annotated[Entry, Field(discriminator="t")])
 
 
 def encode(entry: object) -> bytes:

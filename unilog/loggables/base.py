@@ -39,6 +39,10 @@ class Value(BaseModel):
         ser_json_inf_nan="strings",
     )  # fmt: skip
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Any) -> None: ...
+
     def _begin(self, snapshot: Callable[[], Later]) -> None:
         try:
             later = snapshot()

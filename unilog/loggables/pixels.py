@@ -23,7 +23,9 @@ def to_frames(array: Array, layout: str | None, value_range: tuple[float, float]
             array, layout = array[..., None], layout + axis
     array = array.transpose([layout.index(axis) for axis in "NHWC"])
     if array.shape[-1] not in _CHANNELS:
-        raise ValueError(f"a picture has 1, 3 or 4 channels, not {array.shape[-1]}; say which axis is which with layout=")
+        raise ValueError(
+            f"a picture has 1, 3 or 4 channels, not {array.shape[-1]}; say which axis is which with layout="
+        )
     return _to_bytes(array, value_range)
 
 

@@ -40,7 +40,9 @@ class Rates:
 
     def follow(self, optimizers: Sequence[Any]) -> None:
         self._labels = weakref.WeakKeyDictionary(zip(optimizers, optimizer_labels(optimizers), strict=True))
-        self._owned = {label: parameters_of(optimizer) for optimizer, label in self._labels.items() if label is not None}
+        self._owned = {
+            label: parameters_of(optimizer) for optimizer, label in self._labels.items() if label is not None
+        }
         self._suffixes.clear()
 
     @property
@@ -53,7 +55,7 @@ class Rates:
             del self._labels[optimizer]
 
     def meet(self, optimizer: Any, models: Callable[[], list[Any]]) -> bool:
-        """Whether `optimizer` is one of ours. A new one is, if it trains one of `models`; it may be taking another's place."""
+        """Whether `optimizer` is ours. A new one is if it trains one of `models`, perhaps in another's place."""
         if optimizer not in self._labels:
             owned = parameters_of(optimizer)
             label = next((label for label, earlier in self._owned.items() if owned & earlier), None)

@@ -8,9 +8,8 @@ from typing import Any
 
 from unilog.distributed import launch
 from unilog.journal.calls import TRAIN, Scope
-from unilog.probes import traces
 from unilog.probes.rates import Rates
-from unilog.probes.subjects import is_keras, is_module
+from unilog.probes.subjects import is_keras, is_module, make_readable
 from unilog.probes.traces import Context, Trace, is_due
 from unilog.probes.updates import ForwardHook, Listener, hook_optimizers
 from unilog.probes.watch import NORM, Watch
@@ -59,9 +58,7 @@ class Probes:
         self._engage(hook=not is_keras(model), model=model)
 
     def trace(self, name: str, fn: Callable[[Context], Any], every: Any) -> None:
-        if not callable(fn):
-            raise TypeError(f"The trace {name!r} needs a function that takes the step's context, not {fn!r}.")
-        self._traces[name] = Trace(fn, traces.steps(every))
+        self._traces[name] = Trace.checked(name, fn, every)
         self._engage(hook=False)
 
     def follow(self, model: Any, optimizers: Sequence[Any]) -> None:
@@ -105,6 +102,14 @@ class Probes:
         due = [watch for watch in self._watches if is_due(watch.every, self._last, step)]
         return [] if due and (group := launch.current_group()) is not None and group.rank > 0 else due
 
+    def traces_due(self, step: int) -> bool:
+        return any(is_due(trace.every, self._last, step) for trace in self._traces.values())
+
+    def recheck(self) -> None:
+        """The model may have been compiled since `watch` was called."""
+        for watch in self._watches:
+            watch.drop_unavailable()
+
     def step_moved(self) -> None:
         """The run has gone to a checkpoint's step."""
         if self._run._after_step is not None:
@@ -120,6 +125,11 @@ class Probes:
     def end_step(self, step: int, batch: Any = None, outputs: Any = None) -> None:
         if self.held:
             self._record_rates()
+        if self._watches:  # the step may not be the one that was expected
+            expected, self._due = self._due, self._due_at(step)
+            for watch in set(expected).difference(self._due):
+                watch.disarm()
+                watch.take()
         for watch in self._due:
             with self._run._notices.guard("watch"):
                 watch.disarm()
@@ -137,6 +147,7 @@ class Probes:
         run = self._run
         driven, run._driven = run._driven, True  # a `log` call in there joins this step
         try:
+            make_readable(self.model)
             run._record({name: trace.fn(context)}, TRAIN)
         except Exception as error:
             run._notices.failed(f"The trace {name!r}", error)
@@ -162,11 +173,6 @@ class Probes:
         if step == self._ended:
             return
         stride = max(step - self._last, 1)  # of a loop that logs every tenth step, and says so with step=
-        if self._watches:
-            expected, self._due = self._due, self._due_at(step)
-            for watch in set(expected).difference(self._due):
-                watch.disarm()
-                watch.take()
         self._ended = step
         self.end_step(step)
         self.begin_step(step + stride)

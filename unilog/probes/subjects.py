@@ -17,6 +17,12 @@ def is_module(model: object) -> bool:
     return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
+def make_readable(model: Any) -> None:
+    """During `fit`, Keras on JAX keeps the variables outside the model."""
+    if is_keras(model) and getattr(model, "_jax_state", None):
+        model.jax_state_sync()
+
+
 def subject_of(model: Any) -> TorchSubject | KerasSubject:
     if is_keras(model):
         return KerasSubject(model)
@@ -32,7 +38,9 @@ def _plain(name: str) -> str:
 class TorchSubject:
     def __init__(self, model: Any) -> None:
         parallel = sys.modules["torch.nn"].parallel
-        self.model = model.module if isinstance(model, parallel.DistributedDataParallel | parallel.DataParallel) else model
+        self.model = (
+            model.module if isinstance(model, parallel.DistributedDataParallel | parallel.DataParallel) else model
+        )
 
     def weights(self) -> Iterator[tuple[str, Any]]:
         lazy = sys.modules["torch.nn"].parameter.is_lazy
@@ -61,8 +69,7 @@ class KerasSubject:
         self.model = model
 
     def weights(self) -> Iterator[tuple[str, Any]]:
-        if getattr(self.model, "_jax_state", None):  # during fit, JAX keeps the weights outside the model
-            self.model.jax_state_sync()
+        make_readable(self.model)
         seen = set()
         for number, variable in enumerate(self.model.trainable_variables):
             name = variable.path.removeprefix(f"{self.model.name}/")

@@ -25,6 +25,12 @@ class Trace:
     fn: Callable[[Context], Any]
     every: int
 
+    @classmethod
+    def checked(cls, name: str, fn: Any, every: Any = 1) -> Trace:
+        if not callable(fn):
+            raise TypeError(f"The trace {name!r} needs a function that takes the step's context, not {fn!r}.")
+        return cls(fn, steps(every))
+
 
 def steps(every: Any) -> int:
     if not isinstance(count := cadence(every), int):

@@ -20,7 +20,7 @@ NORM = "gradients/global_norm"
 
 
 def parse_what(what: str | Iterable[str]) -> set[str]:
-    wanted = set()
+    wanted: set[str] = set()
     for word in map(lowered, what.split(",") if isinstance(what, str) else what):
         known = {"parameters": "weights", "params": "weights", "grads": "gradients"}.get(word, word)
         if known not in (*WHAT, "all"):
@@ -49,7 +49,9 @@ class Watch:
                 self.what.remove(what)
 
     def _wanted(self, series: str) -> bool:
-        return not self.include or any(matches(series, glob) or matches(series, f"{glob}[./]*") for glob in self.include)
+        return not self.include or any(
+            matches(series, glob) or matches(series, f"{glob}[./]*") for glob in self.include
+        )
 
     def read_weights(self) -> None:
         if "weights" in self.what:

@@ -20,7 +20,11 @@ _BATCH = 2_000
 
 def cost(numbers: dict[str, float], held: snapshot.Held | None) -> int:
     """Roughly the memory that a queued call takes. Media count for less, so that a few large ones can wait."""
-    return 300 + 64 * len(numbers) + (0 if held is None else held.nbytes // 16 + 1_000 * (len(held.stacks) + len(held.objects)))
+    return (
+        300
+        + 64 * len(numbers)
+        + (0 if held is None else held.nbytes // 16 + 1_000 * (len(held.stacks) + len(held.objects)))
+    )
 
 
 class Collector:
@@ -63,7 +67,7 @@ class Collector:
                 more = self._round()
             except Exception as error:
                 more = False
-                self._notices.problem(type(error), f"Some values could not be written: {error!r}")
+                self._notices.problem(type(error).__name__, f"Some values could not be written: {error!r}")
             if not more:
                 with suppress(queue.Empty):
                     self._wakeups.get(timeout=TICK)
@@ -72,7 +76,8 @@ class Collector:
         if not self._outlet.settled:
             self._settle()
             return False
-        items, batch = self._items, []
+        items = self._items
+        batch: list[Item] = []
         while items and len(batch) < _BATCH:
             item = items[0]
             if type(item) is tuple and type(item[7]) is snapshot.Held and not _ready(item[7]):
@@ -81,8 +86,9 @@ class Collector:
         try:
             self._outlet.write(snapshot.finish(batch, self._notices))
         except Exception:
-            for item in filter(callable, batch):  # nobody may be left waiting
-                item()
+            for item in batch:
+                if callable(item):  # nobody may be left waiting
+                    item()
             raise
         self.rounds += bool(batch) or self._outlet.holds_values
         return len(batch) == _BATCH

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from unilog.journal.calls import TRAIN, Item, Scope
+from unilog.loggables import Value
 from unilog.run import snapshot
 from unilog.run.collector import BUDGET, cost
 from unilog.run.names import scope_of, split_key
@@ -105,7 +106,9 @@ class Intake:
                 self._move_to(step, (*numbers, *(held.number_keys() if held else ())))
             at = self._at
             samples = (0 if weight == 1 else weight) if moves else None
-            self._items.append((at if step is None else step, at, self._epoch, _now(), scope, weight, numbers, held, samples))
+            self._items.append(
+                (at if step is None else step, at, self._epoch, _now(), scope, weight, numbers, held, samples)
+            )
         if moves and self._after_step is not None:
             self._after_step(at)
 
@@ -125,7 +128,7 @@ class Intake:
         self._absolute, self._earlier_keys = True, _NONE
 
     def _record_val_batch(self, values: Mapping[str, Any], weight: Any = 1) -> None:
-        numbers = {key: value for key, value in values.items() if not isinstance(value, str | snapshot.Value)}
+        numbers = {key: value for key, value in values.items() if not isinstance(value, str | Value)}
         if self._keeps_val_batches and numbers:
             self._val_batch += 1
             self._record(numbers, VAL_BATCH, weight, self._val_batch)

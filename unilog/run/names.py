@@ -88,7 +88,9 @@ class Names:
         role: Role = "point" if phase != scope.phase else "train" if scope.role == "epoch" else scope.role
         rank = "" if scope.rank is None else f"rank{scope.rank}/"
         wanted = rank + _joined(phase, bare)
-        candidates = itertools.chain([wanted, rank + _joined(phase, key)], (f"{wanted}_{n}" for n in itertools.count(2)))
+        candidates = itertools.chain(
+            [wanted, rank + _joined(phase, key)], (f"{wanted}_{n}" for n in itertools.count(2))
+        )
         name = next(name for name in candidates if self._series.get(name, {"key": key})["key"] == key)
         if wanted == "train/lr" and "step" in (scope.role, self._series.get(wanted, {"role": ""})["role"]):
             name = wanted  # the user's own rate, however spelt, continues the one that was found unasked

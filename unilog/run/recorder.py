@@ -54,7 +54,7 @@ class Recorder(Intake):
         self._suspended = False  # worker processes have had the run, and have ended it with `_marked`
         self._hparams: dict[bool, dict[str, Leaf]] = {False: {}, True: {}}  # by whether they were found unasked
         self._listeners: list[Backend] = []
-        self._on_close: list[Callable[[], None]] = []
+        self._on_close: list[Callable[[], object]] = []
         self._dropped = 0
         self._stuck_at: int | None = None
 
@@ -263,6 +263,11 @@ class Recorder(Intake):
     def _disown(self) -> None:
         self._refusal, self._attention = self._refusal or ("" if self._disabled else _FOREIGN), True
 
+    def _reclaim(self) -> None:
+        """In a forked worker that is to train."""
+        if self._refusal == _FOREIGN:
+            self._refusal = None
+
     def _attend(self) -> bool:
         if self._refusal is not None:
             if self._refusal:
@@ -274,6 +279,8 @@ class Recorder(Intake):
         return True
 
     def _first_values(self) -> None:
+        if self._suspended:
+            self._open()
         outlet = self._outlet
         if not self._has_values and outlet is not None and outlet.session is not None and outlet.group is None:
             outlet.notice_group()  # one that came up after `start`, with no launcher to announce it

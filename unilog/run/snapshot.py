@@ -6,6 +6,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,7 +66,8 @@ def take(values: Mapping[Any, Any], weight: Any, notices: Notices) -> tuple[dict
     if not isinstance(values, Mapping):
         raise TypeError(f"log takes a dict such as {{'loss': loss}}, not a {type(values).__name__}")
     numbers: dict[str, float] = {}
-    held, groups = Held(), defaultdict(dict[str, Any])
+    groups: dict[object, dict[str, Any]] = defaultdict(dict)
+    held = Held()
     for key, value in _flatten(values, notices).items():
         try:
             if isinstance(value, Scalar):
@@ -138,10 +140,8 @@ def _flatten(values: Mapping[Any, Any], notices: Notices) -> dict[str, Any]:
 def finish(items: list[Item], notices: Notices) -> list[Item]:
     """The same items with host numbers and finished media. All that lies on a device comes over together."""
     held = {index: item for index, item in enumerate(items) if type(item) is tuple and type(item[7]) is Held}
-    try:
+    with suppress(RuntimeError):  # each call tries again below, and names what it loses
         device.fetch(array for item in held.values() for array in item[7].on_device())
-    except RuntimeError:
-        pass  # each call tries again below, and names what it loses
     for index, call in held.items():
         items[index] = _finish(call, notices)
     return items

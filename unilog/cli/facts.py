@@ -1,0 +1,91 @@
+"""What `ls` and `show` say of a run, as plain data."""
+
+from __future__ import annotations
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from unilog.delivery.cursor import Cursor
+from unilog.history import History
+from unilog.journal.folder import find_runs
+from unilog.journal.summary import Summary
+from unilog.util.notices import tell
+
+Facts = dict[str, Any]
+_CURVE_POINTS = 40
+
+
+def of_all(root: Path) -> list[Facts]:
+    """From each run's summary alone, oldest first."""
+    runs = []
+    for folder in find_runs(root):
+        try:
+            runs.append(_of(folder, Summary.load(folder)))
+        except (OSError, ValueError) as error:
+            tell(logging.WARNING, f"Skipped {folder}: {error}")
+    return sorted(runs, key=lambda run: run["created"])
+
+
+def _of(folder: Path, summary: Summary) -> Facts:
+    start: Any = summary.start or {"id": folder.name, "name": folder.name, "project": folder.parent.name, "tags": {}}
+    status = summary.status(folder)
+    backends = _backends(folder, summary, status)
+    return {
+        **{field: start[field] for field in ("id", "name", "project", "tags")},
+        "dir": str(folder),
+        "status": status,
+        "steps": summary.step,
+        "total_steps": summary.total_steps,
+        "epochs": summary.epoch,
+        "created": summary.created,
+        "updated": summary.updated,
+        "metrics": summary.latest(),
+        "hparams": summary.hparams,
+        "backends": backends,
+        "unsent": [backend["type"] for backend in backends if backend["state"] in ("unsent", "offline")],
+        "lost": summary.lost,
+    }
+
+
+def _backends(folder: Path, summary: Summary, status: str) -> list[Facts]:
+    cursors = {key: Cursor() for key in summary.backends} | Cursor.load_all(folder)
+    found = []
+    for key, cursor in cursors.items():
+        kind = summary.backends[key]["type"] if key in summary.backends else key.rsplit("-", 1)[0]
+        state = "sent" if cursor.is_complete(summary.offset, status) else "unsent"
+        if (cursor.link or "").startswith("offline"):
+            state = "offline"
+        elif status == "running" and cursor.link and (kind == "wandb" or cursor.offset > 0.9 * summary.offset - 2**16):
+            state = "sending"
+        found.append({"type": kind, "state": state, "link": cursor.link, "set_aside": cursor.set_aside})
+    uploaded = {backend["type"] for backend in found if backend["state"] == "sent"}
+    return [backend for backend in found if backend["state"] != "offline" or backend["type"] not in uploaded]
+
+
+def in_detail(history: History) -> Facts:
+    series = {}
+    for name, curve in sorted(history._read(1).items()):
+        values = [row[3] for row in curve.rows()]
+        finite = [value for value in values if math.isfinite(value)]
+        extremes = {"min": min(finite, default=None), "max": max(finite, default=None)}
+        series[name] = {"last": values[-1], **extremes, "points": len(values), "curve": _thinned(values)}
+    # The class gives the kind, since using a value would read its file.
+    media = {name: {"kind": type(all_[-1][1]).__name__, "count": len(all_)} for name, all_ in history._media.items()}
+    return {**_of(history.dir, history._summary), "series": series, "media": media}
+
+
+def _thinned(values: list[float]) -> list[float]:
+    count = min(len(values), _CURVE_POINTS)
+    parts = (values[len(values) * i // count : len(values) * (i + 1) // count] for i in range(count))
+    return [sum(part) / len(part) for part in parts]
+
+
+def as_json(data: Any) -> Any:
+    """JSON has no NaN or infinity, so they become strings."""
+    if isinstance(data, dict):
+        return {key: as_json(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(as_json, data))
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data

@@ -1,0 +1,149 @@
+"""True per-step values from Keras, whose batch logs are running results since the epoch began."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from unilog.probes.subjects import make_readable
+
+_MARK = 2**20  # exact in float32, and no metric's natural result
+
+
+class Variables:
+    """Reads scalar variables. During `fit`, JAX holds them in a private state; a sync each step would cost more."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._places: dict[int, tuple[str, int]] = {}
+
+    def read(self, variable: Any) -> float:
+        state = getattr(self._model, "_jax_state", None)
+        if state and not self._model._jax_state_synced:
+            if id(variable) not in self._places:
+                self._locate()
+            group, index = self._places[id(variable)]
+            return float(np.asarray(state[group][index]))
+        value = variable.value
+        return float(value.item() if hasattr(value, "item") else value.numpy())
+
+    def _locate(self) -> None:
+        groups = {
+            "metrics_variables": self._model.metrics_variables,
+            "optimizer_variables": self._model.optimizer.variables,
+        }
+        self._places = {id(one): (group, index) for group, all_ in groups.items() for index, one in enumerate(all_)}
+
+
+def _leaves(metric: Any) -> Iterator[Any]:
+    inner = getattr(metric, "metrics", None)  # compiled metrics sit in containers
+    if inner is None:
+        yield metric
+    else:
+        for one in inner:
+            yield from () if one is None else _leaves(one)
+
+
+def _is_additive(metric: Any) -> bool:
+    """Not by isinstance: RMSE subclasses Mean, and is no mean."""
+    return type(metric).result in (keras.metrics.Mean.result, keras.metrics.Sum.result)
+
+
+class Meter:
+    """Sorts the keys of the batch logs into means and sums, which it differences, other metrics, and raw values."""
+
+    def __init__(self, model: Any, variables: Variables) -> None:
+        self.running: list[str] = []
+        self.raw: list[str] = []
+        self._model, self._read = model, variables.read
+        self._trackers: dict[str, Any] = {}
+        self._known: set[str] = set()
+        self._before: dict[str, tuple[float, float]] = {}
+
+    def reset(self) -> None:
+        self._before = {}
+
+    def step(self, logs: Mapping[str, Any]) -> tuple[dict[float, dict[str, float]], dict[str, float], float]:
+        """Means by their weight, sums, and the batch's size."""
+        if not self._known.issuperset(logs):
+            self._sort(logs)
+        means: dict[float, dict[str, float]] = defaultdict(dict)
+        sums, size = {}, 0.0
+        for key, tracker in self._trackers.items():
+            total, count = self._before.get(key, (0.0, 0.0))
+            now = self._before[key] = (self._read(tracker.total), self._count(tracker))
+            if not hasattr(tracker, "count"):
+                sums[key] = now[0] - total
+            elif (weight := now[1] - count) > 0:
+                means[weight][key] = (now[0] - total) / weight
+                size = weight if key == "loss" else size
+        return means, sums, size
+
+    def _count(self, tracker: Any) -> float:
+        return self._read(tracker.count) if hasattr(tracker, "count") else 1.0
+
+    def _sort(self, logs: Mapping[str, Any]) -> None:
+        model = self._model
+        make_readable(model)
+        leaves = [leaf for metric in model.metrics for leaf in _leaves(metric)]
+        used = [leaf for leaf in leaves if _is_additive(leaf) and self._count(leaf)]
+        named = _results_by_name(model, used)
+        for key in [key for key in logs if key not in self._known]:
+            self._known.add(key)
+            # A custom train_step may return a metric's result under any key.
+            found = named.get(key) or next((leaf for leaf in leaves if _gives(leaf, logs[key])), None)
+            if any(found is leaf for leaf in used):
+                self._trackers[key] = found
+            elif isinstance(logs[key], float):
+                (self.raw if found is None else self.running).append(key)
+
+
+def _results_by_name(model: Any, used: list[Any]) -> dict[str, Any]:
+    """The metric behind each name that Keras reports, found by giving every tracker a value that identifies it."""
+    marked = [(leaf.total, float(_MARK + number)) for number, leaf in enumerate(used)]
+    marked += [(leaf.count, 1.0) for leaf in used if hasattr(leaf, "count")]
+    named = {}
+    with keras.StatelessScope(marked, initialize_variables=False):
+        for metric in model.metrics:
+            if _is_additive(metric) and not any(metric is leaf for leaf in used):
+                continue
+            result = metric.result()
+            for name, value in (result if isinstance(result, dict) else {metric.name: result}).items():
+                number = _number(value) - _MARK
+                named[name] = used[int(number)] if number in range(len(used)) else metric
+    return named
+
+
+def _number(value: Any) -> float:
+    array = keras.ops.convert_to_numpy(value)
+    return float(array.item()) if array.size == 1 else math.nan
+
+
+def _gives(metric: Any, value: Any) -> bool:
+    result = metric.result()
+    return isinstance(value, float) and value != 0 and not isinstance(result, dict) and _number(result) == value
+
+
+def rate_reader(optimizer: Any, variables: Variables) -> Callable[[], Any]:
+    """What gives the learning rate of the coming batch. `optimizer.learning_rate` cannot be read while JAX trains."""
+    rate = optimizer._learning_rate
+    if isinstance(rate, keras.Variable):
+        return lambda: variables.read(rate)
+    if not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return lambda: _number(rate())
+    if keras.backend.backend() == "jax":
+        import jax
+
+        compiled = jax.jit(rate.__call__)
+        return lambda: float(compiled(np.int32(batches_seen(optimizer, variables))))
+    return lambda: rate(optimizer._iterations)
+
+
+def batches_seen(optimizer: Any, variables: Variables) -> int:
+    """`optimizer.iterations` counts only updates, while schedules move with every batch."""
+    return int(variables.read(optimizer._iterations))

@@ -1,0 +1,16 @@
+"""Lightning, imported as ``lightning.pytorch``."""
+
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from unilog.frameworks.driver import Setup
+from unilog.frameworks.lightning_callback import CallbackBase
+
+
+class UnilogCallback(CallbackBase, Callback):  # type: ignore[misc]
+    """For ``Trainer(callbacks=[...])``, in place of `unilog.attach`."""
+
+
+def hook(trainer: Any, setup: Setup) -> None:
+    UnilogCallback(setup).install(trainer)

@@ -1,0 +1,78 @@
+"""Reads what a LightningModule logs.
+
+No public hook gives only fresh values, or an epoch's values without computing them too early. So this file, and no
+other, taps Lightning's private result collections. The tap only reads: it computes and resets nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from unilog.journal.calls import Scope
+
+Result = Any  # Lightning's _ResultMetric
+
+
+class Tap:
+    """Calls `logged` for each ``self.log``, and `ending` just before the loop's results are reset."""
+
+    def __init__(self, trainer: Any, logged: Callable[[Result, Any, int], None], ending: Callable[[], None]) -> None:
+        results = self._results = trainer._results
+        update, reset = (
+            functools.partial(getattr(type(results), name), results) for name in ("update_metrics", "reset")
+        )
+
+        def update_metrics(key: str, value: Any, batch_size: int) -> None:
+            update(key, value, batch_size)
+            if results[key].meta.logger:
+                logged(results[key], value, batch_size)
+
+        def reset_all(*args: Any, **kwargs: Any) -> None:
+            if not args and not kwargs:
+                ending()
+            reset(*args, **kwargs)
+
+        vars(results).update(update_metrics=update_metrics, reset=reset_all)
+        self._caches: dict[str, Any] = {}
+
+    def remove(self) -> None:
+        for name in ("update_metrics", "reset"):
+            vars(self._results).pop(name, None)
+
+    def step_value(self, result: Result, value: Any) -> Any:
+        """None for a torchmetrics object that was only updated, not called."""
+        if result.is_tensor:
+            return result._forward_cache if is_synced(result) else value
+        cache, earlier = value._forward_cache, self._caches.get(name_of(result))
+        self._caches[name_of(result)] = cache
+        return None if cache is earlier else cache
+
+    def epoch_values(self, phase: str) -> Iterator[tuple[dict[str, Any], Scope, Any]]:
+        """What Lightning has computed for the loop, each with its scope and its weight among ranks."""
+        for result in self._results.values():
+            if result.meta.logger and result.meta.on_epoch and not result.has_reset and result._computed is not None:
+                shared = is_synced(result) if result.is_tensor else getattr(result.value, "sync_on_compute", True)
+                scope = scope_of(result, phase, "epoch" if phase == "train" else "point")._replace(shared=shared)
+                yield {name_of(result): result._computed}, scope, getattr(result, "cumulated_batch_size", 1)
+
+
+def name_of(result: Result) -> str:
+    meta = result.meta
+    numbered = meta.add_dataloader_idx and meta.dataloader_idx is not None
+    return f"{meta.name}/dataloader_idx_{meta.dataloader_idx}" if numbered else str(meta.name)
+
+
+def is_synced(result: Result) -> bool:
+    return bool(result.meta.sync.should and not result.meta.sync.rank_zero_only)
+
+
+def scope_of(result: Result, phase: str, role: Any) -> Scope:
+    reducer = result.meta.reduce_fx.__name__
+    return Scope(phase, role, None if reducer == "mean" else reducer, is_synced(result) and result.is_tensor)
+
+
+def steps_taken(trainer: Any) -> int:
+    """The axis of Lightning's own loggers. `global_step` counts each optimizer's steps."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

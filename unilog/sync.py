@@ -1,0 +1,132 @@
+"""Delivers a run from its folder: what is unsent, or all of it to a backend that it never used."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from unilog.backends import Backend, RunInfo
+from unilog.backends.registry import find
+from unilog.delivery.cursor import Cursor, key_of, label_of
+from unilog.delivery.loop import Order
+from unilog.delivery.waiting import wait
+from unilog.delivery.workers import ThreadWorker
+from unilog.journal.folder import find_runs, journal_size
+from unilog.journal.summary import Summary
+from unilog.util.notices import Notices, show, tell
+
+_FOLLOW_EVERY = 1.0
+
+
+class Job:
+    """One run's deliveries. They start at once, and go on while the run does, until `finish`."""
+
+    def __init__(self, folder: Path, to: Sequence[str], every: int | str | None, timeout: float, quiet: bool) -> None:
+        self.folder, self._timeout = folder, timeout
+        self._workers: list[ThreadWorker] = []
+        summary, notices = Summary.load(folder), Notices()
+        if (start := summary.start) is None:
+            raise ValueError(f"The run in {folder} is empty.")
+        status, seen = summary.status(folder), set()
+        for backend in list(_backends(summary, to, every)):  # all are built before any starts
+            key = key_of(backend)
+            if key in seen:
+                continue
+            seen.add(key)
+            if Cursor.load(folder, key).is_complete(summary.offset, status):
+                if not quiet:
+                    show(f"{start['name']}: {label_of(backend)} is up to date.{backend._advice()}")
+                continue
+            show(f"{start['name']}: sending to {label_of(backend)}")
+            info = RunInfo(
+                start["id"], start["name"], start["project"], folder, start["tags"], summary.created, timeout
+            )
+            backend._enter(info, lambda: None)
+            self._workers.append(ThreadWorker(backend, key, info, notices))
+
+    def is_running(self) -> bool:
+        for worker in self._workers:
+            worker.health.check_for_stall()
+        return Summary.load(self.folder).is_alive(self.folder)
+
+    def finish(self) -> bool:
+        """Whether all was delivered. A run that is still going is left open on its trackers."""
+        summary = Summary.load(self.folder)
+        status = None if summary.is_alive(self.folder) else summary.status(self.folder)
+        try:
+            for worker in self._workers:
+                worker.finish(Order(summary.offset, status))
+            unsent = wait([worker.health for worker in self._workers], summary.offset, self._timeout, lambda h: h.done)
+        finally:
+            for worker in self._workers:
+                worker.stop()
+        for health in (worker.health for worker in self._workers):
+            if health in unsent:
+                tell(
+                    logging.WARNING,
+                    f"{health.label} has not got all of {self.folder} ({health.trouble or 'no answer'}).",
+                )
+            else:
+                show(f"{health.label.split(' (')[0]}: {health.link or 'sent'}")
+        return not unsent
+
+
+def _backends(summary: Summary, to: Sequence[str], every: int | str | None) -> Iterator[Backend]:
+    """The run's own backends; or those in `to`, with the settings that the run had for them."""
+    recorded = list(summary.backends.values())
+    wanted: list[tuple[type[Backend], dict[str, Any]]] = []
+    for name in to:
+        kind = find(name)
+        wanted.append((kind, next((one["settings"] for one in reversed(recorded) if _kind(one["type"]) is kind), {})))
+    for target in () if to else recorded:
+        if (known := _kind(target["type"])) is None:
+            tell(logging.WARNING, f"Skipped the backend {target['type']!r}, which has no entry point installed here.")
+        else:
+            wanted.append((known, target["settings"]))
+    for kind, settings in wanted:
+        yield kind._restore({**settings, **({"every": every} if every else {})}, named=bool(to))._resolve(None, None)
+
+
+def _kind(name: str) -> type[Backend] | None:
+    try:
+        return find(name)
+    except ValueError:
+        return None
+
+
+def sync(folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float) -> bool:
+    """Whether every run was delivered. One that cannot be read does not keep the others from it."""
+    jobs = (_job(folder, to, every, timeout, quiet=False) for folder in folders)
+    return all([job is not None and job.finish() for job in jobs])  # noqa: C419 - every job must run
+
+
+def _job(folder: Path, to: Sequence[str], every: int | str | None, timeout: float, quiet: bool) -> Job | None:
+    try:
+        return Job(folder, to, every, timeout, quiet)
+    except (OSError, ValueError, ImportError) as error:
+        tell(logging.ERROR, f"{folder}: {error}")
+        return None
+
+
+def follow(roots: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float, forever: bool) -> bool:
+    """Deliver runs as they are written. With `forever`, also those that turn up or are resumed later."""
+    jobs: dict[Path, Job] = {}
+    handled: dict[Path, int] = {}  # the journal's size when it was last dealt with
+    delivered = True
+    while True:
+        for folder in (folder for root in roots for folder in find_runs(root) if folder not in jobs):
+            size = journal_size(folder)
+            if size and handled.get(folder) != size and (forever or folder not in handled):
+                job, handled[folder] = _job(folder, to, every, timeout, quiet=folder in handled), size
+                jobs |= {folder: job} if job else {}
+                delivered &= job is not None
+                if job and not job.is_running():  # one at a time, since there may be hundreds
+                    delivered &= jobs.pop(folder).finish()
+        for folder in [folder for folder, job in jobs.items() if not job.is_running()]:
+            delivered &= jobs.pop(folder).finish()
+        if not jobs and not forever:
+            return delivered
+        time.sleep(_FOLLOW_EVERY)

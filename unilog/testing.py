@@ -1,0 +1,140 @@
+"""For tests: a backend that keeps everything in memory, and the contract that every backend must meet."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+import unilog
+from unilog import Backend, Record, Run, RunInfo, Scalar
+
+__all__ = ["BackendContract", "Memory"]
+
+
+class Memory(Backend):
+    """Holds what it was sent in `records`, and the run's last status in `status`."""
+
+    records: list[Record] = Field(default_factory=list, exclude=True, repr=False)
+    status: str | None = Field(default=None, exclude=True)
+
+    def open(self, run_info: RunInfo) -> None:
+        self.status = "running"
+
+    def write(self, records: Sequence[Record]) -> None:
+        self.records += [Record(one.step, one.epoch, one.time, dict(one.values)) for one in records]
+
+    def close(self, status: str) -> None:
+        self.status = status
+
+    def values(self, name: str) -> list[tuple[int, Any]]:
+        """One series' Loggables, with their steps."""
+        return [(record.step, record.values[name]) for record in self.records if name in record.values]
+
+    def scalars(self, name: str) -> list[tuple[int, float]]:
+        return [(step, value.value) for step, value in self.values(name) if isinstance(value, Scalar)]
+
+
+class BackendContract:
+    """Subclass this in a pytest file, as ``Test...``, and fill in `make` and `read_scalars`."""
+
+    def make(self, folder: Path, **settings: Any) -> Backend:
+        """The backend, with `settings` such as ``every=10``. Calls with one `folder` must reach one store."""
+        raise NotImplementedError
+
+    def read_scalars(self, run: Run) -> dict[str, list[tuple[int, float]]]:
+        """Every curve of the closed run, read back from the store."""
+        raise NotImplementedError
+
+    def read_status(self, run: Run) -> str | None:
+        """``finished``, ``failed`` or ``killed``; None if the tracker keeps no status."""
+        return None
+
+    def _start(self, folder: Path, every: int = 1, **options: Any) -> Run:
+        return unilog.start([self.make(folder, every=every)], dir=folder / "runs", project="contract", **options)
+
+    def _curve(self, run: Run, name: str) -> list[tuple[int, float]]:
+        return sorted(self.read_scalars(run).get(name, []))
+
+    def test_every_point_arrives_once_on_its_step(self, tmp_path: Path) -> None:
+        with self._start(tmp_path) as run:
+            for step in range(1, 51):
+                run.log({"loss": step / 4})
+                if step == 20:
+                    run.flush()
+        assert self._curve(run, "train/loss") == [(step, step / 4) for step in range(1, 51)]
+        assert self.read_status(run) in (None, "finished")
+
+    def test_windows_are_means_and_the_last_one_is_sent(self, tmp_path: Path) -> None:
+        with self._start(tmp_path, every=10) as run:
+            for step in range(1, 26):
+                run.log({"loss": step})
+        assert self._curve(run, "train/loss") == [(10, 5.5), (20, 15.5), (25, 23.0)]
+
+    def test_an_earlier_step_and_a_late_key_are_stored(self, tmp_path: Path) -> None:
+        with self._start(tmp_path) as run:
+            run.log({"loss": 0.5}, step=900)
+            run.flush()
+            run.log({"acc": 0.25}, step=1, phase="val")
+            run.log({"late": -2})
+        assert self._curve(run, "train/loss") == [(900, 0.5)]
+        assert self._curve(run, "val/acc") == [(1, 0.25)]
+        assert self._curve(run, "train/late") == [(901, -2)]
+
+    def test_nan_is_stored_and_counted(self, tmp_path: Path) -> None:
+        with self._start(tmp_path, every=3) as run:
+            for value in (1, math.nan, 3):
+                run.log({"loss": value, "broken": math.nan})
+        assert self._curve(run, "train/loss") == [(3, 2)]
+        assert self._curve(run, "nonfinite/train/loss") == [(3, 1)]
+        assert [(step, math.isnan(value)) for step, value in self._curve(run, "train/broken")] == [(3, True)]
+
+    def test_awkward_names_stay_distinct(self, tmp_path: Path) -> None:
+        keys = ["AR@100", "AR_100", "time(s)", "a,b", "精度", "../x", "k" * 300, "k" * 301, "=1+1", "<script>", "[red]"]
+        with self._start(tmp_path) as run:
+            run.log({key: 1000 + number for number, key in enumerate(keys)})
+        curves = [curve for curve in self.read_scalars(run).values() if curve and curve[0][1] >= 1000]
+        assert sorted(curves) == [[(1, 1000 + number)] for number in range(len(keys))]
+
+    def test_every_declared_kind_is_taken(self, tmp_path: Path) -> None:
+        values = [
+            unilog.Text("hello"), unilog.Histogram(np.arange(100)), unilog.Image(np.eye(8)), unilog.HParams({"a": 1}),
+            unilog.Audio(np.zeros(800), 8000), unilog.Video(np.eye(8)[None].repeat(2, 0)),
+            unilog.Table([[1, "a"]], ["n", "s"]), unilog.File(b"bytes", "notes.txt"),
+        ]  # fmt: skip
+        kinds = self.make(tmp_path).kinds
+        with _warnings() as warnings, self._start(tmp_path) as run:
+            run.log({"loss": 1, **{type(value).__name__: value for value in values if type(value) in kinds}})
+        assert warnings == []
+        assert self._curve(run, "train/loss") == [(1, 1)]
+
+    def test_the_same_id_continues_the_run(self, tmp_path: Path) -> None:
+        for value in (1, 2):
+            with self._start(tmp_path, id=f"again-{tmp_path.name}") as run:
+                run.log({"loss": value})
+        assert self._curve(run, "train/loss") == [(1, 1), (2, 2)]
+
+    def test_a_failed_run_keeps_its_steps(self, tmp_path: Path) -> None:
+        run = self._start(tmp_path)
+        run.log({"loss": 1})
+        run.__exit__(RuntimeError, RuntimeError("out of memory"), None)
+        assert self._curve(run, "train/loss") == [(1, 1)]
+        assert self.read_status(run) in (None, "failed")
+
+
+@contextmanager
+def _warnings() -> Iterator[list[str]]:
+    messages: list[str] = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
+    logging.getLogger("unilog").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("unilog").removeHandler(handler)
