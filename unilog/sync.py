@@ -10,7 +10,7 @@ from typing import Any
 
 from unilog.backends import Backend, RunInfo
 from unilog.backends.registry import find
-from unilog.delivery.cursor import Cursor, key_of, label_of
+from unilog.delivery.cursor import Cursor, is_claimed, key_of, label_of
 from unilog.delivery.loop import Order
 from unilog.delivery.waiting import wait
 from unilog.delivery.workers import ThreadWorker
@@ -24,7 +24,9 @@ _FOLLOW_EVERY = 1.0
 class Job:
     """One run's deliveries. They start at once, and go on while the run does, until `finish`."""
 
-    def __init__(self, folder: Path, to: Sequence[str], every: int | str | None, timeout: float, quiet: bool) -> None:
+    def __init__(
+        self, folder: Path, to: Sequence[str], every: int | str | None, timeout: float, following: bool
+    ) -> None:
         self.folder, self._timeout = folder, timeout
         self._workers: list[ThreadWorker] = []
         summary, notices = Summary.load(folder), Notices()
@@ -37,8 +39,11 @@ class Job:
                 continue
             seen.add(key)
             if Cursor.load(folder, key).is_complete(summary.offset, status):
-                if not quiet:
+                if not following:
                     show(f"{start['name']}: {label_of(backend)} is up to date.{backend._advice()}")
+                continue
+            if status == "running" and not following and is_claimed(folder, key):
+                show(f"{start['name']}: {label_of(backend)} is being sent to by another process.")
                 continue
             show(f"{start['name']}: sending to {label_of(backend)}")
             info = RunInfo(
@@ -99,13 +104,13 @@ def _kind(name: str) -> type[Backend] | None:
 
 def sync(folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float) -> bool:
     """Whether every run was delivered. One that cannot be read does not keep the others from it."""
-    jobs = (_job(folder, to, every, timeout, quiet=False) for folder in folders)
+    jobs = (_job(folder, to, every, timeout, following=False) for folder in folders)
     return all([job is not None and job.finish() for job in jobs])  # noqa: C419 - every job must run
 
 
-def _job(folder: Path, to: Sequence[str], every: int | str | None, timeout: float, quiet: bool) -> Job | None:
+def _job(folder: Path, to: Sequence[str], every: int | str | None, timeout: float, following: bool) -> Job | None:
     try:
-        return Job(folder, to, every, timeout, quiet)
+        return Job(folder, to, every, timeout, following)
     except (OSError, ValueError, ImportError) as error:
         tell(logging.ERROR, f"{folder}: {error}")
         return None
@@ -120,7 +125,7 @@ def follow(roots: Sequence[Path], to: Sequence[str], every: int | str | None, ti
         for folder in (folder for root in roots for folder in find_runs(root) if folder not in jobs):
             size = journal_size(folder)
             if size and handled.get(folder) != size and (forever or folder not in handled):
-                job, handled[folder] = _job(folder, to, every, timeout, quiet=folder in handled), size
+                job, handled[folder] = _job(folder, to, every, timeout, following=True), size
                 jobs |= {folder: job} if job else {}
                 delivered &= job is not None
                 if job and not job.is_running():  # one at a time, since there may be hundreds

@@ -6,14 +6,18 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from unilog.backends import Backend
 from unilog.backends.registry import name_of
+from unilog.journal.folder import try_lock
 from unilog.util.paths import inside, write_whole
 from unilog.util.text import folder_name
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 class Cursor(BaseModel):
@@ -52,6 +56,18 @@ class Cursor(BaseModel):
 
 def file_of(key: str, suffix: str = ".json") -> str:
     return f"delivery/{folder_name(key)}{suffix}"
+
+
+def claim(folder: Path, key: str, wait: float) -> BaseFileLock | None:
+    """The right to deliver to one destination, or None while another process has it."""
+    inside(folder, "delivery").mkdir(exist_ok=True)
+    return try_lock(folder, file_of(key, ""), wait)
+
+
+def is_claimed(folder: Path, key: str) -> bool:
+    if lock := claim(folder, key, wait=0):
+        lock.release()
+    return lock is None
 
 
 def key_of(backend: Backend) -> str:

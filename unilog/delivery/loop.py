@@ -14,15 +14,14 @@ from dataclasses import dataclass
 
 from unilog.backends import Backend, RunInfo
 from unilog.backends.base import StartOver
-from unilog.delivery.cursor import Cursor, file_of, label_of
+from unilog.delivery.cursor import Cursor, claim, label_of
 from unilog.delivery.feed import Feed
 from unilog.delivery.health import Health
 from unilog.delivery.sender import Sender, Stopped
-from unilog.journal.folder import journal_size, try_lock
+from unilog.journal.folder import journal_size
 from unilog.journal.summary import Summary
 from unilog.loggables import Record
 from unilog.util.notices import Notices
-from unilog.util.paths import inside
 
 POLL = 0.25
 _OPEN_DELAY = 1.0  # a checkpoint loaded right after `start` replaces the run before any tracker has seen it
@@ -86,8 +85,7 @@ class Delivery:
     def _claim(self, stack: ExitStack) -> None:
         if self._backend._live_only:
             return
-        inside(self._info.dir, "delivery").mkdir(exist_ok=True)
-        lock = try_lock(self._info.dir, file_of(self._key, ""), wait=5)
+        lock = claim(self._info.dir, self._key, wait=5)
         if lock is None:
             raise BlockingIOError("another process is delivering this run to it")
         stack.callback(lock.release)

@@ -1,24 +1,13 @@
 """The values that can be logged, and their conversion from tensors, arrays, pictures and configs."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from unilog.loggables.base import Blob, Value
 from unilog.loggables.histogram import Histogram
 from unilog.loggables.hparams import HParams
+from unilog.loggables.kinds import KINDS, Loggable
 from unilog.loggables.media import Audio, File, Image, Video
 from unilog.loggables.record import Record
 from unilog.loggables.simple import Scalar, Text
 from unilog.loggables.table import Table
-
-Loggable = Annotated[
-    Scalar | Text | Histogram | Image | HParams | Audio | Video | Table | File, Field(discriminator="kind")
-]
-
-KINDS: dict[str, type[Value]] = {
-    kind.__name__.lower(): kind for kind in (Scalar, Text, Histogram, Image, HParams, Audio, Video, Table, File)
-}
 
 __all__ = [
     "KINDS",

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from unilog.loggables.kinds import Loggable
 from unilog.loggables.simple import Scalar
-
-if TYPE_CHECKING:
-    from unilog.loggables import Loggable
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +22,7 @@ class Record:
     """Rises from record to record, and is the same when a record is sent again."""
 
 
-class Values(Mapping[str, "Loggable"]):
+class Values(Mapping[str, Loggable]):
     """A record's values. Numbers stay floats until someone asks for a `Scalar`."""
 
     __slots__ = ("numbers", "objects")

@@ -1,0 +1,95 @@
+import logging
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+for variable in list(os.environ):
+    if variable.startswith(("MLFLOW_", "WANDB_", "UNILOG_", "SLURM_")) or variable in ("RANK", "WORLD_SIZE"):
+        del os.environ[variable]
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_HTTP_REQUEST_MAX_RETRIES="0",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    NETRC=os.devnull,
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RERUN_ANALYTICS="0",
+    DO_NOT_TRACK="1",
+    GLOO_SOCKET_IFNAME="lo" if os.path.exists("/sys/class/net/lo") else "lo0",
+    OMP_NUM_THREADS="1",
+)
+os.environ.setdefault("KERAS_BACKEND", "torch")
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    from unilog.run import lifetime
+
+    monkeypatch.chdir(tmp_path)
+    yield
+    for run in list(lifetime._open):
+        run._close("finished", at_most=1, unused_ok=True)
+
+
+@pytest.fixture
+def warnings(caplog):
+    """A function that gives unilog's warnings so far."""
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "unilog" and r.levelno >= logging.WARNING]
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from mlflow import MlflowClient
+
+    path = tmp_path_factory.mktemp("mlflow") / "empty.db"
+    MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
+@pytest.fixture
+def database(empty_database, tmp_path):
+    """The URI of a new SQLite store, where MLflow's default would be. Copying one saves seconds of migrations."""
+    shutil.copy(empty_database, tmp_path / "mlflow.db")
+    return f"sqlite:///{tmp_path / 'mlflow.db'}"
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(empty_database, tmp_path_factory):
+    from support.servers import run_mlflow_server
+
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copy(empty_database, folder / "mlflow.db")
+    with run_mlflow_server(folder) as url:
+        yield url
+
+
+@pytest.fixture
+def proxy(mlflow_server):
+    from support.servers import FaultProxy
+
+    with FaultProxy(mlflow_server) as server:
+        yield server
+
+
+@pytest.fixture
+def wandb_service():
+    from support.servers import WandBStandIn
+
+    with WandBStandIn() as server:
+        yield server
+
+
+@pytest.fixture
+def deferred(monkeypatch):
+    """Treats CPU tensors as if they lay on an accelerator."""
+    from unilog.loggables import device
+
+    monkeypatch.setattr(device, "HOST_DEVICES", frozenset())

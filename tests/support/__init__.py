@@ -1,0 +1,1 @@
+"""Helpers for the tests: readers of each store, loopback servers and child processes."""

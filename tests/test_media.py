@@ -1,0 +1,132 @@
+import io
+import math
+import wave
+
+import jax.numpy as jnp
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from matplotlib.figure import Figure
+from pydantic import TypeAdapter, ValidationError
+
+import unilog
+from unilog import Audio, File, Histogram, Image, Table, Video
+
+PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+
+
+def pixels(*arguments, **options):
+    return np.asarray(Image(*arguments, **options).to_pil())
+
+
+def test_one_picture_in_any_form_gives_the_same_pixels(tmp_path):
+    PIL.Image.fromarray(PICTURE).save(path := tmp_path / "a.png")
+    chw = torch.tensor(PICTURE).permute(2, 0, 1) / 255
+    for form in (PICTURE, chw, chw.numpy(), chw * 2 - 1, PICTURE.astype(float), jnp.array(PICTURE), path, str(path)):
+        assert np.array_equal(pixels(form), PICTURE)
+    assert np.array_equal(pixels(PIL.Image.fromarray(PICTURE)), PICTURE)
+
+
+def test_grey_rgba_bool_and_figures():
+    rgba = np.dstack([PICTURE, PICTURE[..., 0]])
+    assert np.array_equal(pixels(rgba), rgba)
+    assert np.array_equal(pixels(PICTURE[..., 0]), PICTURE[..., 0])
+    assert pixels(np.eye(2, dtype=bool)).tolist() == [[255, 0], [0, 255]]
+    assert pixels(Figure(figsize=(2, 1), dpi=50)).shape[:2] == (50, 100)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "expected"),
+    [
+        ([-2.0, 0.0, 2.0], {}, [0, 128, 255]), ([0, math.nan, 1], {}, [0, 128, 255]), ([0, 0.001], {}, [0, 255]),
+        ([0, 3], {}, [0, 255]), ([0.0, 0.5], {"value_range": (0, 2)}, [0, 64]), ([0, 1000.0], {}, [0, 255]),
+    ],
+)  # fmt: skip
+def test_the_range_rule_never_leaves_a_picture_black(values, options, expected):
+    assert pixels(np.array([values]), **options).tolist() == [expected]
+
+
+def test_an_ambiguous_shape_follows_its_library_unless_layout_says_otherwise():
+    cube = PICTURE[:3, :3]
+    assert np.array_equal(pixels(cube), cube)
+    assert np.array_equal(pixels(torch.tensor(cube)), cube.transpose(1, 2, 0))
+    assert np.array_equal(pixels(torch.tensor(cube), layout="hwc"), cube)
+
+
+def test_a_batch_is_one_grid():
+    batch = np.stack([PICTURE] * 10)
+    grid = pixels(batch)
+    assert grid.shape == (12, 70, 3) and np.array_equal(grid[7:, 9:16], PICTURE)
+    assert np.array_equal(pixels(torch.tensor(batch).permute(0, 3, 1, 2)), grid)
+
+
+@pytest.mark.parametrize("bad", [Image(np.zeros(5)), Image("missing.png"), Audio(np.zeros(5)), Table([[1], [1, 2]])])
+def test_bad_media_warn_instead_of_raising(bad, warnings):
+    with unilog.start([]) as run:
+        run.log({"bad": bad, "good": 1})
+    assert unilog.read(run.dir).names == ["train/good"]
+    assert len(warnings()) == 1 and "'bad'" in warnings()[0]
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "deferred", "jax"])
+@given(values=arrays(np.float32, st.integers(0, 300), elements=st.floats(width=32)), bins=st.sampled_from([1, 7, 64]))
+def test_histogram_counts_equal_numpys_on_the_same_edges(library, values, bins, request):
+    if library == "deferred":
+        request.getfixturevalue("deferred")
+    if library == "jax":  # one shape, or each example would compile; and XLA treats subnormal numbers as zero
+        values, bins = np.resize(np.where(np.abs(values) < 1e-30, 0, values), 50).astype(np.float32), 7
+    histogram = Histogram({"numpy": np.array, "jax": jnp.array}.get(library, torch.tensor)(values), bins=bins)
+    finite = values[np.isfinite(values)].astype(float)
+    assert list(histogram.counts) == np.histogram(finite, histogram.edges)[0].tolist()
+    assert sum(histogram.counts) == len(finite) and histogram.nonfinite == len(values) - len(finite)
+
+
+@pytest.mark.parametrize("path", ["host", "deferred"])
+def test_histogram_moments_across_chunks(path, request):
+    if path == "deferred":
+        request.getfixturevalue("deferred")
+    values = torch.randn(300, 500, generator=torch.Generator().manual_seed(0)).T * 3 + 1000
+    histogram, exact = Histogram(values), values.double().numpy()
+    assert list(histogram.counts) == np.histogram(exact, histogram.edges)[0].tolist()
+    assert (histogram.min, histogram.max) == (exact.min(), exact.max())
+    assert (histogram.mean, histogram.std) == pytest.approx((exact.mean(), exact.std()), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("values", "binned", "others"),
+    [
+        ([], 0, 0), (None, 0, 0), ([2.0] * 4, 4, 0), ([math.nan] * 3, 0, 3), ([1, math.inf], 1, 1),
+        (torch.arange(9), 9, 0), (torch.ones(9, dtype=torch.bfloat16), 9, 0), (np.array([True, False]), 2, 0),
+        (torch.sparse_coo_tensor([[5], [7]], [3.0], (10**6, 10**6), check_invariants=True), 10**12, 0),
+    ],
+    ids=range(9),
+)  # fmt: skip
+def test_a_histogram_of_odd_data_never_raises(values, binned, others):
+    histogram = Histogram(values)
+    assert (sum(histogram.counts), histogram.nonfinite) == (binned, others)
+
+
+def test_audio_video_table_and_file(tmp_path):
+    with wave.open(io.BytesIO(Audio(torch.tensor([[0, 1, -1], [0, 0.5, 0]]), 8000).data)) as sound:
+        assert (sound.getnchannels(), sound.getframerate()) == (2, 8000)
+        assert np.frombuffer(sound.readframes(3), "<i2").tolist() == [0, 0, 32767, 16384, -32767, 0]
+    assert PIL.Image.open(io.BytesIO(Video(np.stack([PICTURE, 255 - PICTURE])).data)).n_frames == 2
+    assert Table({"a": [1], "b": ["=x"]}) == Table([{"a": 1, "b": "=x"}]) == Table([[1, "=x"]], ["a", "b"])
+    assert Table({"a": [-1], "b": ["=x"]}).to_csv().split() == ["a,b", "-1,'=x"]
+    (path := tmp_path / "notes.txt").write_text("first")
+    file = File(path)
+    path.write_text("second")
+    assert (file.name, file.data) == ("notes.txt", b"first")
+
+
+def test_loggables_are_frozen_models_in_one_tagged_union():
+    adapter = TypeAdapter(unilog.Loggable)
+    values = [unilog.Scalar(1), unilog.Text("hi"), Histogram([1, 2]), Image(PICTURE), unilog.HParams({"a": 1})]
+    for value in [*values, Audio([0.0], 8), Video(PICTURE[None]), Table([[1]]), File(b"x", "a.txt")]:
+        assert adapter.validate_json(adapter.dump_json(value)) == value
+        with pytest.raises(ValidationError):
+            value.kind = "other"

@@ -1,0 +1,113 @@
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import stores
+from support.processes import only_run
+
+import unilog
+from unilog.backends import MLflow
+from unilog.testing import Memory
+
+
+def train(run, until, offset=0):
+    while run.step < until:
+        run.log({"loss": run.step + 1 + offset})
+        if run.step % 50 == 0:
+            run.log({"loss": run.step + offset}, phase="val")
+            run.end_epoch()
+
+
+def test_the_same_id_continues_with_its_step_and_epoch():
+    with unilog.start(id="a", name="first") as run:
+        train(run, 70)
+    with unilog.start(id="a") as run:
+        assert (run.step, run.epoch) == (70, 1)
+        train(run, 100)
+    curves = stores.csv_scalars(run.dir)
+    assert curves["train/loss"] == [(step, step) for step in range(1, 101)]
+    assert curves["train_epoch/loss"] == [(50, 25.5), (100, 75.5)] and unilog.read(run.dir).name == "first"
+
+
+def test_a_rewind_shows_one_clean_curve_and_drops_no_new_point(database):
+    backends = ["csv", "tensorboard", "wandb", MLflow(process=False)]
+    with unilog.start(backends) as run:
+        train(run, 100)
+        torch.save(run.state_dict(), checkpoint := io.BytesIO())
+        train(run, 150)
+    with unilog.start(backends) as resumed:
+        resumed.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True))
+        assert (resumed.id, resumed.step, resumed.epoch) == (run.id, 100, 2)
+        train(resumed, 130, offset=1000)
+    assert list(run.dir.parent.iterdir()) == [run.dir]
+    clean = [(step, step + 1000 * (step > 100)) for step in range(1, 131)]
+    assert unilog.read(run.dir).scalars("loss") == clean
+    for curves in (stores.csv_scalars(run.dir), stores.tensorboard_scalars(run.dir)):
+        assert curves["train/loss"] == clean and curves["val/loss"] == [(50, 50), (100, 100)]
+    everything = sorted(clean + [(step, step) for step in range(101, 151)])
+    assert (
+        stores.mlflow_scalars(database)["train/loss"]
+        == sorted(stores.wandb_scalars(run.dir)["train/loss"])
+        == everything
+    )
+    assert b'"train/loss":150.0' in (run.dir / "journal.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("option", ["id", "name"])
+def test_another_id_or_name_makes_a_new_run_from_the_checkpoints_step(option):
+    with unilog.start([]) as first:
+        train(first, 10)
+    with unilog.start([], **{option: "branch"}) as second:
+        second.load_state_dict(first.state_dict())
+        train(second, 11)
+    assert unilog.read(second.dir).scalars("loss") == [(11, 11)] and unilog.read(first.dir).step == 10
+
+
+def test_a_continued_run_that_logs_earlier_steps_anew_rewinds():
+    for first, last, offset in ((1, 15, 0), (11, 12, 100)):
+        with unilog.start(id="a") as run:
+            for step in range(first, last + 1):
+                run.log({"loss": step + offset}, step=step)
+    assert stores.csv_scalars(run.dir)["train/loss"] == [(step, step) for step in range(1, 11)] + [(11, 111), (12, 112)]
+
+
+def test_validating_the_checkpoint_again_replaces_its_point():
+    with unilog.start() as run:
+        train(run, 50)
+    with unilog.start() as resumed:
+        resumed.load_state_dict(run.state_dict())
+        resumed.log({"loss": 7}, phase="val")
+    assert stores.csv_scalars(only_run())["val/loss"] == [(50, 7)]
+
+
+def test_a_checkpoint_from_another_machine_goes_on_at_its_step():
+    with unilog.start(memory := Memory()) as run:
+        run.load_state_dict({"format": 1, "id": "far", "project": "p", "name": "far", "step": 100, "epoch": 2})
+        train(run, 101)
+    assert run.dir == Path("runs/p/far").absolute() and memory.scalars("train/loss") == [(101, 101)]
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.floats(0, 1), st.booleans()), min_size=1, max_size=4))
+def test_after_any_rewinds_csv_and_read_show_the_surviving_steps(parts):
+    run, states, expected = unilog.start(), {}, []
+    for number, (count, share, reopen) in enumerate(parts):
+        states[run.step] = run.state_dict()
+        for _ in range(count):
+            run.log({"x": number})
+            expected.append((run.step, number))
+            states[run.step] = run.state_dict()
+            if run.step % 4 == 0:
+                run.end_epoch()
+        back = round(share * run.step)
+        if reopen:
+            run.close()
+            run = unilog.start(id=run.id)
+        run.load_state_dict(states[back])
+        expected = expected[:back]
+    run.close()
+    history = unilog.read(run.dir)
+    assert stores.csv_scalars(run.dir).get("train/x", []) == history.scalars("train/x") == expected
+    assert history.scalars("epoch") == [(step, step // 4) for step in range(4, len(expected) + 1, 4)]
