@@ -199,7 +199,7 @@ def test_wandb_without_a_key_goes_offline_in_one_line_and_takes_init_settings(ca
 def test_wandb_leaves_the_users_own_run_whole():
     script("""
         import unilog, wandb
-        theirs = wandb.init(mode="offline", dir="theirs")
+        theirs = wandb.init(mode="offline")
         with unilog.start("wandb") as run:
             for step in range(3):
                 run.log({"ours": step})
@@ -208,7 +208,7 @@ def test_wandb_leaves_the_users_own_run_whole():
         assert wandb.run is theirs
         wandb.log({"theirs": 3}, step=3)
     """)
-    assert [row["theirs"] for row in stores.wandb_rows("theirs")] == [0, 1, 2, 3]
+    assert [row["theirs"] for row in stores.wandb_rows(".")] == [0, 1, 2, 3]
     assert stores.wandb_scalars(only_run())["train/ours"] == [(1, 0), (2, 1), (3, 2)]
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 import signal
+import sys
 import threading
 
 import psutil
@@ -108,7 +109,7 @@ def test_five_folds_are_five_runs_and_leave_no_thread():
         folders.append(run.dir)
     assert [unilog.read(folder).scalars("fold") for folder in folders] == [[(1, fold)] for fold in range(5)]
     assert set(threading.enumerate()) <= before and signal.getsignal(signal.SIGTERM) == handler
-    assert not torch.optim.optimizer._global_optimizer_pre_hooks
+    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
 
 
 def test_loader_workers_neither_hang_nor_end_the_run():
@@ -146,7 +147,7 @@ def test_log_in_a_compiled_step_is_not_traced():
     @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
     def step(x):
         loss = (x * 2).sum()
-        run.log({"loss": loss})
+        run.log({"loss": loss, "spread": unilog.Histogram(x)})
         return loss + 1
 
     with unilog.start([]) as run:

@@ -70,7 +70,7 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._driver.plan(batches and (self.params["epochs"] - epoch) * batches // self._group)
         config = {"fit": {"epochs": self.params.get("epochs")}}
         if self._optimizer is not None:
-            config["optimizer"] = self._optimizer.get_config()
+            config["optimizer"] = {**self._optimizer.get_config(), "name": type(self._optimizer).__name__}
         if weights := getattr(getattr(self._net, "_compile_loss", None), "_user_loss_weights", None):
             config["loss_weights"] = weights  # the outputs' losses are logged before these
         note_hparams(self.run, config)

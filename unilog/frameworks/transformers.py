@@ -36,6 +36,7 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
         config = model.config.to_diff_dict() if hasattr(getattr(model, "config", None), "to_diff_dict") else {}
         config = {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
         note_hparams(self.run, {"trainer": args.to_dict(), "model": config})
+        self.run._probes.rates.joins_equal_groups = True
         follow(self.run, model, as_optimizers(optimizer))
         self.driver.watch(model)
         self.driver.plan(state.max_steps - state.global_step)

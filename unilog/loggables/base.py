@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
-from unilog.loggables.device import OnDevice
+from unilog.loggables.device import OnDevice, in_compiled_call, untraced
 from unilog.util import limits
 
 Fields = dict[str, Any]
@@ -44,6 +44,9 @@ class Value(BaseModel):
         def __init__(self, **fields: Any) -> None: ...
 
     def _begin(self, snapshot: Callable[[], Later]) -> None:
+        (untraced(Value._take) if in_compiled_call() else Value._take)(self, snapshot)
+
+    def _take(self, snapshot: Callable[[], Later]) -> None:
         try:
             later = snapshot()
         except Exception as error:

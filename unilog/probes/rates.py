@@ -33,6 +33,7 @@ def parameters_of(optimizer: Any) -> set[int]:
 class Rates:
     def __init__(self) -> None:
         self.before_moving: dict[str, float] = {}  # the value that a setting had until the latest update
+        self.joins_equal_groups = False  # for a trainer that splits its one rate into groups for weight decay
         self._labels: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         self._suffixes: dict[tuple[str, int], list[str]] = {}
         self._owned: dict[str, set[int]] = {}  # the parameters under each label
@@ -67,6 +68,9 @@ class Rates:
 
     def read(self, optimizer: Any) -> dict[str, Any]:
         label, groups, values = self._labels[optimizer] or "", optimizer.param_groups, {}
+        if self.joins_equal_groups:
+            self.joins_equal_groups = len({group.get("lr") for group in groups}) == 1
+            groups = groups[:1] if self.joins_equal_groups else groups
         suffixes = self._suffixes.get((label, len(groups)))
         if suffixes is None:
             suffixes = ["".join(f"/{part}" for part in (label, group) if part) for group in group_labels(groups)]

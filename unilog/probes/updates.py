@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from unilog.loggables.device import is_compiling
+
 Listener = Callable[[Any], None]
 
 
@@ -48,12 +50,10 @@ class ForwardHook:
     """Calls `fn` at a module's forward pass. A copy or a pickle of the module gets a no-op that needs no unilog."""
 
     def __init__(self, fn: Callable[..., None]) -> None:
-        import torch
-
-        self._fn, self._compiler = fn, torch.compiler
+        self._fn = fn
 
     def __call__(self, module: Any, *args: Any) -> None:
-        if not self._compiler.is_compiling():
+        if not is_compiling():
             self._fn(module, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:

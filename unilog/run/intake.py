@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 import threading
 import time
 from collections import deque
@@ -13,13 +12,13 @@ from typing import Any
 
 from unilog.journal.calls import TRAIN, Item, Scope
 from unilog.loggables import Value
+from unilog.loggables.device import in_compiled_call, untraced
 from unilog.run import snapshot
 from unilog.run.collector import BUDGET, cost
 from unilog.run.names import scope_of, split_key
 from unilog.util.notices import Notices
 
 VAL_BATCH = Scope("val_batch", "point", explicit=True)
-_modules = sys.modules
 _now = time.time
 
 
@@ -55,9 +54,8 @@ class Intake:
         A training call that holds a number is the next step, unless a framework moves the step or `step` names one.
         Values with the same name and step are merged, by default into a mean weighted by `weight`.
         """
-        torch = _modules.get("torch")
-        if torch is not None and hasattr(torch, "compiler") and torch.compiler.is_compiling():
-            torch._disable_dynamo(self._log)(values, step, phase, weight)
+        if in_compiled_call():
+            untraced(Intake._log)(self, values, step, phase, weight)
         else:
             self._log(values, step, phase, weight)
 

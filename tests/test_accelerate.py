@@ -1,0 +1,32 @@
+from accelerate import Accelerator
+from support import known, stores
+from support.processes import only_run
+
+import unilog
+
+
+def test_existing_calls_arrive_and_saved_state_resumes_the_run():
+    def build():
+        accelerator = Accelerator(cpu=True)
+        model, optimizer = accelerator.prepare(model := known.Model(), known.sgd(model))
+        unilog.attach(accelerator)
+        accelerator.init_trackers("theirs", {"width": 8})
+        return accelerator, optimizer
+
+    accelerator, optimizer = build()
+    for step in range(1, 4):
+        optimizer.step()
+        accelerator.log({"loss": step}, step=step)
+        if step == 2:
+            accelerator.save_state("state")
+    accelerator.end_training()
+    accelerator, optimizer = build()
+    accelerator.load_state("state")
+    optimizer.step()
+    accelerator.log({"loss": 30})
+    accelerator.end_training()
+    found, history = stores.csv_scalars(only_run()), unilog.read(only_run())
+    assert found["train/loss"] == [(1, 1), (2, 2), (3, 30)] and found["train/lr"] == [
+        (step, 0.125) for step in (1, 2, 3)
+    ]
+    assert (history.hparams["width"], history.status) == (8, "finished")

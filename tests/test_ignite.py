@@ -1,0 +1,64 @@
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint
+from ignite.metrics import Average, RunningAverage
+from support import known, stores
+from support.known import TRAIN, VAL, assert_curves, curves, loader
+from support.processes import only_run
+
+import unilog
+
+
+def test_outputs_metrics_and_what_the_evaluator_ran_on(warnings):
+    trainer, evaluator = (
+        Engine(lambda e, batch: {"size": len(batch), "batch": batch}),
+        Engine(lambda e, batch: batch.mean()),
+    )
+    run, train, val = unilog.attach(trainer, evaluator=evaluator), loader(TRAIN), loader(VAL)
+    Average(lambda output: output["size"]).attach(trainer, "mean_size")
+    RunningAverage(output_transform=lambda output: output["size"]).attach(trainer, "smoothed")
+    Average().attach(evaluator, "mean")
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: (evaluator.run(train), evaluator.run(val)))
+    trainer.run(train)
+    trainer.run(train)
+    evaluator.run(loader(VAL[:1]))
+    found = curves(run.dir)
+    assert found["train/size"] == list(enumerate([4, 4, 2] * 2, 1)) and "train_epoch/smoothed" not in found
+    wanted = {"train_epoch/mean_size": 10 / 3, "train_eval/mean": 15.5 / 3, "val/mean": 5.75}
+    assert_curves(found, {name: [(3, value), (6, value)] for name, value in wanted.items()} | {"test/mean": [(6, 1)]})
+    assert warnings() == []
+
+
+def test_output_picks_the_numbers_and_accumulated_iterations_are_one_step():
+    optimizer = known.sgd(model := known.Model())
+
+    def iterate(engine, batch):
+        if engine.state.iteration % 2 == 0:
+            optimizer.step()
+        return batch, batch.mean()
+
+    with unilog.attach(
+        trainer := Engine(iterate), [], model=model, optimizer=optimizer, output=lambda pair: pair[1]
+    ) as run:
+        trainer.run(loader(TRAIN[:8], 2))
+    assert curves(run.dir)["train/loss"] == [(1, 1.5), (2, 5.5)]
+
+
+def test_an_error_propagates_and_a_checkpoint_resumes_the_run():
+    def build():
+        trainer, evaluator = known.ignite_engines(model := known.Model(), optimizer := known.sgd(model))
+        run = unilog.attach(trainer, model=model, optimizer=optimizer, evaluator=evaluator)
+        return trainer, run, {"trainer": trainer, "model": model}
+
+    trainer, run, parts = build()
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, Checkpoint(parts, "ckpt"))
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=6), lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.run(loader(TRAIN), 2)
+    run.close()
+    assert unilog.read(run.dir).status == "failed"
+    trainer, run, parts = build()
+    Checkpoint.load_objects(parts, torch.load("ckpt/checkpoint_3.pt", weights_only=True))
+    trainer.run(loader(TRAIN), 2)
+    assert_curves(stores.csv_scalars(only_run()), known.expected())

@@ -1,0 +1,147 @@
+"""`make test` runs this file on torch and on JAX, and `make test-tensorflow` on TensorFlow."""
+
+import copy
+import pickle
+
+import keras
+import numpy as np
+import pytest
+from support import known, stores
+from support.known import TRAIN, VAL, assert_curves, curves, keras_data, keras_fit, keras_model
+from support.processes import only_run
+
+import unilog
+from unilog.frameworks.keras import UnilogCallback
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(size=(50, 3)).astype("float32"), RANDOM.integers(0, 2, (50, 1)).astype("float32")
+
+
+def test_step_values_are_true_also_for_a_short_last_batch(warnings):
+    with unilog.attach(model := keras_model()) as run:
+        keras_fit(model, callbacks=(mine := []))
+        result = model.evaluate(*keras_data(VAL), verbose=0)
+        run.log({"score": keras.ops.ones(())})
+    assert_curves(stores.csv_scalars(run.dir), known.expected() | {"test/loss": [(6, result)], "train/score": [(6, 1)]})
+    hparams = unilog.read(run.dir).hparams
+    assert (hparams["fit.batch_size"], hparams["optimizer.learning_rate"], hparams["model.parameters"]) == (4, 0.125, 1)
+    assert mine == [] and "fit" not in vars(model) and warnings() == []
+
+
+def test_the_explicit_callback_and_validation_batches():
+    keras_fit(keras_model(), callbacks=[callback := UnilogCallback("csv", val_batches=True)])
+    found = stores.csv_scalars(callback.run.dir)
+    assert_curves(found, known.expected())
+    (_, first), (_, second) = found["val_batch/loss"][:2]
+    assert len(found["val_batch/loss"]) == 4 and (4 * first + 2 * second) / 6 == pytest.approx(found["val/loss"][0][1])
+
+
+def test_means_are_per_step_other_metrics_say_running_and_epochs_equal_history(warnings):
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, {name: keras.layers.Dense(1, "sigmoid", name=name)(inputs) for name in "ab"})
+    metrics = {"a": ["mae", keras.metrics.AUC(name="auc")], "b": ["mae", keras.metrics.RootMeanSquaredError("rmse")]}
+    model.compile(keras.optimizers.SGD(0.0), dict.fromkeys("ab", "mse"), {"a": 1.0, "b": 0.5}, metrics)
+    targets = {"a": Y, "b": 1 - Y}
+    with unilog.attach(model, []) as run:
+        history = model.fit(X, targets, 16, 2, 0, validation_data=(X, targets), shuffle=False).history
+    found, predicted = curves(run.dir), model.predict(X[48:], verbose=0)
+    for name in "ab":
+        errors = predicted[name] - targets[name][48:]
+        assert found[f"train/{name}_mae"][3] == (4, pytest.approx(np.abs(errors).mean(), 1e-4))
+        assert found[f"train/{name}_loss"][3] == (4, pytest.approx((errors**2).mean(), 1e-4))
+    assert {"train/a_auc_running", "train/b_rmse_running"} < found.keys() and not {
+        "train/a_auc",
+        "train/b_rmse",
+    } & found.keys()
+    for key, values in history.items():
+        assert found[f"val/{key[4:]}" if key.startswith("val_") else f"train_epoch/{key}"] == list(
+            zip((4, 8), values, strict=True)
+        )
+    assert unilog.read(run.dir).hparams["loss_weights.b"] == 0.5 and warnings() == []
+
+
+def test_the_rate_is_the_one_that_the_step_used():
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.125, 1, 0.5)
+    with unilog.attach(model := keras_model(keras.optimizers.SGD(schedule)), []) as run:
+        keras_fit(model)
+    assert_curves(curves(run.dir), {"train/lr": [(step, 0.25 / 2**step) for step in range(1, 7)]})
+    with unilog.attach(model := keras_model(), []) as run:
+        keras_fit(model, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)])
+    assert curves(run.dir)["train/lr"] == [(step, 0.0625 if step < 4 else 0.03125) for step in range(1, 7)]
+
+
+def test_accumulated_batches_are_one_step():
+    with unilog.attach(model := keras_model(keras.optimizers.SGD(0.125, gradient_accumulation_steps=3)), []) as run:
+        keras_fit(model)
+    found = curves(run.dir)
+    assert [step for step, _ in found["train/loss"]] == [1, 2] and found["train/loss"][0][1] == (TRAIN**2).mean()
+
+
+def test_steps_per_execution_gives_a_point_for_each_group():
+    with unilog.attach(model := keras_model(steps_per_execution=2), []) as run:
+        keras_fit(model)
+    found, (first, second, third, *_) = curves(run.dir), known.expected()["train/loss"]
+    assert [step for step, _ in found["train/loss"]] == [2, 3, 5, 6]
+    assert [value for _, value in found["train/loss"][:2]] == pytest.approx([(first[1] + second[1]) / 2, third[1]])
+
+
+def test_an_error_fails_the_run_and_id_with_initial_epoch_resumes_it():
+    def crash(batch, logs):
+        if run.step == 5:
+            raise MemoryError
+
+    run = unilog.attach(model := keras_model(), id="a")
+    saving = keras.callbacks.ModelCheckpoint("model.keras")
+    with pytest.raises(MemoryError):
+        keras_fit(model, callbacks=[saving, keras.callbacks.LambdaCallback(on_train_batch_begin=crash)])
+    run.close()
+    assert unilog.read(run.dir).status == "failed"
+    with unilog.attach(model := keras.models.load_model("model.keras"), id="a"):
+        keras_fit(model, initial_epoch=1)
+    assert_curves(stores.csv_scalars(only_run()), known.expected())
+
+
+def test_a_second_fit_goes_on_and_copies_are_not_attached():
+    with unilog.attach(model := keras_model(), []) as run:
+        keras_fit(model, epochs=1)
+        for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            keras_fit(other)
+        model.compile(keras.optimizers.SGD(known.RATE), "mse")
+        model.fit(*keras_data(TRAIN), 4, 1, 0, [], validation_data=keras_data(VAL), shuffle=False)
+    assert_curves(curves(run.dir), known.expected())
+
+
+def test_watch_gives_what_the_backend_has_and_says_at_attach_what_it_lacks(warnings):
+    traces = {"w": lambda context: context.model.weights[0]}
+    with unilog.attach(model := keras_model(), [], watch={"what": "all", "every": 2}, traces=traces) as run:
+        said = warnings()
+        keras_fit(model)
+    history = unilog.read(run.dir)
+    assert history.media("weights/w/kernel")[0][1].mean == history.scalars("train/w")[1][1] == 1.65625
+    if keras.backend.backend() == "torch":
+        assert (
+            history.media("activations/w")[0][1].mean == 0.375
+            and history.media("gradients/w/kernel")[0][1].mean == -10.25
+        )
+    assert len(said) == len(warnings()) == (0 if keras.backend.backend() == "torch" else 2)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="a train_step is written for one backend")
+def test_a_custom_train_step_with_its_own_keys():
+    class Custom(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.tracker = keras.metrics.Mean(name="tracked")
+
+        def call(self, x):
+            return x
+
+        def train_step(self, data):
+            self.tracker.update_state(data[1])
+            return {"renamed": self.tracker.result(), "raw": data[1].max()}
+
+    (model := Custom()).compile()
+    with unilog.attach(model, []) as run:
+        keras_fit(model, epochs=1, validation_data=None)
+    found = curves(run.dir)
+    assert found["train/renamed"] == [(1, 1.5), (2, 5.5), (3, 8.5)] and found["train/raw"] == [(1, 3), (2, 7), (3, 9)]
