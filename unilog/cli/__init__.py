@@ -87,7 +87,7 @@ def plot(
     root: Root = None,
 ) -> None:
     """Draw training beside validation, with several runs overlaid."""
-    from unilog.cli.plot import draw
+    from unilog.cli.figure import draw
 
     draw([History(folder) for folder in _folders(runs, root)], output, metric or [], cadence(every or 1), log)
     print(printable(f"Wrote {output}"))

@@ -43,6 +43,7 @@ class Outlet:
         self._wish = {"id": options.id, "name": options.name}
         self._standing: Standing = {}
         self._store: Any = None
+        self._has_waited = False
         self._searching_since: float | None = None
         self._settling = threading.RLock()
 
@@ -107,6 +108,13 @@ class Outlet:
         if found is not None:
             self._adopt(found[1])
             self.follower = Follower(found[0], group, self._notices)
+
+    def settle_once(self) -> None:
+        """Wait for rank 0's run if the process group exists; but if there is no such run, not a second time."""
+        self.notice_group()
+        if not self.settled and self.group is not None and not self._has_waited:
+            self._has_waited = True
+            self.settle(min(self._options.timeout, GRACE))
 
     def force(self) -> None:
         self.settle(min(self._options.timeout, 4 * GRACE), alone=True)

@@ -60,22 +60,32 @@ class Recorder(Intake):
 
     @property
     def id(self) -> str:
-        return self._id
+        return self._settled()._id
 
     @property
     def dir(self) -> Path:
         """The run's own folder."""
-        return self._options.root / folder_name(self._project) / folder_name(self._id)
+        return self._settled()._folder
 
     @property
     def step(self) -> int:
         """The number of completed training steps."""
-        return self._step
+        return self._settled()._step
 
     @property
     def epoch(self) -> int:
         """The number of finished epochs."""
-        return self._epoch
+        return self._settled()._epoch
+
+    @property
+    def _folder(self) -> Path:
+        return self._options.root / folder_name(self._project) / folder_name(self._id)
+
+    def _settled(self) -> Self:
+        """A rank that started before its process group must learn from rank 0 which run this is, and its step."""
+        if (outlet := self._outlet) is not None and not outlet.settled and self._refusal is None:
+            outlet.settle_once()
+        return self
 
     def log_hparams(self, config: Any) -> None:
         """Add or change hyperparameters: a dict, Namespace, dataclass, pydantic model or OmegaConf."""
@@ -90,6 +100,7 @@ class Recorder(Intake):
 
     def state_dict(self) -> dict[str, Any]:
         """Which run this is and where it stands, as plain data for a checkpoint."""
+        self._settled()
         identity = {"format": STATE_FORMAT, "id": self._id, "project": self._project, "name": self._name}
         return {**identity, "step": self._step, "epoch": self._epoch, "val_batches": self._val_batch}
 
@@ -119,7 +130,7 @@ class Recorder(Intake):
             self._release(DISCARD if unused else "finished")
             self._step = self._at = self._epoch = 0
         with suppress(OSError):
-            self.dir.rmdir()
+            self._folder.rmdir()
         self._id, self._project, self._name = state["id"], project, state["name"]
 
     def flush(self) -> None:
@@ -167,7 +178,7 @@ class Recorder(Intake):
                 self._release(status, at_most)
             elif not self._suspended:
                 with suppress(OSError):
-                    self.dir.rmdir()
+                    self._folder.rmdir()
         finally:
             self._refusal, self._attention = _CLOSED, True
             lifetime.withdraw(self)
@@ -181,7 +192,7 @@ class Recorder(Intake):
         options = self._options
         keys_of([backend._resolve(options.project, options.name) for backend in options.backends])
         if not launch.may_follow():
-            _check_folder(self.dir)
+            _check_folder(self._folder)
         lifetime.enrol(self)
 
     def _start(self) -> None:
@@ -218,7 +229,7 @@ class Recorder(Intake):
         return outlet, self._collector
 
     def _open_session(self) -> Session:
-        info = RunInfo(self._id, self._name, self._project, self.dir)
+        info = RunInfo(self._id, self._name, self._project, self._folder)
         session = Session(info, self._options, self._notices, self._flush)
         for listener in self._listeners:
             session.add(listener)
@@ -258,7 +269,9 @@ class Recorder(Intake):
             self._has_values = False
             outlet.close(status, at_most)
         if self._dropped:
-            self._notices.emit(logging.WARNING, f"{self._dropped:,} values in all could not be written to {self.dir}.")
+            self._notices.emit(
+                logging.WARNING, f"{self._dropped:,} values in all could not be written to {self._folder}."
+            )
 
     def _disown(self) -> None:
         self._refusal, self._attention = self._refusal or ("" if self._disabled else _FOREIGN), True
@@ -301,7 +314,7 @@ class Recorder(Intake):
             self._budget = BUDGET
             return True
         self._stuck_at, self._dropped = collector.rounds, self._dropped + count
-        self._notices.problem("stuck", f"The disk under {self.dir} does not answer. Values are lost until it does.")
+        self._notices.problem("stuck", f"The disk under {self._folder} does not answer. Values are lost until it does.")
         return False
 
 

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet
+# The release that the figures in docs/ were measured with. Set TORCH=torch for the newest.
+TORCH ?= torch==2.13.0
+ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,pandas,plot
+PYTEST := $(BIN)/python -m pytest -q -n 2
+
+.PHONY: demo test lint bench test-oldest test-tensorflow
+
+demo: $(VENV)/.demo
+	@mkdir -p demo
+	cd demo && WANDB_MODE=offline $(BIN)/python ../integrations/lightning_digits.py
+	@echo
+	@echo "The results are in demo/. To open them:"
+	@echo "  MLflow    cd demo && $(BIN)/mlflow ui"
+	@echo "  W&B       $(BIN)/wandb login && $(BIN)/unilog sync demo/runs     (it ran offline)"
+	@echo "  CSV       demo/runs/digits/*/csv/metrics.csv"
+	@echo "  terminal  $(BIN)/unilog ls demo/runs"
+
+test: $(VENV)/.test
+	$(PYTEST)
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -q tests/test_keras.py
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py $(PARTS)
+
+# The oldest release of everything that pyproject.toml allows.
+test-oldest: $(VENV)/.base
+	$(PIP) uv
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --compile-bytecode \
+		-e ".[torch,$(ALL)]" --group test
+	.venv-oldest/bin/python -m pytest -q -n 2
+	KERAS_BACKEND=jax .venv-oldest/bin/python -m pytest -q tests/test_keras.py
+
+test-tensorflow:
+	$(MAKE) VENV=.venv-tensorflow .venv-tensorflow/.base
+	.venv-tensorflow/bin/python -m pip install --quiet -e ".[keras]" tensorflow hypothesis psutil pytest-timeout pytest-xdist
+	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/python -m pytest -q tests/test_keras.py
+
+$(VENV)/.base:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+	$(PIP) "$(TORCH)"
+	touch $@
+
+$(VENV)/.demo: pyproject.toml $(VENV)/.base
+	$(PIP) -e ".[mlflow,wandb,lightning,plot]" --group demo
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.base
+	$(PIP) -e ".[$(ALL)]" --group $*
+	touch $@

@@ -1,0 +1,125 @@
+"""Throughput, histograms, import time, memory, and how time grows with a run's size."""
+
+import importlib
+import resource
+import socket
+import time
+import tracemalloc
+
+from timing import TEN, Row, child, interleaved, medians
+
+
+def seconds(function):
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
+def mlflow_rates():
+    import mlflow
+    from mlflow.entities import Metric
+
+    import unilog
+
+    client, run = mlflow.MlflowClient(), unilog.start({"type": "mlflow", "every": 1})
+    run.flush()
+    bare, steps = client.create_run("0").info.run_id, iter(range(10**9))
+
+    def batches(count, size):
+        for _ in range(count):
+            metrics = [
+                Metric(*pair, 0, step) for _, step in zip(range(size), steps, strict=False) for pair in TEN.items()
+            ]
+            client.log_batch(bare, metrics)
+
+    def ours():
+        for _ in range(3_000):
+            run.log(TEN)
+        run.flush()
+
+    contenders = {
+        "unilog": lambda: 30_000 / seconds(ours),
+        "batches": lambda: 30_000 / seconds(lambda: batches(30, 100)),
+        "steps": lambda: 1_000 / seconds(lambda: batches(100, 1)),
+    }
+    return medians(interleaved(contenders, 5))
+
+
+def histograms():
+    import torch
+    import wandb
+    from torch.utils.tensorboard import SummaryWriter
+
+    import unilog
+
+    values, writer = torch.randn(25_000_000), SummaryWriter()
+    contenders = {
+        "unilog": lambda: seconds(lambda: unilog.Histogram(values).counts),
+        "wandb": lambda: seconds(lambda: wandb.Histogram(values.numpy())),
+        "torch": lambda: seconds(lambda: writer.add_histogram("h", values, 0)),
+    }
+    results = medians(interleaved(contenders, 5))
+    tracemalloc.start()
+    contenders["unilog"]()
+    return {**results, "megabytes": tracemalloc.get_traced_memory()[1] / 1e6}
+
+
+def import_time(name):
+    return seconds(lambda: importlib.import_module(name))
+
+
+def peak_memory(steps):
+    import unilog
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        down = {"type": "mlflow", "tracking_uri": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        with unilog.start(["csv", down], timeout=1) as run:
+            for _ in range(steps):
+                run.log(TEN)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def scaling(steps, series):
+    import unilog
+    from unilog.sync import sync
+
+    values, run = {f"metric{number}": 0.1234567 * number for number in range(series)}, unilog.start([])
+
+    def log():
+        with run:
+            for _ in range(steps):
+                run.log(values)
+
+    def read():
+        history = unilog.read(run.dir)
+        for name in history.names:
+            history.scalars(name)
+
+    return [seconds(log), seconds(read), seconds(lambda: sync([run.dir], ["csv"], None, 30))]
+
+
+def rows():
+    found = child(mlflow_rates)
+    share = found["unilog"] / found["batches"]
+    result = f"{found['unilog']:,.0f}: {share:.0%} of full `log_batch` calls, {found['unilog'] / found['steps']:.0f} times per-step calls"
+    yield Row("Points to MLflow a second", result, "80%", share >= 0.8)
+
+    found = child(histograms)
+    torch, wandb = found["torch"] / found["unilog"], found["wandb"] / found["unilog"]
+    result = f"{found['unilog'] * 1e3:.0f} ms in {found['megabytes']:.1f} MB: {torch:.1f} times as fast as `add_histogram`, {wandb:.1f} times `wandb.Histogram`"
+    yield Row("Histogram of 25 million floats", result, "10 times; faster", torch >= 10 and wandb > 1)
+
+    found = medians(interleaved({name: lambda name=name: child(import_time, name) for name in ("unilog", "wandb")}, 7))
+    share = found["unilog"] / found["wandb"]
+    yield Row("`import unilog`", f"{found['unilog']:.2f} s: {share:.2f} of `import wandb`", "0.5", share <= 0.5)
+
+    growth = child(peak_memory, 1_000_000) / child(peak_memory, 100_000) - 1
+    yield Row("Peak memory at 1,000,000 steps against 100,000, MLflow down", f"{growth:+.1%}", "10%", growth <= 0.1)
+
+    sizes = {"base": (20_000, 10), "steps": (200_000, 10), "series": (20_000, 100)}
+    results = interleaved({name: lambda size=size: child(scaling, *size) for name, size in sizes.items()}, 3)
+    found = {name: [sorted(times)[1] for times in zip(*all_, strict=True)] for name, all_ in results.items()}
+    for name in ("steps", "series"):
+        ratios = [large / small for large, small in zip(found[name], found["base"], strict=True)]
+        result = ", ".join(f"{ratio:.1f}" for ratio in ratios) + " times"
+        yield Row(f"Time to log, read and sync at ten times the {name}", result, "12 times", max(ratios) <= 12)

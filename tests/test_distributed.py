@@ -1,0 +1,105 @@
+"""Real processes, on gloo and loopback."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import known, stores
+from support.known import assert_curves, curves
+from support.processes import TESTS, only_run, python, started, write_script
+from support.servers import free_port
+
+import unilog
+
+RANKS = TESTS / "support" / "ranks.py"
+ONE_PROCESS = known.expected(train=np.arange(8, dtype=np.float32))
+
+
+def torchrun(*options):
+    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", *options]
+
+
+def one_node(*scenarios):
+    return python(*torchrun("--nproc-per-node=2", f"--master-port={free_port()}"), RANKS, *scenarios)
+
+
+def folder(project, root="runs"):
+    (found,) = Path(root, project).iterdir()
+    return found
+
+
+def assert_merged(run_dir):
+    found, history = curves(run_dir), unilog.read(run_dir)
+    assert [found[f"train/{name}"] for name in "abc"] == [[(1, 1)], [(1, 20)], [(1, 5)]]
+    assert (found["train/loss/term"], found["train/tokens"], found["val/loss"]) == ([(2, 3)], [(2, 200)], [(2, 3)])
+    assert (found["rank0/train/b"], found["rank1/train/b"], found["epoch"]) == ([(1, 10)], [(1, 30)], [(2, 1)])
+    assert [value.text for _, value in history.media("note")] == ["from rank 0"] and history.hparams == {"rank": "0"}
+
+
+def test_ranks_merge_whatever_each_logs():
+    done = one_node("merge", "uneven", "logs_on_rank_0", "opens_on_rank_0", "destroyed_first")
+    assert_merged(folder("merge"))
+    assert done.stdout.count(folder("merge").name) == 2
+    assert curves(folder("uneven"))["train/x"] == [(step, 0.5 if step <= 7 else 1) for step in range(1, 13)]
+    assert unilog.read(folder("uneven")).step == 12
+    assert curves(folder("logs_on_rank_0"))["train/x"] == [(1, 0), (2, 1), (3, 2)]
+    assert curves(folder("opens_on_rank_0"))["train/x"] == [(1, 1)]
+    assert stores.csv_scalars(folder("destroyed_first"))["train/x"] == [(step + 1, step + 0.5) for step in range(500)]
+    assert "Rank 1" not in done.stderr
+
+
+def test_a_slow_or_dead_rank_is_reported_and_hangs_nothing():
+    done = one_node("slow", "dead")
+    assert done.stderr.count("Rank 1 has not got past step") == 2
+    assert curves(folder("slow"))["train/x"][0] == (1, 0.5) and unilog.read(folder("slow")).status == "finished"
+    assert curves(folder("dead"))["train/x"] == [(1, 0.5), (2, 0.5), (3, 0), (4, 0)]
+
+
+def test_two_nodes_need_no_shared_disk():
+    port = free_port()
+    with ExitStack() as stack:
+        nodes = []
+        for node in "01":
+            Path(node).mkdir()
+            command = torchrun("--nnodes=2", f"--node-rank={node}", f"--master-port={port}")
+            nodes.append(stack.enter_context(started(*command, RANKS, "merge", "destroyed_first", cwd=node)))
+        for node in nodes:
+            assert (node.communicate()[1], node.returncode)[1] == 0
+    assert_merged(folder("merge", "0/runs"))
+    assert curves(folder("destroyed_first", "0/runs"))["train/x"] == [(step + 1, step + 0.5) for step in range(500)]
+    assert list(Path("1").iterdir()) == []
+
+
+def test_two_ranks_give_the_curves_of_one_process_on_the_same_global_batches():
+    ways = ("plain", "accelerate", "hugging_face", "keras")
+    assert "unilog's hook" not in one_node(*ways).stderr
+    for way in ways:
+        assert_curves(stores.csv_scalars(folder(way)), ONE_PROCESS)
+    assert curves(folder("plain"))["gradients/global_norm"][0] == (1, 3)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_lightning(strategy, database):
+    python(RANKS, strategy, env={"BACKENDS": "csv,mlflow" if strategy == "ddp_spawn" else "csv"})
+    wanted = ONE_PROCESS | {"test/loss": ONE_PROCESS["val/loss"][1:], "train/score": [(4, 4)]}
+    wanted |= {
+        "train/synced": [(step, 3) for step in (1, 2, 3, 4)],
+        "train/rank": [(step, 0.5) for step in (1, 2, 3, 4)],
+    }
+    assert_curves(stores.csv_scalars(only_run()), wanted)
+    history = unilog.read(only_run())
+    assert history.status == "finished" and len(history.media("weights/model.w")) == 2
+    if strategy == "ddp_spawn":
+        assert_curves(stores.mlflow_scalars(database), wanted)
+        assert stores.mlflow_run(database).info.status == "FINISHED"
+
+
+@pytest.mark.parametrize(
+    "variables", [("SLURM_PROCID", "SLURM_NTASKS"), ("RANK", "WORLD_SIZE")], ids=lambda variables: variables[0]
+)
+def test_jobs_that_only_share_a_launchers_variables_stay_independent(variables):
+    path = write_script("import sys, unilog; unilog.start(project='p').log({'x': int(sys.argv[1])})")
+    for rank in "01":
+        python(path, rank, env=dict(zip(variables, (rank, "2"), strict=True)))
+    assert sorted(stores.csv_scalars(run)["train/x"] for run in Path("runs/p").iterdir()) == [[(1, 0)], [(1, 1)]]

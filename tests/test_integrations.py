@@ -1,0 +1,23 @@
+import runpy
+import sys
+
+import pytest
+from support import stores
+from support.processes import ROOT, only_run
+
+import unilog
+
+FOLDER = ROOT / "integrations"
+
+
+@pytest.mark.parametrize("script", sorted(FOLDER.glob("*_digits.py")), ids=lambda path: path.stem)
+def test_each_script_learns_the_digits_and_logs_it(script, monkeypatch, warnings):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", [script.name, "--epochs", "4", "--backends", "csv,tensorboard,console"])
+    runpy.run_path(str(script), run_name="__main__")["run"].close()
+    history, curves = unilog.read(only_run()), stores.csv_scalars(only_run())
+    (accuracy,) = [curve for name, curve in curves.items() if name.startswith("val/") and name.endswith("accuracy")]
+    assert [step for step, _ in accuracy] == [44, 88, 132, 176] and accuracy[-1][1] > 0.5
+    assert len(curves["train/lr"]) == 176 and len(curves["gradients/global_norm"]) == 4
+    assert any(name.startswith("weights/") for name in history.names)
+    assert history.status == "finished" and warnings() == []
