@@ -2,17 +2,19 @@
 
 import time
 
-from timing import Row, child, interleaved, medians, slowdown
+from timing import TEN, Row, child, interleaved, medians, slowdown
 
 BACKENDS = ["mlflow", "wandb", "csv"]
-STEPS, ROUNDS, WIDTH, BATCH = 250, 31, 512, 128
+STEPS, ROUNDS, WIDTH, BATCH = 250, 25, 512, 64
 WARM_UP = 1_100  # past the steps that "auto" sends one by one
 
 
-def network():
+def network(hidden):
     from torch import nn
 
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
+    return nn.Sequential(
+        nn.Linear(WIDTH, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1)
+    )
 
 
 def compare(train, settle):
@@ -34,7 +36,7 @@ def plain():
 
     import unilog
 
-    model, x, run = network(), torch.randn(BATCH, WIDTH), unilog.start(BACKENDS)
+    model, x, run = network(540), torch.randn(BATCH, WIDTH), unilog.start(BACKENDS)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
     def train(name, steps):
@@ -45,10 +47,10 @@ def plain():
             loss.backward()
             optimizer.step()
             if name == "unilog":
-                run.log({f"metric{number}": loss for number in range(10)}, weight=BATCH)
+                run.log(dict.fromkeys(TEN, loss), weight=BATCH)
         return (time.perf_counter() - began) / steps
 
-    return compare(train, {"none": int, "unilog": run.flush})
+    return compare(train, {"none": int, "unilog": run.flush, "none again": int})
 
 
 def lightning():
@@ -61,7 +63,7 @@ def lightning():
     class Module(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = network()
+            self.model = network(320)
 
         def training_step(self, x):
             loss = (self.model(x) - 1).square().mean()
@@ -110,7 +112,7 @@ def keras():
     import unilog
 
     def build():
-        layers = [keras.layers.Dense(WIDTH, "relu"), keras.layers.Dense(WIDTH, "relu"), keras.layers.Dense(1)]
+        layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(128, "relu"), keras.layers.Dense(1)]
         model = keras.Sequential([keras.Input((WIDTH,)), *layers])
         model.compile(keras.optimizers.SGD(1e-4), "mse", metrics=["mae"])
         return model
@@ -147,7 +149,7 @@ def rows():
     found = child(plain)
     yield Row(
         f"Slowdown of a plain loop ({found['ms']:.1f} ms a step)",
-        f"{found['unilog']:.1%}",
+        f"{found['unilog']:.1%}; no logger against itself {found['none again']:+.1%}",
         "2%",
         found["unilog"] <= 0.02,
     )

@@ -85,6 +85,22 @@ def test_histogram_counts_equal_numpys_on_the_same_edges(library, values, bins, 
     assert sum(histogram.counts) == len(finite) and histogram.nonfinite == len(values) - len(finite)
 
 
+@given(
+    low=st.floats(-1e6, 1e6, width=32),
+    span=st.sampled_from([1e-12, 1e-3, 1, 64, 1e7]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+    bins=st.sampled_from([1, 3, 64, 512]),
+)
+def test_large_histograms_are_exact_on_and_beside_their_edges(low, span, dtype, bins):
+    on_edges = np.linspace(low, low + span, bins + 1).astype(dtype)
+    beside = [np.nextafter(on_edges[1:-1], dtype(way)) for way in (-math.inf, math.inf)]
+    values = np.resize(np.concatenate([on_edges, *beside, [np.nan]], dtype=dtype), 70_000)
+    histogram = Histogram(values, bins=bins)
+    assert (
+        list(histogram.counts) == np.histogram(values[np.isfinite(values)].astype(float), histogram.edges)[0].tolist()
+    )
+
+
 @pytest.mark.parametrize("path", ["host", "deferred"])
 def test_histogram_moments_across_chunks(path, request):
     if path == "deferred":

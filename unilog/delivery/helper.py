@@ -19,7 +19,7 @@ from unilog.delivery.workers import ThreadWorker
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices
 
-_TICK = 0.05
+_TICK = 0.1
 _SHARED = ("offset", "trouble", "hopeless", "done", "link")
 
 

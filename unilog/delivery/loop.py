@@ -23,7 +23,8 @@ from unilog.journal.summary import Summary
 from unilog.loggables import Record
 from unilog.util.notices import Notices
 
-POLL = 0.25
+_POLL = 1.0  # each round costs the trainer some milliseconds of the GIL, however little there is to send
+_LIVE_POLL = 0.25
 _OPEN_DELAY = 1.0  # a checkpoint loaded right after `start` replaces the run before any tracker has seen it
 DISCARD = "discard"
 
@@ -115,7 +116,7 @@ class Delivery:
                 return self._end(feed, order)
             else:
                 self._poll()
-                self._idle(POLL)
+                self._idle(_LIVE_POLL if self._backend._live_only else _POLL)
 
     def _catch_up(self) -> Feed:
         """A feed at the cursor, its open windows restored, and the backend in line with every rewind so far."""

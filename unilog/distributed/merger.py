@@ -69,6 +69,7 @@ class Merger:
         self._released = _START
         self._tick: tuple[int, float] | None = None
         self._status = "finished"
+        self._last_step = 0
 
     def __bool__(self) -> bool:
         return bool(self._buckets)
@@ -138,6 +139,7 @@ class Merger:
                 return
             del self._buckets[position]
             self._released = max(self._released, position)
+            self._last_step = self._last_step if position == _END else int(position[0])
             yield from self._unpack(position, bucket)
 
     def _awaits_someone(self, position: Position, bucket: _Bucket, now: float) -> bool:
@@ -162,8 +164,9 @@ class Merger:
 
     def _unpack(self, position: Position, bucket: _Bucket) -> Iterator[Item]:
         for item in bucket.before:
-            if position == _END and isinstance(item, dict) and item["status"] == "finished":
-                item = {**item, "status": self._status}
+            if position == _END and isinstance(item, dict):  # other ranks may have gone further, or failed
+                status = self._status if item["status"] == "finished" else item["status"]
+                item = {**item, "status": status, "step": max(item["step"], self._last_step)}
             yield item
         for (scope, step), (epoch, time, tally) in bucket.tallies.items():
             for numbers, weight in tally.parts():

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
-from unilog.loggables.device import OnDevice, in_compiled_call, untraced
+from unilog.loggables.compiling import in_compiled_call, untraced
+from unilog.loggables.device import OnDevice
 from unilog.util import limits
 
 Fields = dict[str, Any]

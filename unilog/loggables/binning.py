@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from unilog.loggables.device import Array
 
 MAX_BINS = 512  # the most that W&B takes
 _STATS = 5  # lowest, highest, sum, sum of squared distances from the centre, centre
-_HOST_CHUNK = 2**15  # fits the processor's cache
+_HOST_CHUNK = 2**16  # fits the processor's cache
+_FEW = 2**13  # values, up to which sorting them is quicker than finding exact edges for arithmetic
 _DEVICE_CHUNK = 2**22  # few kernel launches, and temporaries of some tens of megabytes
 
 
@@ -66,9 +67,11 @@ def _host_chunks(flat: Any) -> Iterator[Array]:
 
 def _bin_host(flat: Any, bins: int, with_zero: bool) -> Array:
     low, high, dtype = (0.0, 0.0, np.dtype(float)) if with_zero else (math.inf, -math.inf, np.dtype(float))
+    clean = []
     for chunk in _host_chunks(flat):
         least, most, dtype = float(chunk.min()), float(chunk.max()), chunk.dtype
-        if not (math.isfinite(least) and math.isfinite(most)):
+        clean.append(math.isfinite(least) and math.isfinite(most))
+        if not clean[-1]:
             finite = chunk[np.isfinite(chunk)]
             least, most = float(finite.min(initial=math.inf)), float(finite.max(initial=-math.inf))
         low, high = min(low, least), max(high, most)
@@ -76,24 +79,54 @@ def _bin_host(flat: Any, bins: int, with_zero: bool) -> Array:
         return np.zeros(_STATS + 2 * bins + 1)
     shares = np.linspace(0, 1, bins + 1)
     edges = np.maximum.accumulate(np.clip(low * (1 - shares) + high * shares, low, high).astype(dtype))
-    below = np.zeros(bins + 1, np.int64)
-    total, squares, centre = 0.0, 0.0, None
-    wide = not 1e-15 < high - low < 1e15  # squares would leave float32's range
+    quick = len(flat) > _FEW and 1e-15 < high - low < 1e15  # beyond these, squares would leave float32's range
+    counts = np.zeros(bins + 1, np.int64)
+    total, squares, centre, scale = 0.0, 0.0, None, bins / (high - low) if quick else 0.0
     with np.errstate(all="ignore"):
-        for chunk in _host_chunks(flat):
-            # With SIMD, sorting a chunk is faster than computing bin numbers, and leaves no rounding to correct.
-            ordered = np.sort(chunk)
-            places = ordered.searchsorted(edges)
-            places[-1] = ordered.searchsorted(edges[-1], "right")
-            below += places
-            finite = ordered[places[0] : places[-1]]
-            if finite.size:
-                finite = finite.astype(np.float64) if wide else finite
-                centre = float(finite[finite.size // 2]) if centre is None else centre
-                finite -= centre
-                total += float(finite.sum()) + centre * finite.size
-                squares += float(np.einsum("i,i->", finite, finite))
-    return np.concatenate([[low, high, total, squares, centre or 0.0], edges, np.diff(below)])
+        for chunk, is_clean in zip(_host_chunks(flat), clean, strict=True):
+            finite = chunk if is_clean else chunk[np.isfinite(chunk)]
+            if not finite.size:
+                continue
+            if centre is None:
+                sample = np.sort(finite[:: finite.size // 16 + 1])
+                centre = float(sample[len(sample) // 2])
+            distances = (finite if quick else finite.astype(np.float64)) - centre
+            total += float(np.einsum("i->", distances)) + centre * finite.size
+            squares += float(np.einsum("i,i->", distances, distances))
+            if quick:
+                counts += np.bincount(_numbers(distances, scale, centre - low), minlength=bins + 1)
+            else:
+                counts[:-1] += np.histogram(finite, edges)[0]
+    counts[-2] += counts[-1]  # the last bin is closed
+    if quick and centre is not None:
+        edges[1:-1] = _thresholds(lambda x: _numbers(x - centre, scale, centre - low), edges)
+    return np.concatenate([[low, high, total, squares, centre or 0.0], edges, counts[:-1]])
+
+
+def _numbers(distances: Array, scale: float, offset: float) -> Array:
+    """Bin numbers. Overwrites `distances`."""
+    distances *= scale
+    distances += offset * scale
+    return distances.astype(np.intp)
+
+
+def _thresholds(number_of: Callable[[Array], Array], edges: Array) -> Array:
+    """The least float in each bin but the first, found by bisection.
+
+    Rounding moves a value near an edge into the next bin. Moving the edge to match costs nothing per value.
+    """
+    integer = np.dtype(f"i{edges.itemsize}")
+
+    def reorder(bits: Array) -> Array:  # between a float's bits and an integer of the same rank, either way
+        return np.where(bits < 0, bits ^ np.iinfo(integer).max, bits)
+
+    wanted, (least, most) = np.arange(1, len(edges) - 1), reorder(edges[[0, -1]].view(integer))
+    below, above = np.full(len(wanted), least), np.full(len(wanted), most)
+    for _ in range((int(most) - int(least)).bit_length()):
+        middle = (below >> 1) + (above >> 1) + (below & above & 1)
+        reached = number_of(reorder(middle).view(edges.dtype)) >= wanted
+        below, above = np.where(reached, below, middle), np.where(reached, middle, above)
+    return reorder(above).view(edges.dtype)
 
 
 def _bin_torch(flat: Any, bins: int, with_zero: bool) -> Any:

@@ -28,24 +28,6 @@ def is_jax(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
-def is_compiling() -> bool:
-    compiler = sys.modules.get("torch.compiler")
-    return compiler is not None and compiler.is_compiling()
-
-
-def in_compiled_call() -> bool:
-    """Also true in a frame that `torch.compile` has skipped, since it would still trace what that frame calls."""
-    if is_compiling():
-        return True
-    tracer = getattr(sys.modules.get("torch._C._dynamo.eval_frame"), "get_eval_frame_callback", None)
-    return tracer is not None and bool(tracer())
-
-
-def untraced(function: Any) -> Any:
-    """For use while `torch.compile` is tracing. The public ``torch.compiler.disable`` cannot be called there."""
-    return sys.modules["torch"]._disable_dynamo(function)
-
-
 def on_device(value: Any) -> bool:
     return value.device.type not in HOST_DEVICES if is_torch(value) else is_jax(value)
 

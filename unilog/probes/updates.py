@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from unilog.loggables.device import is_compiling
-
 Listener = Callable[[Any], None]
 
 
@@ -50,10 +48,12 @@ class ForwardHook:
     """Calls `fn` at a module's forward pass. A copy or a pickle of the module gets a no-op that needs no unilog."""
 
     def __init__(self, fn: Callable[..., None]) -> None:
-        self._fn = fn
+        import torch
+
+        self._fn, self._is_compiling = fn, torch.compiler.is_compiling
 
     def __call__(self, module: Any, *args: Any) -> None:
-        if not is_compiling():
+        if not self._is_compiling():
             self._fn(module, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -15,16 +15,14 @@ from unilog.util.notices import Notices
 
 TICK = 0.2
 BUDGET = 16 * 2**20  # bytes of queued values, past which `log` waits for the collector
+CALL_COST, VALUE_COST = 300, 64
 _BATCH = 2_000
 
 
 def cost(numbers: dict[str, float], held: snapshot.Held | None) -> int:
     """Roughly the memory that a queued call takes. Media count for less, so that a few large ones can wait."""
-    return (
-        300
-        + 64 * len(numbers)
-        + (0 if held is None else held.nbytes // 16 + 1_000 * (len(held.stacks) + len(held.objects)))
-    )
+    others = 0 if held is None else held.nbytes // 16 + 1_000 * (len(held.stacks) + len(held.objects))
+    return CALL_COST + VALUE_COST * len(numbers) + others
 
 
 class Collector:

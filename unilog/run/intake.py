@@ -12,14 +12,15 @@ from typing import Any
 
 from unilog.journal.calls import TRAIN, Item, Scope
 from unilog.loggables import Value
-from unilog.loggables.device import in_compiled_call, untraced
+from unilog.loggables.compiling import in_compiled_call, untraced
 from unilog.run import snapshot
-from unilog.run.collector import BUDGET, cost
+from unilog.run.collector import BUDGET, CALL_COST, VALUE_COST, cost
 from unilog.run.names import scope_of, split_key
 from unilog.util.notices import Notices
 
 VAL_BATCH = Scope("val_batch", "point", explicit=True)
 _now = time.time
+_all_floats = frozenset({float}).issuperset
 
 
 class Intake:
@@ -55,20 +56,18 @@ class Intake:
         Values with the same name and step are merged, by default into a mean weighted by `weight`.
         """
         if in_compiled_call():
-            untraced(Intake._log)(self, values, step, phase, weight)
-        else:
-            self._log(values, step, phase, weight)
-
-    def _log(self, values: Any, step: Any, phase: str | None, weight: Any) -> None:
+            return untraced(Intake.log)(self, values, step=step, phase=phase, weight=weight)  # type: ignore[no-any-return]
         try:
-            scope = TRAIN if step is None and phase == "train" else scope_of(phase, step is not None)
-            self._record(values, scope, weight, step if step is None else self._whole(step), not self._driven)
-            if self._keeps_val_batches and scope.phase == "val" and not self._driven:
-                self._record_val_batch(values, weight)
+            if step is None and phase == "train":
+                self._record(values, TRAIN, weight, None, not self._driven)
+            else:
+                scope = scope_of(phase, step is not None)
+                self._record(values, scope, weight, step if step is None else self._whole(step), not self._driven)
+                if self._keeps_val_batches and scope.phase == "val" and not self._driven:
+                    self._record_val_batch(values, weight)
         except Exception as error:
             self._notices.failed("A call to log", error)
-        if self._notices.strict:
-            self._notices.check()
+        return self._notices.check() if self._notices.strict else None
 
     def _whole(self, step: Any) -> int:
         whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
@@ -84,7 +83,7 @@ class Intake:
         held = numbers = None
         moves = self._moves.get(tuple(values)) if type(values) is dict else None
         if moves is not None and type(weight) in (int, float) and 0 <= weight < math.inf:
-            numbers = snapshot.quick_numbers(values)
+            numbers = values.copy() if _all_floats(map(type, values.values())) else snapshot.quick_numbers(values)
         if numbers is None:
             numbers, held, weight = snapshot.take(values, weight, self._notices)
             keys = (*numbers, *held.number_keys()) if held else tuple(numbers)
@@ -93,7 +92,7 @@ class Intake:
             self._first_values()
             moves = bool(keys) and (self._learn(keys, scope) or scope.phase is None)
         moves = may_move and scope.role == "train" and (moves or (scope.phase is None and bool(numbers)))
-        self._budget -= cost(numbers, held)
+        self._budget -= CALL_COST + VALUE_COST * len(numbers) if held is None else cost(numbers, held)
         if self._budget < 0 and not self._make_room(len(numbers) or 1):
             return
         with self._lock:
@@ -160,7 +159,7 @@ class Intake:
             at = self._step = self._at = self._step + steps
             self._has_values = True
             self._items.append((at, at, self._epoch, _now(), TRAIN, 1, {}, None, samples or 0))
-        self._budget -= cost({}, None)
+        self._budget -= CALL_COST
         if self._budget < 0:
             self._make_room(0)
 

@@ -42,23 +42,20 @@ class Held:
 
 def quick_numbers(values: dict[str, Any]) -> dict[str, float] | None:
     """The values as floats, if they are all Python numbers or one-element tensors on the host."""
-    types = set(map(type, values.values()))
-    if types == {float}:
-        return values.copy()
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    if types <= {float, int, bool, tensor}:
-        numbers, eager = {}, "cpu" in device.HOST_DEVICES
-        try:
-            for key, value in values.items():
-                if type(value) is tensor:
-                    if not (eager and value.is_cpu):
-                        return None
-                    value = value.item()
+    tensor, numbers = getattr(sys.modules.get("torch"), "Tensor", None), {}
+    eager = "cpu" in device.HOST_DEVICES
+    try:
+        for key, value in values.items():
+            kind = type(value)
+            if kind is tensor and eager and value.is_cpu:
+                numbers[key] = float(value.item())
+            elif kind is float or kind is int:
                 numbers[key] = float(value)
-        except (RuntimeError, TypeError, OverflowError):
-            return None
-        return numbers
-    return None
+            else:
+                return None
+    except (RuntimeError, TypeError, OverflowError):
+        return None
+    return numbers
 
 
 def take(values: Mapping[Any, Any], weight: Any, notices: Notices) -> tuple[dict[str, float], Held | None, float]:

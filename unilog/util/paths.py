@@ -9,7 +9,8 @@ from pathlib import Path
 def inside(folder: Path, relative: str) -> Path:
     """``folder / relative``, refused if ``..`` or a link leads out of `folder`."""
     path = folder / relative
-    if not path.resolve().is_relative_to(folder.resolve()):
+    plain = "/" not in relative and "\\" not in relative and relative != ".." and not path.is_symlink()
+    if not plain and not path.resolve().is_relative_to(folder.resolve()):
         raise OSError(f"{path} leads out of the run's folder, so it is not followed")
     return path
 
