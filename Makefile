@@ -36,7 +36,9 @@ bench: $(VENV)/.bench
 test-oldest: $(VENV)/.base
 	$(PIP) uv
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-oldest
-	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --compile-bytecode \
+	$(BIN)/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --all-extras --no-annotate \
+		pyproject.toml -o .venv-oldest/oldest.txt
+	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode -c .venv-oldest/oldest.txt \
 		-e ".[torch,$(ALL)]" --group test
 	.venv-oldest/bin/python -m pytest -q -n 2
 	KERAS_BACKEND=jax .venv-oldest/bin/python -m pytest -q tests/test_keras.py

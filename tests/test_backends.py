@@ -150,7 +150,7 @@ def test_the_console_prints_plain_lines_with_training_beside_validation(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "epoch 1  step 2/4  loss 2"
     assert "steps/s" in lines[1] and "left" in lines[1]
-    assert lines[2:] == ["epoch 1  step 4  |  train: loss 4  |  val: loss 0.5", "finished at step 4  loss 6"]
+    assert lines[2:] == ["epoch 1  step 4  |  train: loss 4  |  val: loss 0.5", "finished at step 4"]
 
 
 def test_mlflow_cuts_long_params_visibly_and_keeps_changes(database, warnings):

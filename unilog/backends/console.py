@@ -146,7 +146,8 @@ class _View:
         if self._live is not None:
             self._live.stop()
         if self._recent:
-            self._print(f"{status} at step {self._recent[-1].step}  {_listed(self._window)}")
+            gone = f"  {_listed(self._window)}" if self._live is not None else ""  # the bar leaves nothing behind
+            self._print(f"{status} at step {self._recent[-1].step}{gone}")
 
 
 def _is_training(name: str) -> bool:

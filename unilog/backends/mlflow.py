@@ -110,7 +110,8 @@ class MLflow(BuiltIn):
             return str(found.experiment_id)
         database = target.sqlite_file(str(self.tracking_uri))  # artifacts would otherwise follow the working folder
         location = (database.parent / "mlruns" / folder_name(name)).as_uri() if database else None
-        return str(client.create_experiment(name, location))
+        # Without this tag, the web app shows the experiment in its layout for language-model traces.
+        return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
 
     def write(self, records: Sequence[Record]) -> None:
         with translated():

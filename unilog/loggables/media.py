@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from unilog.loggables import device, pixels
-from unilog.loggables.base import NO_DATA, Blob, Fields, Later
+from unilog.loggables.base import NO_DATA, Blob, Fields, Later, Value
 from unilog.loggables.device import Array
 from unilog.util import limits
 from unilog.util.text import encodable
@@ -71,7 +71,7 @@ class Audio(Blob):
 
     def __init__(self, samples: Any = NO_DATA, sample_rate: int | None = None, **fields: Any) -> None:
         if samples is NO_DATA:
-            super().__init__(**fields | {"sample_rate": sample_rate})
+            Value.__init__(self, **fields, sample_rate=sample_rate)
         elif isinstance(samples, str | os.PathLike):
             self._begin(lambda: _begin_file(samples, _read_wav))
         else:
@@ -90,7 +90,7 @@ class File(Blob):
             return {"data": data, "name": encodable(base), "suffix": _suffix(base)}
 
         if source is NO_DATA:
-            super().__init__(**fields | {"name": name})
+            Value.__init__(self, **fields, name=name)
         else:
             self._begin(lambda: _begin_file(source, finish))
 
