@@ -49,7 +49,7 @@ def stored_by_csv(run, uri):
 
 def stored_by_mlflow(run, uri):
     files, data = stores.mlflow_files(uri), stores.mlflow_run(uri).data
-    (image,) = [path for name, path in files.items() if re.match(r"images/train~Image\+step\+1\+.*png", name)]
+    (image,) = [path for name, path in files.items() if re.match(r"images/train.Image.step.1\W.*png", name)]
     assert np.array_equal(pixels(image), PICTURE) and data.tags["mlflow.loggedImages"]
     (bins,) = [json.loads(path.read_text()) for name, path in files.items() if name.startswith("histograms/")]
     assert bins["train/Histogram"]["counts"] == [100] * 10
@@ -241,3 +241,10 @@ def test_wandb_online_honours_its_variables_and_resumes(wandb_service):
     assert wandb_service.scalars("again") == {"train/loss": [(1, 5), (2, 6)]}
     assert (wandb_service.runs["again"]["project"], wandb_service.runs["again"]["groupName"]) == ("from-env", "g")
     assert wandb_service.exit_codes == {"again": 0}
+
+
+def test_line_breaks_stay_inside_their_csv_cell():
+    with unilog.start() as run:
+        run.log({"a\rb": 1, "text": "10%\r20%\r\n"})
+    assert list(stores.csv_scalars(run.dir)) == ["train/a\rb"]
+    assert [row["text"] for row in stores.csv_rows(run.dir, "media.csv")] == ["10%\r20%\r\n"]

@@ -85,3 +85,32 @@ def test_secrets_are_masked_in_every_file(monkeypatch):
 def test_what_only_looks_secret_is_untouched():
     config = {"max_tokens": 512, "use_cls_token": True, "pad_token": "<pad>", "eos_token": "end", "key_dim": 4}
     assert HParams(config).values == config
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"hub_token": b"hunter2"}, {"argv": ["hub_token=hunter2", "--api_key", "hunter2"]}, {"password_db": "hunter2"},
+        {"command": "train --password hunter2"}, {"dsn": "host=x password=hunter2"}, {"tokens": {"hf": "hunter2"}},
+        {"url": "s3://id:hunter2/x@bucket/a"}, {"url": "https://hunter2@host/a"},
+        HParams(values={"db_pass": "hunter2"}),
+    ],
+    ids=range(9),
+)  # fmt: skip
+def test_secrets_in_other_forms(config):
+    with unilog.start([]) as run:
+        run.log({"config": config if isinstance(config, HParams) else HParams(config)})
+    assert "***" in str(unilog.read(run.dir).hparams) and b"hunter2" not in (run.dir / "journal.jsonl").read_bytes()
+
+
+def test_a_plain_class_of_settings():
+    class Base:
+        lr, size = 0.1, 32
+
+        def method(self):
+            pass
+
+    class Config(Base):
+        size = 64
+
+    assert HParams(Config).values == HParams(Config()).values == {"lr": 0.1, "size": 64}

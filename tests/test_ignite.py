@@ -62,3 +62,16 @@ def test_an_error_propagates_and_a_checkpoint_resumes_the_run():
     Checkpoint.load_objects(parts, torch.load("ckpt/checkpoint_3.pt", weights_only=True))
     trainer.run(loader(TRAIN), 2)
     assert_curves(stores.csv_scalars(only_run()), known.expected())
+
+
+def test_an_update_in_a_handler_moves_the_step_and_loaders_stay_apart():
+    optimizer = known.sgd(model := known.Model())
+    trainer, evaluator = Engine(lambda e, batch: batch.mean()), Engine(lambda e, batch: batch.mean())
+    Average().attach(evaluator, "mean")
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(every=2), lambda: optimizer.step())
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: [evaluator.run(loader(VAL[:size])) for size in (1, 2)])
+    with unilog.attach(trainer, [], model=model, optimizer=optimizer, evaluator=evaluator) as run:
+        trainer.run(loader(TRAIN[:8], 2))
+    found = curves(run.dir)
+    assert found["train/loss"] == [(1, 1.5), (2, 5.5)] and found["epoch"] == [(2, 1)]
+    assert (found["val/mean"], found["val/mean/dataloader_idx_1"]) == ([(2, 1)], [(2, 1.5)])

@@ -77,6 +77,7 @@ def test_accumulated_batches_are_one_step():
     assert [step for step, _ in found["train/loss"]] == [1, 2] and found["train/loss"][0][1] == (TRAIN**2).mean()
 
 
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="older releases have it only on the other backends")
 def test_steps_per_execution_gives_a_point_for_each_group():
     with unilog.attach(model := keras_model(steps_per_execution=2), []) as run:
         keras_fit(model)
@@ -145,3 +146,31 @@ def test_a_custom_train_step_with_its_own_keys():
         keras_fit(model, epochs=1, validation_data=None)
     found = curves(run.dir)
     assert found["train/renamed"] == [(1, 1.5), (2, 5.5), (3, 8.5)] and found["train/raw"] == [(1, 3), (2, 7), (3, 9)]
+
+
+@pytest.mark.parametrize("meddle", ["on_train_batch_begin", "on_train_batch_end"])
+def test_callbacks_that_reset_the_metrics_or_evaluate_change_no_step_value(meddle):
+    class Meddler(keras.callbacks.Callback):
+        def act(self, batch, logs=None):
+            self.model.evaluate(*keras_data(VAL), verbose=0) if "end" in meddle else self.model.reset_metrics()
+
+    setattr(Meddler, meddle, Meddler.act)
+    with unilog.attach(model := keras_model(), []) as run:
+        keras_fit(model, callbacks=[Meddler()])
+    assert_curves(curves(run.dir), {"train/loss": known.expected()["train/loss"]})
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="a train_step is written for one backend")
+def test_a_models_own_optimizer_is_logged_and_the_unused_default_is_not():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            self.own.apply([keras.ops.ones((1, 1))], self.trainable_weights)
+            return {"loss": 1.0}
+
+    (model := Own([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])).compile()
+    model.own = keras.optimizers.SGD(0.25)
+    with unilog.attach(model, []) as run:
+        keras_fit(model, epochs=1, validation_data=None)
+    found, hparams = curves(run.dir), unilog.read(run.dir).hparams
+    assert found["train/lr/own"] == [(1, 0.25), (2, 0.25), (3, 0.25)] and "train/lr" not in found
+    assert hparams["optimizer.own.name"] == "SGD" and "optimizer.name" not in hparams

@@ -155,3 +155,54 @@ def test_log_in_a_compiled_step_is_not_traced():
             step(torch.full((1,), float(value)))
     assert unilog.read(run.dir).scalars("loss") == [(value + 1, 2 * value) for value in range(20)]
     assert len(graphs) <= 2
+
+
+def test_close_in_a_finally_block_or_an_exit_hook_sees_the_exception():
+    run = unilog.start([], dir="finally")
+    with pytest.raises(MemoryError):
+        try:
+            raise MemoryError
+        finally:
+            run.close()
+    script("import atexit, unilog; atexit.register(unilog.start().close); 1 / 0", code=1)
+    assert unilog.read(run.dir).status == unilog.read(only_run()).status == "failed"
+
+
+def test_a_sigterm_handler_that_is_set_after_start_is_heard_too():
+    script(
+        """
+        import os, signal, sys, unilog
+        run = unilog.start()
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        run.log({"x": 1})
+        os.kill(os.getpid(), signal.SIGTERM)
+        """,
+        code=143,
+    )
+    assert unilog.read(only_run()).status == "killed"
+
+
+def test_sigterm_ends_a_process_whose_main_thread_is_stuck_outside_python():
+    stuck = "import ctypes; lock = ctypes.create_string_buffer(64); take = ctypes.CDLL(None).pthread_mutex_lock"
+    with started(loop("take(lock); print('ready'); take(lock)", stuck), "csv") as child:
+        expect(child, "ready")
+        until(lambda: unilog.read(only_run()).step == 500)
+        child.terminate()
+        assert child.wait() == 128 + signal.SIGTERM
+    assert unilog.read(only_run()).status == "killed" and stores.csv_scalars(only_run())["train/x"] == POINTS
+
+
+def test_a_run_that_is_first_opened_at_exit_needs_no_new_thread():
+    done = script(
+        """
+        import threading, unilog
+        unilog.start(["csv", "mlflow"]).log({"x": 1})
+
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        threading.Thread.start = refuse
+        """,
+        env={"RANK": "1", "WORLD_SIZE": "2"},
+    )
+    assert stores.csv_scalars(only_run())["train/x"] == [(1, 1)] and done.stderr.count("unilog sync") == 1

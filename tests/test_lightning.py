@@ -255,3 +255,35 @@ def test_a_trace_gets_the_batch_and_outputs_and_log_joins_the_step():
     found = curves(run.dir)
     assert found["train/t/size"] == [(1, 4), (2, 4), (3, 2)] and found["train/t/loss"] == found["train/loss"]
     assert found["train/own"] == [(1, 0), (2, 1), (3, 2)]
+
+
+def test_an_update_in_the_modules_batch_end_hook_moves_the_step():
+    class Late(Module):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch, index))
+
+        def on_train_batch_end(self, *args):
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    assert_curves(fit(Late()), known.expected())
+
+
+def test_the_users_key_continues_the_returned_loss(warnings):
+    class EpochOnly(Module):
+        def training_step(self, batch, index):
+            self.log("train_loss", loss := self.model(batch), on_step=False, on_epoch=True)
+            return loss
+
+    assert_curves(fit(EpochOnly()), known.expected())
+    assert warnings() == []
+
+
+def test_resuming_after_max_steps_goes_on_with_the_same_epoch():
+    with unilog.attach(trainer := L.Trainer(max_steps=4, **QUIET)):
+        trainer.fit(Module(), loader(TRAIN))
+        trainer.save_checkpoint("stopped.ckpt")
+    found = fit(Module(), ckpt_path="stopped.ckpt", max_epochs=3)
+    assert found["epoch"][-1] == (found["train/loss"][-1][0], 3)

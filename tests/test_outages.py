@@ -138,14 +138,17 @@ def test_close_waits_beyond_the_timeout_while_there_is_progress(warnings):
 
 
 def test_memory_stays_flat_while_a_backend_hangs():
-    released = threading.Event()
+    entered, released = threading.Event(), threading.Event()
 
     class Hanging(Memory):
         def write(self, records):
+            entered.set()
             released.wait()
 
     with unilog.start(Hanging()) as run:
         sizes = []
+        log(run, 2)
+        entered.wait()
         tracemalloc.start()
         for _ in range(4):
             log(run, 10_000)

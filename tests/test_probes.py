@@ -164,3 +164,22 @@ def test_a_trace_runs_only_when_due_and_a_failing_one_warns_once(warnings):
     assert calls == [step for step, _ in history.media("picture")] == [3, 6]
     assert history.scalars("from_inside") == [(7, 1)] and history.step == 7
     assert len(warnings()) == 1 and "'broken'" in warnings()[0]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_micro_batches_that_share_a_step_get_that_steps_update(every):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with unilog.attach(model, [], optimizer=optimizer, watch={"every": every}) as run:
+        torch.jit.script(copy.deepcopy(model))
+        for index in range(8):
+            (loss := model(torch.tensor([float(index)])).sum()).backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+                optimizer.param_groups[0]["lr"] /= 2
+            run.log({"loss": loss}, step=index // 2 + 1)
+    found = curves(run.dir)
+    assert found["train/lr"] == [(1, 1), (2, 0.5), (3, 0.25), (4, 0.125)]
+    assert found["gradients/global_norm"] == [(1, 1), (2, 5), (3, 9), (4, 13)][every - 1 :: every]
+    assert unilog.read(run.dir).media("weights/weight")[-1][1].mean == model.weight.item()

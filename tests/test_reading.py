@@ -149,3 +149,11 @@ def test_plot_puts_training_beside_validation_and_keeps_spikes(command):
 def test_a_wrong_path_gets_one_line_and_a_failing_exit(name):
     (line,) = cli(name, "nowhere", code=1).stderr.splitlines()
     assert line.startswith("unilog: There is no") and "nowhere" in line
+
+
+def test_ls_shows_a_validation_pass_as_its_mean(command):
+    with unilog.start([], val_batches=True) as run:
+        run.log({"loss": 0})
+        for loss in (1, 2, 9):
+            run.log({"loss": loss}, phase="val")
+    assert json.loads(command("ls", "--json"))[0]["metrics"]["val/loss"] == 4

@@ -1,6 +1,7 @@
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -111,3 +112,45 @@ def test_after_any_rewinds_csv_and_read_show_the_surviving_steps(parts):
     history = unilog.read(run.dir)
     assert stores.csv_scalars(run.dir).get("train/x", []) == history.scalars("train/x") == expected
     assert history.scalars("epoch") == [(step, step // 4) for step in range(4, len(expected) + 1, 4)]
+
+
+def test_a_value_on_a_counter_of_its_own_is_no_rewind():
+    for epochs in ([1, 2], [3]):
+        with unilog.start(id="a") as run:
+            run.log({"size": 5}, step=0)
+            for epoch in epochs:
+                run.log({"rate": 0.1}, step=epoch)
+                train(run, 50 * epoch)
+    assert [step for step, _ in stores.csv_scalars(run.dir)["train/loss"]] == list(range(2, 151))
+
+
+def test_a_rewind_that_is_noticed_late_spares_the_new_points():
+    with unilog.start(id="a") as run:
+        for step in range(1, 16):
+            run.log({"loss": 1}, step=step)
+    with unilog.start(id="a") as run:
+        run.log({"acc": 0.5}, phase="val", step=10)
+        for step in (11, 12):
+            run.log({"new": 3}, step=step)
+            run.log({"loss": 2}, step=step)
+    curves = stores.csv_scalars(run.dir)
+    assert curves["train/loss"][9:] == [(10, 1), (11, 2), (12, 2)] and unilog.read(run.dir).step == 12
+    assert (curves["val/acc"], curves["train/new"]) == ([(10, 0.5)], [(11, 3), (12, 3)])
+
+
+def test_a_rewind_takes_back_values_on_other_counters_and_numpy_state_loads():
+    with unilog.start() as run:
+        for offset in (0, 10):
+            train(run, 50)
+            run.load_state_dict({**run.state_dict(), "step": np.int64(50), "epoch": np.int64(1)})
+            train(run, 100)
+            run.log({"by_epoch": 2 + offset}, step=2)
+    assert stores.csv_scalars(run.dir)["train/by_epoch"] == [(2, 12)]
+
+
+def test_a_series_keeps_its_reducer_when_the_run_is_continued():
+    for reduce in ({"tokens": "sum"}, None):
+        with unilog.start([], id="a", reduce=reduce) as run:
+            run.log({"tokens": 3})
+    assert unilog.read(run.dir).scalars("tokens", every=10) == [(1, 3), (2, 3)]
+    assert b'"reduce":"mean"' not in (run.dir / "journal.jsonl").read_bytes()

@@ -150,3 +150,7 @@ def test_speed_is_steps_and_samples_over_training_time(monkeypatch):
     history = unilog.read(run.dir)
     assert {value for _, value in history.scalars("perf/steps_per_second")} == {8}
     assert {value for _, value in history.scalars("perf/samples_per_second")} == {128}
+
+
+def test_an_epoch_number_beside_validation_results_is_no_step():
+    assert logged({"loss": 1}, {"epoch": 1, "val_loss": 2})["val/loss"] == [(1, 2)]

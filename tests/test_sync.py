@@ -89,6 +89,13 @@ def test_a_backend_that_a_live_run_is_serving_is_not_served_twice():
 def test_deleted_files_are_written_again_and_python_m_is_the_same_command():
     run = make("csv")
     shutil.rmtree(run.dir / "csv")
-    shutil.rmtree(run.dir / "delivery")
     python("-c", "from unilog.cli import main; main()", "sync", run.id)
     assert len(stores.csv_scalars(run.dir)["train/x"]) == 10
+
+
+def test_a_backend_that_cannot_be_built_again_fails_the_sync():
+    class Down(unilog.Backend):
+        def write(self, records):
+            raise ConnectionError
+
+    assert "entry point" in cli("sync", make(Down(), timeout=0).dir, code=1).stderr

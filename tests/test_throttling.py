@@ -140,3 +140,36 @@ def test_any_cadence_gives_the_weighted_means_of_its_windows(steps, every):
     curve = unilog.read(run.dir).scalars("x", every)
     assert [step for step, _ in curve] == [min((n + 1) * every, len(steps)) for n in range(len(windows))]
     assert [value for _, value in curve] == pytest.approx(means, abs=1e-9)
+
+
+@pytest.mark.parametrize("every", [1, 4, "epoch", "auto"])
+def test_a_value_with_an_earlier_step_stays_on_it(every):
+    with unilog.start(memory := Memory(every=every)) as run:
+        for epoch in (1, 2, 3):
+            for _ in range(8):
+                run.log({"loss": 1})
+            run.end_epoch()
+            run.log({"acc": epoch}, step=epoch)
+    assert memory.scalars("train/acc") == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_span_epoch_does_not_hide_a_window_of_nans():
+    with unilog.start(memory := Memory(every=2, span="epoch")) as run:
+        for value in (1, 3, math.nan, math.nan):
+            run.log({"loss": value})
+    assert (memory.scalars("train/loss")[1], memory.scalars("nonfinite/train/loss")) == ((4, 2), [(4, 2)])
+
+
+@pytest.mark.parametrize("stride", [1, 5])
+def test_media_logged_before_their_steps_number_are_throttled_too(stride):
+    with unilog.start(memory := Memory(media_every=10)) as run:
+        for step in range(stride, 31, stride):
+            run.log({"h": unilog.Histogram([step])}, step=step)
+            run.log({"loss": 1}, step=step)
+    assert [step for step, _ in memory.values("train/h")] == [10, 20, 30]
+
+
+def test_a_glob_on_series_sees_the_phase():
+    with unilog.start(memory := Memory(exclude="val*")) as run:
+        run.log({"value_loss": 1, "val_loss": 2})
+    assert list(memory.records[0].values) == ["train/value_loss"]

@@ -41,8 +41,8 @@ class Run(Recorder):
         """Call `fn` with each window's reduced values, off the training thread."""
         self._listen(_Subscriber.model_validate({"fn": fn, "notices": self._notices, "every": every, "span": span}))
 
-    def _go_to(self, step: int, epoch: int) -> None:
-        super()._go_to(step, epoch)
+    def _go_to(self, step: int, epoch: int, inferred: bool = False) -> None:
+        super()._go_to(step, epoch, inferred)
         self._probes.step_moved()
 
     def __repr__(self) -> str:
@@ -53,11 +53,10 @@ class Run(Recorder):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A pickled run is inert, unless a framework is handing it to the worker processes that will train."""
-        extras = (
-            (self._options, self._hparams, self._probes.portable())
-            if self._handing_over and self._outlet is None
-            else None
-        )
+        extras = None
+        if self._handing_over and self._outlet is None:
+            listeners = [one for one in self._listeners if self._probes.travels("A subscriber", one)]
+            extras = (self._options, self._hparams, self._probes.portable(), listeners)
         return self.state_dict(), self._options.root, extras
 
     def __setstate__(self, pickled: tuple[Any, ...]) -> None:
@@ -65,7 +64,7 @@ class Run(Recorder):
         Run.__init__(self, extras[0] if extras else Options.parse((), dir=root))
         self._id, self._project, self._name = state["id"], state["project"], state["name"]
         if extras:
-            self._hparams, self._driven = extras[1], True
+            self._hparams, self._listeners, self._driven = extras[1], extras[3], True
             self._probes.restore(extras[2])
         else:
             self._step, self._epoch = state["step"], state["epoch"]

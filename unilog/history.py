@@ -148,9 +148,7 @@ def locate(run: str | os.PathLike[str], root: Path | None = None) -> Path:
     path, root = Path(run).expanduser(), root_folder(root)
     if is_run(path):
         return path.absolute()
-    if path.is_dir():
-        found = list(find_runs(path))
-    else:
+    if not (found := list(find_runs(path))):
         named = list(_named(root))
         found = [folder for folder, names in named if str(run) in names]
         found = found or [folder for folder, names in named if str(run).lower() in map(str.lower, names)]

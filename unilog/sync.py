@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,23 @@ class Job:
         if (start := summary.start) is None:
             raise ValueError(f"The run in {folder} is empty.")
         status, seen = summary.status(folder), set()
+        self._unreachable = False
+        for key, target in () if to else summary.backends.items():
+            if not _kind(target["type"]) and not Cursor.load(folder, key).is_complete(summary.offset, status):
+                self._unreachable = True
+                tell(
+                    logging.WARNING, f"Cannot send to {target['type']!r}: it has no `unilog.backends` entry point here."
+                )
         for backend in list(_backends(summary, to, every)):  # all are built before any starts
             key = key_of(backend)
             if key in seen:
                 continue
             seen.add(key)
-            if Cursor.load(folder, key).is_complete(summary.offset, status):
+            cursor = Cursor.load(folder, key)
+            info = RunInfo(
+                start["id"], start["name"], start["project"], folder, start["tags"], summary.created, timeout
+            )
+            if cursor.is_complete(summary.offset, status) and backend._still_has(replace(info, state=cursor.state)):
                 if not following:
                     show(f"{start['name']}: {label_of(backend)} is up to date.{backend._advice()}")
                 continue
@@ -46,9 +58,6 @@ class Job:
                 show(f"{start['name']}: {label_of(backend)} is being sent to by another process.")
                 continue
             show(f"{start['name']}: sending to {label_of(backend)}")
-            info = RunInfo(
-                start["id"], start["name"], start["project"], folder, start["tags"], summary.created, timeout
-            )
             backend._enter(info, lambda: None)
             self._workers.append(ThreadWorker(backend, key, info, notices))
 
@@ -76,7 +85,7 @@ class Job:
                 )
             else:
                 show(f"{health.label.split(' (')[0]}: {health.link or 'sent'}")
-        return not unsent
+        return not unsent and not self._unreachable
 
 
 def _backends(summary: Summary, to: Sequence[str], every: int | str | None) -> Iterator[Backend]:
@@ -86,11 +95,7 @@ def _backends(summary: Summary, to: Sequence[str], every: int | str | None) -> I
     for name in to:
         kind = find(name)
         wanted.append((kind, next((one["settings"] for one in reversed(recorded) if _kind(one["type"]) is kind), {})))
-    for target in () if to else recorded:
-        if (known := _kind(target["type"])) is None:
-            tell(logging.WARNING, f"Skipped the backend {target['type']!r}, which has no entry point installed here.")
-        else:
-            wanted.append((known, target["settings"]))
+    wanted += [(known, one["settings"]) for one in recorded if not to and (known := _kind(one["type"]))]
     for kind, settings in wanted:
         yield kind._restore({**settings, **({"every": every} if every else {})}, named=bool(to))._resolve(None, None)
 

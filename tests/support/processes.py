@@ -1,6 +1,8 @@
 """Runs scripts and commands as real child processes."""
 
+import functools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -46,7 +48,9 @@ def cli(*arguments, **options):
 
 @contextmanager
 def started(*arguments, env=None, cwd=None):
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], **_options(env, cwd), stdin=subprocess.PIPE)
+    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
+    command = [sys.executable, *map(str, arguments)]
+    process = subprocess.Popen(command, **_options(env, cwd), stdin=subprocess.PIPE, preexec_fn=interruptible)
     try:
         yield process
     finally:

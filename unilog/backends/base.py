@@ -125,6 +125,10 @@ class Backend(BaseModel):
         """The backend for `unilog sync`. With `named`, the user asked for it, and the environment may redirect it."""
         return cls(**settings)
 
+    def _still_has(self, run_info: RunInfo) -> bool:
+        """Whether all that it was sent is still there, as far as can be seen without asking a tracker."""
+        return True
+
     def _advice(self) -> str:
         """What `unilog sync` adds when it has nothing to send."""
         return ""

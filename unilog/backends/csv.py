@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 import hashlib
-import io
 import itertools
 import json
 import os
@@ -18,7 +16,7 @@ from unilog.backends.files import Ledger
 from unilog.loggables import Blob, File, Histogram, HParams, Record, Table
 from unilog.loggables.record import split
 from unilog.util.paths import inside, write_whole
-from unilog.util.text import cell
+from unilog.util.text import as_csv
 
 _PLACE = ("step", "epoch", "time", "name")
 _HISTOGRAM = ("min", "max", "mean", "std", "nonfinite")
@@ -45,6 +43,9 @@ class CSV(BuiltIn):
         )
         write_whole(self._ledger.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
         run_info.link = str(self._ledger.folder / "metrics.csv")
+
+    def _still_has(self, run_info: RunInfo) -> bool:
+        return Ledger(run_info, "csv").is_whole()
 
     def write(self, records: Sequence[Record]) -> None:
         hparams = self._info.state.get("hparams", {}).copy()
@@ -103,8 +104,7 @@ def _changed(hparams: HParams, written: dict[str, str]) -> list[tuple[str, Any]]
 
 
 def _lines(rows: Iterable[Sequence[Any]]) -> bytes:
-    csv.writer(buffer := io.StringIO(), lineterminator="\n").writerows(map(cell, row) for row in rows)
-    return buffer.getvalue().encode()
+    return as_csv(rows).encode()
 
 
 @functools.lru_cache(maxsize=2**15)

@@ -38,6 +38,9 @@ class TensorBoard(BuiltIn):
             self._ledger.append({_new_name(): self._opening()})
         run_info.link = f"tensorboard --logdir {self._ledger.folder}"
 
+    def _still_has(self, run_info: RunInfo) -> bool:
+        return Ledger(run_info, "tensorboard").is_whole()
+
     def write(self, records: Sequence[Record]) -> None:
         self._ledger.append({next(iter(self._ledger.sizes)): self._render(records)})
 

@@ -1,6 +1,5 @@
 """The ``unilog`` command."""
 
-import csv
 import json
 import os
 import sys
@@ -18,7 +17,7 @@ from unilog.delivery.workers import OWN_PROCESS_DEFAULTS
 from unilog.history import History, locate
 from unilog.journal.folder import find_runs, is_run
 from unilog.run.options import root_folder
-from unilog.util.text import cell, printable
+from unilog.util.text import as_csv, printable
 
 app = typer.Typer(
     help="Look at unilog runs, and send them to trackers.",
@@ -104,7 +103,7 @@ def export(
     columns, rows = History(locate(run, root))._wide(cadence(every or 1))
     encoding = "utf-8" if "".join(columns).isascii() else "utf-8-sig"  # Excel needs the mark to read UTF-8
     with open(output or sys.stdout.fileno(), "w", encoding=encoding, newline="", closefd=bool(output)) as file:
-        csv.writer(file, lineterminator="\n").writerows([map(cell, columns), *rows])
+        file.write(as_csv([columns, *rows]))
 
 
 @app.command()

@@ -98,7 +98,9 @@ def print_runs(runs: Sequence[Facts], root: Path) -> None:
     unsent = unsent if any(run["unsent"] for run in runs) else {}
     room = console.width - sum(map(_width, (columns | unsent).items()))
     optional = [(name, [_text(run["metrics"].get(name)) for run in runs]) for name in metrics]
-    optional += [(name, [_text(run["hparams"].get(name), 24) for run in runs]) for name in differing[:_MAX_HPARAMS]]
+    optional += [
+        (name, [_text(str(run["hparams"].get(name, "")), 24) for run in runs]) for name in differing[:_MAX_HPARAMS]
+    ]
     shown = []
     for column in optional:
         if _width(column) <= room + 2:

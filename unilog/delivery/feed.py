@@ -47,7 +47,7 @@ class Feed:
             if entry["t"] == "scalars" and "at" not in entry:
                 self._step = entry["step"]
             elif entry["t"] == "rewind" and not (cuts and offset <= cuts[-1].offset):
-                cuts.append(Cut(offset, entry["step"], entry.get("names", [])))
+                cuts.append(Cut.of(offset, entry))
                 self.outdated, self._reader.offset = True, offset
                 break
             if cuts:

@@ -33,6 +33,7 @@ class Sender:
         self.set_aside = 0
         self.stop = threading.Event()
         self.hurry_until = 0.0
+        self.gives_up = False  # at the first failure
         self._backend, self._health, self._notices = backend, health, notices
         self._refused: set[str] = set()
 
@@ -49,6 +50,8 @@ class Sender:
 
     def failed(self, error: Exception, failures: int) -> None:
         self._health.failed(error)
+        if self.gives_up:
+            raise Stopped
         began = time.monotonic()
         while (now := time.monotonic()) - began < _BACKOFF[min(failures, len(_BACKOFF) - 1)]:
             self._sleep(0.05)

@@ -11,7 +11,7 @@ from unilog.delivery.windows import MediaWindow, Place, ScalarWindow
 from unilog.journal.tally import NONFINITE, Tally
 from unilog.loggables import HParams, Record, Value
 from unilog.loggables.record import Values
-from unilog.util.text import matches
+from unilog.util.text import selects
 
 _RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
 
@@ -42,6 +42,7 @@ class Throttle:
         self._aside: dict[int, _Step] = {}  # steps of some other count, which complete no training step
         self._scalars = ScalarWindow(settings.every, settings.span, self._reducers, self._emit_window)
         self._media = MediaWindow(settings.media_every, self._emit_object)
+        self._aside_media = MediaWindow(settings.media_every, self._emit_object)
         self._epoch = Tally(self._reducers)
         self._given: set[str] = set()  # epoch values that the framework supplied itself
         self._hparams: dict[str, Any] = {}
@@ -91,6 +92,7 @@ class Throttle:
             else:
                 self._scalars.flush()
                 self._media.flush()
+                self._aside_media.flush()
 
     def _step_of(self, entry: Any) -> _Step:
         steps = self._aside if "at" in entry else self._steps
@@ -148,16 +150,19 @@ class Throttle:
                 self._emit(place, step.points.result())
             throttled = []
             for name, entry in step.media:
-                if entry["value"].get("kind") == "text" or steps is self._aside:
+                if entry["value"].get("kind") == "text":
                     self._emit_object((number, entry["epoch"], entry["time"]), name, entry)
                 else:
                     throttled.append((name, entry))
             if steps is self._steps:
                 self._media.add(place, throttled)
+            elif throttled:
+                self._aside_media.add(place, throttled)
 
     def _end_epoch(self, place: Place) -> None:
         self._scalars.end_epoch()
         self._media.end_epoch()
+        self._aside_media.end_epoch()
         values = {}
         for name, value in self._epoch.result().items():
             series = name if name in self._roles else name.removeprefix(NONFINITE)
@@ -200,8 +205,8 @@ def _filter(settings: Backend) -> Callable[[str], bool] | None:
     @functools.cache
     def wanted(name: str) -> bool:
         names = {name, name.removeprefix(NONFINITE)}  # a count follows its series
-        if any(matches(one, glob) for one in names for glob in exclude):
+        if any(selects(one, glob) for one in names for glob in exclude):
             return False
-        return include is None or any(matches(one, glob) for one in names for glob in include)
+        return include is None or any(selects(one, glob) for one in names for glob in include)
 
     return wanted

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from unilog.delivery.cadence import Cadence
-from unilog.journal.tally import Tally
+from unilog.journal.tally import NONFINITE, Tally
 
 Place = tuple[int, int, float]
 """Step, epoch and time."""
@@ -24,7 +24,7 @@ class ScalarWindow:
         self._new_epoch = False
 
     def add(self, place: Place, tally: Tally) -> None:
-        if self._tally is not None and place[0] < self._last[0]:  # late, so it is not of this window
+        if place[0] < self._last[0]:  # late, so it is not of this window
             self._emit(place, tally.result())
             return
         self.reach(place[0])
@@ -55,7 +55,8 @@ class ScalarWindow:
         values, self._tally = self._tally.result(), None
         if self._so_far is not None:
             so_far = self._so_far.result()
-            values = {name: so_far.get(name, value) for name, value in values.items()}
+            names = [*values, *(NONFINITE + name for name in values if NONFINITE + name in so_far)]
+            values = {name: so_far[name] if name in so_far else values[name] for name in names}
         self._emit(self._last, values)
 
 

@@ -14,10 +14,12 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 
 from unilog.backends import Backend, MLflow, RunInfo
+from unilog.backends.base import BuiltIn
 from unilog.delivery.cursor import label_of
 from unilog.delivery.health import Health
 from unilog.delivery.loop import Delivery, Order
 from unilog.util.notices import Notices
+from unilog.util.threads import start_thread
 
 # MLflow's own retries can block one call for twenty minutes. In our own process, we can turn them off.
 OWN_PROCESS_DEFAULTS = {
@@ -50,12 +52,20 @@ def start_worker(backend: Backend, key: str, info: RunInfo, notices: Notices, be
 class ThreadWorker(Delivery):
     def __init__(self, backend: Backend, key: str, info: RunInfo, notices: Notices, begin_at: int = 0) -> None:
         super().__init__(backend, key, info, notices, begin_at)
-        self._thread = threading.Thread(target=self.run, name=f"unilog-{key}", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(key, self.run)
+
+    def finish(self, order: Order) -> None:
+        super().finish(order)
+        if self._thread is None:  # nothing could then end a wait for a tracker, so only files are written
+            self._sender.gives_up = True
+            self.health.hopeless = True
+            if isinstance(self._backend, BuiltIn) and not self._backend._remote:
+                self.run()
 
     def stop(self) -> None:
         super().stop()
-        self._thread.join(0.2)  # it may be stuck in the SDK
+        if self._thread:
+            self._thread.join(0.2)  # it may be stuck in the SDK
 
 
 class ProcessWorker:
@@ -68,8 +78,7 @@ class ProcessWorker:
         self._order: Order | None = None
         self._stopped = threading.Event()
         self._process = self._spawn()
-        self._thread = threading.Thread(target=self._supervise, name=f"unilog-{key}", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(key, self._supervise)
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         # Not multiprocessing: that would run a script without a main guard again, and daemonic workers may not use it.
@@ -126,11 +135,12 @@ class ProcessWorker:
     def finish(self, order: Order) -> None:
         self._order = order
         _tell(self._process, dataclasses.asdict(order))
+        self.health.hopeless |= self._thread is None
 
     def stop(self) -> None:
         self._stopped.set()
         self._process.kill()
-        self._thread.join(2)
+        self._thread.join(2) if self._thread else self._process.wait()
 
 
 def _tell(process: subprocess.Popen[bytes], message: object) -> None:

@@ -14,6 +14,7 @@ Position = tuple[float, int]
 """A rank's step, and how many epoch ends and flushes it has passed on that step."""
 
 GRACE = 5.0  # for a rank that may never come; one that has logged gets the run's whole timeout
+_LEVEL_AGAIN = 0.5  # for a rank that has let rank 0 flush alone before
 _START: Position = (-1, 0)
 _END: Position = (math.inf, 0)
 
@@ -34,6 +35,7 @@ class _Rank:
     heard: float = 0.0
     joined: bool = False
     has_logged: bool = False
+    skips_flushes: bool = False
     absent: bool = False  # it missed a deadline, and is not waited for until it has caught up
 
 
@@ -153,10 +155,15 @@ class Merger:
             # A rank on the same step lacks only a flush or close, which scripts often leave to rank 0.
             level = rank.position[0] >= reached and (closing or any(event["t"] != "epoch" for event in events))
             patience = GRACE if failing or not rank.joined else 2 * GRACE if level or not rank.has_logged else math.inf
+            flushing = level and not closing
+            if flushing:
+                patience = _LEVEL_AGAIN if rank.skips_flushes else GRACE
             since = rank.heard if rank.absent else max(bucket.since, rank.heard) if closing or level else bucket.since
             if now - since < min(patience, self._timeout):
                 waiting = True
-            elif not rank.absent and (closing or not level):
+            elif flushing:
+                rank.skips_flushes = True
+            elif not rank.absent:
                 rank.absent = True
                 if rank.has_logged and not failing:
                     self._report(number, f"has not got past step {rank.position[0]:.0f} in {now - since:.0f} s")
@@ -170,7 +177,17 @@ class Merger:
             yield item
         for (scope, step), (epoch, time, tally) in bucket.tallies.items():
             for numbers, weight in tally.parts():
-                yield (step, int(position[0]), epoch, time, scope, weight, numbers, None, None)
+                yield (
+                    step,
+                    int(position[0]),
+                    max(epoch, bucket.tick[0] if bucket.tick else 0),
+                    time,
+                    scope,
+                    weight,
+                    numbers,
+                    None,
+                    None,
+                )
         self._tick = bucket.tick or self._tick
         if bucket.samples is not None and self._tick is not None:
             at = int(position[0])

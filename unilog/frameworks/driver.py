@@ -103,7 +103,10 @@ def note_hparams(run: Run, config: Mapping[str, Any]) -> None:
 class Driver:
     """Moves a run's step for a framework."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, counts_updates: bool = False) -> None:
+        """With `counts_updates`, the optimizers' hooks tell when a step is over."""
+        self._counts_updates, self._updates = counts_updates, 0
+        self._resumed = False
         self.run, self.setup = setup.run, setup
         self.in_step = False
         self._samples = 0.0
@@ -119,7 +122,7 @@ class Driver:
     def begin(self, epoch: int, saved: Mapping[str, Any] | None = None, resumed_at: int = 0) -> None:
         """Training begins at the trainer's `epoch`: from a checkpoint with our `saved` state, or at `resumed_at`."""
         run = self.run
-        run._marked = None
+        run._marked, self._resumed = None, True
         if saved:
             self._first_epoch = saved.get("first_epoch", 0)
             run.load_state_dict({**saved, "epoch": self._first_epoch + epoch})
@@ -136,11 +139,25 @@ class Driver:
             self._watched = model
             self.setup.add_watch(model)
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, epoch: int | None = None) -> None:
+        run = self.run
+        self._end_late_step()
+        if self._resumed and epoch is not None:  # a trainer that was stopped in mid-epoch goes on with that epoch
+            self._resumed, run._epoch = False, min(run._epoch, self._first_epoch + epoch)
         if not self.in_step:
-            self.in_step = True
-            self.run._begin_step()
-            self.run._probes.begin_step(self.run._at)
+            self.in_step, self._updates = True, run._probes.updates
+            run._begin_step()
+            run._probes.begin_step(run._at)
+
+    def has_updated(self) -> bool:
+        """Where there is no optimizer to hear from, every batch counts as an update."""
+        probes = self.run._probes
+        return probes.updates != self._updates or not probes.rates.has_optimizers
+
+    def _end_late_step(self) -> None:
+        """The user's own hook may make the update, after ours has seen the batch end."""
+        if self._counts_updates and self.in_step and self.run._probes.updates != self._updates:
+            self.end_batch(0, 1)
 
     def land_on(self, steps: int) -> None:
         """The batch in progress turns out to be `steps` updates, so its values belong to the last of them."""
@@ -164,12 +181,14 @@ class Driver:
 
     def leave_step(self) -> None:
         """Micro-batches may be left over. Their update, if one comes, is the step that they were logged on."""
+        self._end_late_step()
         self.in_step, self._samples, self.run._at = False, 0.0, self.run._step
         self.run._probes.abandon_step()
 
     def evaluated(self, values: Mapping[str, Any], scope: Scope, weight: Any = 1) -> None:
         """Results describe the weights after the last update, also where the next one is being accumulated."""
         self.run._open()
+        self._end_late_step()
         self.run._record(values, scope, weight, self.run.step if self.in_step else None)
 
     def finish(self, error: BaseException | None = None) -> None:

@@ -29,11 +29,11 @@ def _numbers_in(output: Any) -> Any:
 
 class _Handlers:
     def __init__(self, engine: Any, setup: Setup, model: Any, optimizer: Any, output: Any) -> None:
-        self.run, self.driver = setup.run, Driver(setup)
+        self.run, self.driver = setup.run, Driver(setup, counts_updates=True)
         self.saved: Mapping[str, Any] | None = None
         self.training = False
         self._engine, self._model, self._optimizers, self._output = engine, model, as_optimizers(optimizer), output
-        self._updates = 0
+        self._loaders: tuple[int, list[Any]] = (0, [])  # a step, and the data that was evaluated on it
         self._before: dict[str, Any] = {}
         self._validated_on: set[int] = set()
 
@@ -52,17 +52,16 @@ class _Handlers:
             follow(self.run, self._model, self._optimizers)
         if self._model is not None:
             self.driver.watch(self._model)
-        self._total = state.max_iters or (state.max_epochs or 0) * (state.epoch_length or 0)
+        self._total = getattr(state, "max_iters", None) or (state.max_epochs or 0) * (state.epoch_length or 0)
         self._planned_from: int | None = state.iteration
 
     @guarded
     def iteration_started(self, engine: Any) -> None:
         self.driver.begin_batch()
-        self._updates = self.run._probes.updates
 
     @guarded
     def iteration_completed(self, engine: Any) -> None:
-        state, probes = engine.state, self.run._probes
+        state = engine.state
         size = batch_size(state.batch)
         output = self._output(state.output) if self._output else state.output
         values = output if self._output and isinstance(output, Mapping) else _numbers_in(output)
@@ -73,7 +72,7 @@ class _Handlers:
                 f"The engine's output is a {type(output).__name__}. Give attach an output= that picks the numbers."
             )
             self.run._notices.problem("output", message)
-        updated = probes.updates != self._updates or not probes.rates.has_optimizers
+        updated = self.driver.has_updated()
         self.driver.end_batch(size, int(updated), state.batch, state.output)
         if updated and self._planned_from is not None:  # now it shows how many iterations make a step
             self.driver.plan((self._total - state.iteration) // (state.iteration - self._planned_from))
@@ -100,9 +99,21 @@ class _Handlers:
             self._validated_on.add(id(data))
         elif phase is None and self._validated_on and id(data) not in self._validated_on:
             phase = "test"
-        self.driver.evaluated(_numbers_in(evaluator.state.metrics), Scope(phase or "val", "point", shared=True))
+        values = _numbers_in(evaluator.state.metrics)
+        if phase is None and (number := self._loader_number(data)):
+            values = {f"{key}/dataloader_idx_{number}": value for key, value in values.items()}
+        self.driver.evaluated(values, Scope(phase or "val", "point", shared=True))
         if not self.training:
             self.driver.finish()
+
+    def _loader_number(self, data: Any) -> int:
+        """Results on different data must not be merged into one point."""
+        if self._loaders[0] != self._engine.state.iteration:
+            self._loaders = (self._engine.state.iteration, [])
+        seen = self._loaders[1]
+        if not any(data is other for other in seen):
+            seen.append(data)
+        return next(number for number, other in enumerate(seen) if other is data)
 
     @guarded
     def val_batch(self, evaluator: Any) -> None:

@@ -12,8 +12,10 @@ import keras
 
 from unilog.api import Run
 from unilog.frameworks.driver import EPOCH, RUNNING, Driver, Setup, guarded, note_hparams, patch
-from unilog.frameworks.keras_state import Meter, Variables, batches_seen, rate_reader
+from unilog.frameworks.keras_rates import Optimizer, optimizers_of
+from unilog.frameworks.keras_state import Meter, Variables
 from unilog.journal.calls import TRAIN, Scope
+from unilog.probes.subjects import make_readable
 
 _SUM = Scope("train", "train", "sum")
 _RAW = Scope("train", "train", shared=True)
@@ -43,10 +45,10 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._fitting, self._begun = True, False
         self._variables = Variables(model)
         self._meter = Meter(model, self._variables)
-        self._optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-        self._read_rate = rate_reader(self._optimizer, self._variables) if self._optimizer else None
-        self._group = getattr(self._optimizer, "gradient_accumulation_steps", None) or 1
-        self._seen = batches_seen(self._optimizer, self._variables) if self._optimizer else 0
+        self._optimizers = optimizers_of(model, self._variables)
+        self._group, self._seen = next(((one.group, one.batches) for one in self._optimizers), (1, 0))
+        self._noted: set[str] = set()
+        self._measured: int | None = None
         self.run._probes.model = model
         self._driver.watch(model)
         self.run._probes.recheck()
@@ -69,43 +71,49 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._driver.begin(epoch, resumed_at=resumed_at)
         self._driver.plan(batches and (self.params["epochs"] - epoch) * batches // self._group)
         config = {"fit": {"epochs": self.params.get("epochs")}}
-        if self._optimizer is not None:
-            config["optimizer"] = {**self._optimizer.get_config(), "name": type(self._optimizer).__name__}
         if weights := getattr(getattr(self._net, "_compile_loss", None), "_user_loss_weights", None):
             config["loss_weights"] = weights  # the outputs' losses are logged before these
         note_hparams(self.run, config)
-        self._counted = False
 
     @guarded
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._driver.begin_batch()
-        if self._read_rate is not None:
-            self._rate = self._read_rate()
+        self._meter.check_baseline()
+        self._measured = None
+        for optimizer in self._optimizers:
+            optimizer.begin_batch()
 
     @guarded
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def _measure(self, batch: int, logs: Any) -> None:
         run, meter = self.run, self._meter
-        if not self._counted:  # a subclassed model has no weights before its first batch
-            self._counted = True
-            note_hparams(run, {"model": _counts(self._net)})
         batches, self._index = batch - self._index, batch
-        if batches > 1 and self._optimizer is not None:  # with steps_per_execution, the last index can overshoot
-            batches = min(batches, batches_seen(self._optimizer, self._variables) - self._seen) or batches
-        steps = (self._seen + batches) // self._group - self._seen // self._group
+        taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
+        batches = min(batches, taken) or batches  # with steps_per_execution, the last index can overshoot
+        self._measured = (self._seen + batches) // self._group - self._seen // self._group
         self._seen += batches
-        self._driver.land_on(steps)
-        means, sums, size = meter.step(logs)
+        self._driver.land_on(self._measured)
+        means, sums, self._size = meter.step(logs)
         for weight, values in means.items():
             run._record(values, TRAIN, weight)
         if sums or meter.raw or meter.running:
             run._record(sums, _SUM)
             run._record({key: logs.get(key) for key in meter.raw}, _RAW)
             run._record({f"{key}_running": logs.get(key) for key in meter.running}, RUNNING)
-        if steps and self._read_rate is not None and self._optimizer.built:
-            held = run._probes.held = {"lr": self._rate}
-            for name, attribute in (("momentum", "momentum"), ("momentum", "beta_1"), ("weight_decay", "weight_decay")):
-                run._probes.rates.note(held, name, getattr(self._optimizer, attribute, None))
-        self._driver.end_batch(size, steps, outputs=logs)
+
+    def _taken_by(self, optimizer: Optimizer) -> int:
+        taken = optimizer.end_batch(self.run._probes.rates, self.run._probes.held)
+        if taken and optimizer.suffix not in self._noted:  # a subclassed model has no weights before its first batch
+            self._noted.add(optimizer.suffix)
+            name = "optimizer" + optimizer.suffix.replace("/", ".")
+            make_readable(self._net)
+            note_hparams(self.run, {name: optimizer.config(), "model": _counts(self._net)})
+        return taken
+
+    @guarded
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._measured is None:
+            self._measure(batch, logs)
+        self._driver.end_batch(self._size, self._measured or 0, outputs=logs)
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -138,15 +146,18 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class _First(keras.callbacks.Callback):  # type: ignore[misc]
-    """Ours runs last, to see what other callbacks change. This one lets their `run.log` calls join the step."""
+    """Ours runs last, to see what other callbacks change. This one begins the step, and reads it, before them."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, last: UnilogCallback) -> None:
         super().__init__()
-        self.run, self._driver = driver.run, driver
+        self.run, self._last = last.run, last
 
     @guarded
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._driver.begin_batch()
+        self._last._driver.begin_batch()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._last._measure(batch, logs)
 
 
 def _counts(model: Any) -> dict[str, int]:
@@ -155,12 +166,17 @@ def _counts(model: Any) -> dict[str, int]:
 
 
 def hook(model: Any, setup: Setup) -> None:
+    parameters = inspect.signature(model.fit).parameters
+    if "callbacks" not in parameters and all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
+        raise TypeError("This model's fit takes no callbacks. Pass it a unilog.frameworks.keras.UnilogCallback itself.")
     callback = UnilogCallback(setup)
     run, driver = callback.run, callback._driver
     driver.watch(model)
 
     def with_callbacks(method: Callable[..., Any], fits: bool) -> Callable[..., Any]:
-        signature = inspect.signature(getattr(keras.Model, "fit" if fits else "evaluate").__get__(model))
+        signature = inspect.signature(method)
+        if "callbacks" not in signature.parameters:  # an override that passes its arguments on
+            signature = inspect.signature(getattr(keras.Model, "fit" if fits else "evaluate").__get__(model))
 
         @functools.wraps(method)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -171,7 +187,7 @@ def hook(model: Any, setup: Setup) -> None:
             given = (
                 given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
             )
-            callbacks = [_First(driver), *given, callback]
+            callbacks = [_First(callback), *given, callback]
             if fits:
                 arguments = dict(zip(signature.parameters, args, strict=False)) | kwargs
                 note_hparams(run, {"fit": {name: arguments[name] for name in _FIT_ARGUMENTS if name in arguments}})
@@ -180,7 +196,7 @@ def hook(model: Any, setup: Setup) -> None:
                     return method(*args[:position], callbacks, *args[position + 1 :], **kwargs)
                 return method(*args, **{**kwargs, "callbacks": callbacks})
             except BaseException as error:  # Keras has no hook for this
-                callback._fitting = False
+                callback._fitting = callback._has_fitted = False  # a retry may go back to a backup
                 driver.finish(error)
                 raise
 

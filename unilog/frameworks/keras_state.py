@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -27,8 +27,9 @@ class Variables:
         if state and not self._model._jax_state_synced:
             if id(variable) not in self._places:
                 self._locate()
-            group, index = self._places[id(variable)]
-            return float(np.asarray(state[group][index]))
+            group, index = self._places.setdefault(id(variable), ("", 0))
+            if group:
+                return float(np.asarray(state[group][index]))
         value = variable.value
         return float(value.item() if hasattr(value, "item") else value.numpy())
 
@@ -37,7 +38,7 @@ class Variables:
             "metrics_variables": self._model.metrics_variables,
             "optimizer_variables": self._model.optimizer.variables,
         }
-        self._places = {id(one): (group, index) for group, all_ in groups.items() for index, one in enumerate(all_)}
+        self._places |= {id(one): (group, index) for group, all_ in groups.items() for index, one in enumerate(all_)}
 
 
 def _leaves(metric: Any) -> Iterator[Any]:
@@ -67,6 +68,12 @@ class Meter:
 
     def reset(self) -> None:
         self._before = {}
+
+    def check_baseline(self) -> None:
+        """A callback may have reset the metrics, or used them for an evaluation, since the last batch."""
+        key, tracker = next(iter(self._trackers.items()), (None, None))
+        if key in self._before and self._count(tracker) != self._before[key][1]:
+            self._before = {key: (self._read(one.total), self._count(one)) for key, one in self._trackers.items()}
 
     def step(self, logs: Mapping[str, Any]) -> tuple[dict[float, dict[str, float]], dict[str, float], float]:
         """Means by their weight, sums, and the batch's size."""
@@ -114,36 +121,16 @@ def _results_by_name(model: Any, used: list[Any]) -> dict[str, Any]:
                 continue
             result = metric.result()
             for name, value in (result if isinstance(result, dict) else {metric.name: result}).items():
-                number = _number(value) - _MARK
+                number = as_number(value) - _MARK
                 named[name] = used[int(number)] if number in range(len(used)) else metric
     return named
 
 
-def _number(value: Any) -> float:
+def as_number(value: Any) -> float:
     array = keras.ops.convert_to_numpy(value)
     return float(array.item()) if array.size == 1 else math.nan
 
 
 def _gives(metric: Any, value: Any) -> bool:
     result = metric.result()
-    return isinstance(value, float) and value != 0 and not isinstance(result, dict) and _number(result) == value
-
-
-def rate_reader(optimizer: Any, variables: Variables) -> Callable[[], Any]:
-    """What gives the learning rate of the coming batch. `optimizer.learning_rate` cannot be read while JAX trains."""
-    rate = optimizer._learning_rate
-    if isinstance(rate, keras.Variable):
-        return lambda: variables.read(rate)
-    if not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-        return lambda: _number(rate())
-    if keras.backend.backend() == "jax":
-        import jax
-
-        compiled = jax.jit(rate.__call__)
-        return lambda: float(compiled(np.int32(batches_seen(optimizer, variables))))
-    return lambda: rate(optimizer._iterations)
-
-
-def batches_seen(optimizer: Any, variables: Variables) -> int:
-    """`optimizer.iterations` counts only updates, while schedules move with every batch."""
-    return int(variables.read(optimizer._iterations))
+    return isinstance(value, float) and value != 0 and not isinstance(result, dict) and as_number(result) == value

@@ -14,6 +14,7 @@ from unilog.frameworks.torch import as_optimizers, follow
 from unilog.journal.calls import TRAIN, Scope
 
 _KEY = "unilog"  # in the checkpoint itself: among its callbacks, Lightning would ask for unilog at every load
+_RETURNED = TRAIN._replace(unasked=True)
 _TRAINER_ARGUMENTS = (
     "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision", "num_devices", "num_nodes",
     "val_check_interval",
@@ -25,14 +26,14 @@ class CallbackBase:
         """Takes the arguments of `unilog.attach`. The run is in `run`."""
         setup = backends if isinstance(backends, Setup) else Setup.of(backends, **same)
         self.run: Run = setup.run
-        self._driver = Driver(setup)
+        self._driver = Driver(setup, counts_updates=True)
         self._handover = Handover(self.run)
         self._taps: dict[str, results.Tap] = {}
         self._saved: Mapping[str, Any] | None = None
         self._restored = False
         self._pending: dict[tuple[Scope, int], dict[str, Any]] | None = None  # the batch in progress
         self._size = 0
-        self._updates = (0, 0)
+        self._global_step = 0
         self._logs_loss = False
 
     def install(self, trainer: Any) -> None:
@@ -64,7 +65,7 @@ class CallbackBase:
     def on_train_start(self, trainer: Any, module: Any) -> None:
         taken = results.steps_taken(trainer)
         self._driver.begin(trainer.current_epoch, self._saved, taken if self._restored else 0)
-        self._saved, self._restored = None, False
+        self._saved, self._restored, self._logs_loss = None, False, False
         self._tap(trainer, "train")
         self._note_hparams(trainer, module)
         follow(self.run, module, as_optimizers([one for one in trainer.optimizers if getattr(one, "param_groups", 0)]))
@@ -94,8 +95,8 @@ class CallbackBase:
                 value = self._taps[phase].step_value(result, value)
                 self._driver.evaluated({name: value}, results.scope_of(result, phase, "point"), weight)
             return
-        self._logs_loss = self._logs_loss or "loss" in name.lower()
         if result.meta.on_step:
+            self._logs_loss = self._logs_loss or "loss" in name.lower()
             scope = results.scope_of(result, phase, "train" if result.is_tensor else "step")
             self._hold(scope, weight, name, self._taps[phase].step_value(result, value))
 
@@ -108,9 +109,9 @@ class CallbackBase:
 
     @guarded
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        self._driver.begin_batch()
+        self._driver.begin_batch(trainer.current_epoch)
         self._pending, self._size = {}, batch_size(batch)
-        self._updates = (trainer.global_step, self.run._probes.updates)
+        self._global_step = trainer.global_step
 
     @guarded
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any, **__: Any) -> None:
@@ -121,9 +122,8 @@ class CallbackBase:
             self.run._record(values, scope, weight)
         if not self._logs_loss and isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             scale = trainer.accumulate_grad_batches  # Lightning has divided by it
-            self.run._record({"loss": outputs["loss"] * scale}, TRAIN, self._size or 1)
-        probes = self.run._probes
-        updated = self._updates != (trainer.global_step, probes.updates) or not probes.rates.has_optimizers
+            self.run._record({"loss": outputs["loss"] * scale}, _RETURNED, self._size or 1)
+        updated = trainer.global_step != self._global_step or self._driver.has_updated()  # AMP may skip the update
         self._driver.end_batch(self._size, int(updated), batch, outputs)
 
     @guarded

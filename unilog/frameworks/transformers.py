@@ -13,7 +13,7 @@ from unilog.backends.registry import name_of
 from unilog.frameworks.driver import RUNNING, Driver, Setup, batch_size, guarded, note_hparams, patch
 from unilog.frameworks.torch import as_optimizers, follow
 from unilog.journal.calls import TRAIN, Scope
-from unilog.probes.updates import ForwardHook
+from unilog.probes.updates import unless_compiling
 
 _KEY = "unilog"
 _HAD_ALREADY = ("loss", "learning_rate", "epoch", "step")  # each is logged on every step, and truer
@@ -24,14 +24,15 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
         self.run, self.driver = setup.run, Driver(setup)
         self.training = False
         self._loss: Any = None
-        self._size = 0
+        self._size = self._first_epoch = 0
         self._batch = self._outputs = None
         self._summary: dict[str, Any] = {}
 
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any) -> None:
         saved = state.stateful_callbacks.get(_KEY) if state.global_step else None
-        self.driver.begin(int((state.epoch or 0) + 1e-9), saved, state.global_step)
+        self._first_epoch = int((state.epoch or 0) + 1e-9)
+        self.driver.begin(self._first_epoch, saved, state.global_step)
         self._loss, self._size = None, 0
         config = model.config.to_diff_dict() if hasattr(getattr(model, "config", None), "to_diff_dict") else {}
         config = {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
@@ -45,14 +46,14 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
         """Callbacks get no loss, and `on_log` gets a mean in which NaN has been replaced."""
         size = batch_size(inputs)
         self._begin_batch()
-        with model.register_forward_hook(ForwardHook(functools.partial(self._forward, size))):
+        with model.register_forward_hook(unless_compiling(functools.partial(self._forward, size))):
             loss = original(model, inputs, *args, **kwargs)
         self._end_batch(loss, inputs, size)
         return loss
 
     @guarded
     def _begin_batch(self) -> None:
-        self.driver.begin_batch()
+        self.driver.begin_batch(self._first_epoch)
 
     @guarded
     def _forward(self, size: int, module: Any, inputs: Any, outputs: Any) -> None:
@@ -86,7 +87,7 @@ class _Callback(TrainerCallback):  # type: ignore[misc]
     @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any) -> None:
         values = {key: value for key, value in logs.items() if key not in _HAD_ALREADY}
-        if any(key.endswith("_runtime") for key in values) and "loss" not in logs:
+        if any(key.endswith("_samples_per_second") for key in values) and "loss" not in logs:
             self._summary = {} if "total_flos" in values else values  # training's last words, or an evaluation
         else:
             self.run._record(values, RUNNING._replace(reduce=None))

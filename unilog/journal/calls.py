@@ -17,6 +17,7 @@ class Scope(NamedTuple):
     shared: bool = False  # the same on all ranks, so only rank 0's counts
     explicit: bool = False  # the caller gave the step
     rank: int | None = None  # for the curves of one rank
+    unasked: bool = False  # a stand-in, whose series any key of the user's that gives the same name continues
 
 
 TRAIN = Scope("train", "train")

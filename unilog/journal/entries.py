@@ -93,6 +93,7 @@ class Rewind(Line):
 
     t: Literal["rewind"]
     names: NotRequired[list[str]]
+    before: NotRequired[int]  # spares the lines from this offset on
 
 
 class Count(Line):

@@ -13,6 +13,11 @@ class Cut(NamedTuple):
     offset: int
     step: int
     names: list[str]
+    before: int  # it applies to the lines before this offset
+
+    @classmethod
+    def of(cls, offset: int, rewind: Any) -> Cut:
+        return cls(offset, rewind["step"], rewind.get("names", []), rewind.get("before", offset))
 
 
 def surviving(cuts: Sequence[Cut], offset: int, entry: Any) -> Any:
@@ -21,6 +26,8 @@ def surviving(cuts: Sequence[Cut], offset: int, entry: Any) -> Any:
         return entry
     step = entry.get("at", entry["step"])
     for cut in cuts[bisect_right(cuts, offset, key=lambda cut: cut.offset) :]:
+        if offset >= cut.before:
+            continue
         if step > cut.step or (step == cut.step and entry.get("name") in cut.names):
             return None
         if step == cut.step and entry["t"] == "scalars" and cut.names:

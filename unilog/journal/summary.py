@@ -114,8 +114,9 @@ class Summary(BaseModel):
             if kind == "media":
                 self.recent_media.add(entry["name"])
                 continue
-            if "at" in entry and next(iter(entry["values"]), "").startswith("val_batch/"):
-                state["val_batches"] = entry["step"]
+            if "at" in entry:  # on another axis, so it does not end the step that `recent` holds
+                self._fold_aside(entry)
+                continue
             recent = state["recent"]
             if entry["step"] != state["recent_step"]:
                 state["earlier"].update(recent[0][0] if len(recent) == 1 else self._tally().result())
@@ -123,6 +124,11 @@ class Summary(BaseModel):
             elif len(recent) >= 64:
                 state["recent"] = self._tally().parts()[:63]
             state["recent"].append((entry["values"], entry.get("weight", 1.0)))
+
+    def _fold_aside(self, entry: Any) -> None:
+        self.earlier.update(entry["values"])
+        if next(iter(entry["values"]), "").startswith("val_batch/"):
+            self.val_batches = entry["step"]
 
     def _event(self, offset: int, entry: Any) -> None:
         kind = entry["t"]
@@ -142,7 +148,8 @@ class Summary(BaseModel):
         elif kind in ("seek", "rewind"):
             self.step, self.epoch = entry["step"], entry["epoch"]
             if kind == "rewind":
-                self.rewinds.append(Cut(offset, entry["step"], entry.get("names", [])))
+                self.rewinds.append(Cut.of(offset, entry))
+                self.reach = min(self.reach, entry["step"])
         elif kind == "plan":
             self.total_steps = entry["count"]
         elif kind == "lost":
@@ -162,6 +169,11 @@ class Summary(BaseModel):
         """The series with a value at `step`, if that is the run's last."""
         names = {name for values, _ in self.recent for name in values} if self.recent_step == step else set()
         return names | self.recent_media if self.reach == step else names
+
+    def leading_keys(self) -> list[str]:
+        """The user's keys of the training series that the last step had."""
+        latest = (self.series.get(name) for values, _ in self.recent for name in values)
+        return [series["key"] for series in latest if series and series["role"] == "train"]
 
     def is_alive(self, folder: Path) -> bool:
         """Whether a process is writing the run. Locks may not reach across machines, so its heartbeat counts too."""

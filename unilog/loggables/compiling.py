@@ -9,7 +9,10 @@ from typing import Any
 def in_compiled_call() -> bool:
     """Also true in a frame that the compiler has skipped, since it would still trace what that frame calls."""
     frames = sys.modules.get("torch._C._dynamo.eval_frame")
-    return frames is not None and bool(getattr(frames, "get_eval_frame_callback", bool)())
+    if frames is None or (tracer := frames.set_eval_frame(None)) is None:
+        return False
+    frames.set_eval_frame(tracer)  # get_eval_frame_callback would be simpler, but miscounts references in torch 2.6
+    return True
 
 
 def untraced(function: Any) -> Any:

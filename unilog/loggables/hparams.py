@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from unilog.loggables.base import NO_DATA, Later, Value
 from unilog.util import limits
-from unilog.util.masking import MASK, is_secret, mask_text
+from unilog.util.masking import MASK, is_secret, mask_arguments, mask_settings
 from unilog.util.text import encodable, shorten
 
 Leaf = bool | int | float | str | None
@@ -48,10 +48,12 @@ class HParams(Value):
 
 def flatten(config: Any) -> dict[str, Leaf]:
     if isinstance(config, HParams):
-        return dict(config.values)
+        config = config.values
     children = _children(config)
-    if children is None and hasattr(config, "__dict__"):
-        children = _children({key: value for key, value in vars(config).items() if not key.startswith("_")})
+    if children is None and hasattr(config, "__dict__"):  # a plain class of settings, or an instance of one
+        owners = [*reversed(config.__mro__)] if isinstance(config, type) else [*reversed(type(config).__mro__), config]
+        named = {key: value for owner in owners for key, value in vars(owner).items() if not key.startswith("_")}
+        children = _children({key: value for key, value in named.items() if not hasattr(type(value), "__get__")})
     if children is None:
         raise ValueError(f"hyperparameters are a dict, Namespace, dataclass or model, not a {type(config).__name__}")
     flat: dict[str, Leaf] = {}
@@ -138,8 +140,9 @@ def _plain(value: Any, parents: tuple[int, ...], budget: _Budget) -> Any:
         if len(value) > _MAX_ITEMS:
             return f"<{type(value).__name__} of {len(value):,} items>"
         listed = [_plain(item, inside, budget) for item in value]
+        listed = mask_arguments(listed) if all(isinstance(item, str) for item in listed) else listed
         return sorted(listed, key=str) if isinstance(value, Set) else listed
-    return shorten(encodable(mask_text(_describe(value))), limits.TEXT_LENGTH)
+    return shorten(encodable(mask_settings(_describe(value))), limits.TEXT_LENGTH)
 
 
 def _describe(value: Any) -> str:
@@ -156,4 +159,4 @@ def _describe(value: Any) -> str:
     text = _ADDRESS.sub("", str(value))
     if (is_module and "\n" in text) or text.endswith(" object>"):
         return type(value).__name__
-    return re.sub(r"(\w+)=('[^']*'|[^,)\s]+)", lambda m: f"{m[1]}={MASK}" if is_secret(m[1], m[2]) else m[0], text)
+    return text

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from unilog.loggables.base import NO_DATA, Later, Value
 from unilog.util import limits
-from unilog.util.text import cell, encodable
+from unilog.util.text import as_csv, encodable
 
 Cell = bool | int | float | str | None
 
@@ -26,8 +24,7 @@ class Table(Value):
         self._begin(lambda: _begin(() if rows is NO_DATA else rows, columns))
 
     def to_csv(self) -> str:
-        csv.writer(buffer := io.StringIO()).writerows(map(cell, row) for row in (self.columns, *self.rows))
-        return buffer.getvalue()
+        return as_csv((self.columns, *self.rows))
 
 
 def _begin(rows: Any, columns: Any) -> Later:

@@ -55,6 +55,9 @@ class Rates:
         for optimizer in [optimizer for optimizer, label in self._labels.items() if label is None]:
             del self._labels[optimizer]
 
+    def knows(self, optimizer: Any) -> bool:
+        return self._labels.get(optimizer) is not None
+
     def meet(self, optimizer: Any, models: Callable[[], list[Any]]) -> bool:
         """Whether `optimizer` is ours. A new one is if it trains one of `models`, perhaps in another's place."""
         if optimizer not in self._labels:

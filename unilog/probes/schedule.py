@@ -11,11 +11,11 @@ from unilog.journal.calls import TRAIN, Scope
 from unilog.probes.rates import Rates
 from unilog.probes.subjects import is_keras, is_module, make_readable
 from unilog.probes.traces import Context, Trace, is_due
-from unilog.probes.updates import ForwardHook, Listener, hook_optimizers
+from unilog.probes.updates import Listener, hook_forwards, hook_optimizers
 from unilog.probes.watch import NORM, Watch
 from unilog.run.recorder import Recorder
 
-RATES = Scope("train", "step", "last", shared=True)
+RATES = Scope("train", "step", "last", shared=True, unasked=True)
 _WATCHED = Scope(None, "step", "last", shared=True)
 _NORM = Scope(None, "step", shared=True)
 
@@ -40,6 +40,7 @@ class Probes:
         self._last = 0
         self._ended: int | None = None
         self._logs_first: bool | None = None
+        self._repeats: bool | None = None  # whether the loop logs to one step several times, as for micro-batches
         self._logged_since_forward = False
         self._unhook: list[Callable[[], None]] = []
         self._unhook_forward: Callable[[], None] | None = None
@@ -81,7 +82,7 @@ class Probes:
             run._after_step = self._logged
             self.begin_step(run._step + 1)
             if is_module(model) and self._logs_first is None and self._unhook_forward is None:
-                self._unhook_forward = model.register_forward_pre_hook(ForwardHook(self._forward)).remove
+                self._unhook_forward = hook_forwards(model, self._forward)
 
     def release(self) -> None:
         self.abandon_step()
@@ -127,7 +128,7 @@ class Probes:
             self._record_rates()
         if self._watches:  # the step may not be the one that was expected
             expected, self._due = self._due, self._due_at(step)
-            for watch in set(expected).difference(self._due):
+            for watch in {*expected, *self._late}.difference(self._due):
                 watch.disarm()
                 watch.take()
         for watch in self._due:
@@ -171,13 +172,20 @@ class Probes:
     def _logged(self, step: int) -> None:
         self._logged_since_forward = True
         if step == self._ended:
+            self._repeats = True
+            if self.held:
+                self._record_late()
+                for watch in self._due:  # what they hold is of this step, not of theirs
+                    watch.take()
             return
+        if self._ended is not None and self._repeats is None:
+            self._repeats = False
         stride = max(step - self._last, 1)  # of a loop that logs every tenth step, and says so with step=
         self._ended = step
         self.end_step(step)
         self.begin_step(step + stride)
 
-    def _forward(self, module: Any, args: Any) -> None:
+    def _forward(self) -> None:
         self._logged_since_forward = False
 
     def _stop_hearing_forwards(self) -> None:
@@ -189,7 +197,6 @@ class Probes:
         try:
             if self._run._refusal is not None or not self.rates.meet(optimizer, self._models):
                 return None
-            self.updates += 1
             if self._logs_first is None and not self._run._driven:
                 self._logs_first = self._logged_since_forward
                 self._stop_hearing_forwards()
@@ -202,7 +209,10 @@ class Probes:
         return list(filter(is_module, [self.model, *(watch.subject.model for watch in self._watches)]))
 
     def _updating(self) -> list[Watch]:
-        return self._late if self._logs_first else self._due
+        if self._logs_first:
+            return self._late
+        may_repeat = self._repeats is not False and self._run._absolute and not self._run._driven
+        return [*self._due, *(watch for watch in self._late if may_repeat and watch not in self._due)]
 
     def _read_gradients(self, optimizer: Any) -> None:
         for watch in self._updating():
@@ -210,24 +220,30 @@ class Probes:
                 watch.read_gradients(optimizer)
 
     def _after_update(self, optimizer: Any) -> None:
+        self.updates += self.rates.knows(optimizer)
         if self._logs_first and self.held:
-            with self._run._notices.guard("watch"):
-                self._record_rates()
-                for watch in self._late:
-                    watch.read_weights()
-                    self._record_watched(watch)
+            self._record_late()
+
+    def _record_late(self) -> None:
+        with self._run._notices.guard("watch"):
+            self._record_rates()
+            for watch in self._late:
+                watch.read_weights()
+                self._record_watched(watch)
 
     def portable(self) -> tuple[list[Any], dict[str, Trace]]:
         """The probes that can go to a spawned process."""
-        kept = {}
-        for name, trace in self._traces.items():
-            try:
-                pickle.dumps(trace)
-                kept[name] = trace
-            except (pickle.PicklingError, AttributeError, TypeError):
-                message = f"The trace {name!r} cannot go to spawned workers. Define its function at module level."
-                self._run._notices.problem(("trace", name), message)
+        kept = {name: trace for name, trace in self._traces.items() if self.travels(f"The trace {name!r}", trace)}
         return [(one.subject.model, one.what, one.every, one.include) for one in self._watches], kept
+
+    def travels(self, label: str, thing: object) -> bool:
+        try:
+            pickle.dumps(thing)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            message = f"{label} cannot go to spawned workers. Define its function at module level."
+            self._run._notices.problem(label, message)
+            return False
+        return True
 
     def restore(self, portable: tuple[list[Any], dict[str, Trace]]) -> None:
         self._handed_over, self._traces = portable

@@ -1,4 +1,4 @@
-"""Hears of every torch optimizer's update. The hooks are global, so no model or optimizer holds anything of ours."""
+"""Hears of updates and forward passes. The hooks are global, so no model or optimizer holds anything of ours."""
 
 from __future__ import annotations
 
@@ -44,17 +44,17 @@ def hook_optimizers(before: Callable[[Any], Listener | None], after: Listener) -
     return remove
 
 
-class ForwardHook:
-    """Calls `fn` at a module's forward pass. A copy or a pickle of the module gets a no-op that needs no unilog."""
+def hook_forwards(model: Any, heard: Callable[[], None]) -> Callable[[], None]:
+    """Call `heard` when `model` runs. Not for a compiled one, which warns about global hooks."""
+    import torch
 
-    def __init__(self, fn: Callable[..., None]) -> None:
-        import torch
+    if any(hasattr(module, "_orig_mod") for module in model.modules()):
+        return lambda: None
+    hook = unless_compiling(lambda module, args: heard() if module is model else None)
+    return torch.nn.modules.module.register_module_forward_pre_hook(hook).remove  # type: ignore[no-any-return]
 
-        self._fn, self._is_compiling = fn, torch.compiler.is_compiling
 
-    def __call__(self, module: Any, *args: Any) -> None:
-        if not self._is_compiling():
-            self._fn(module, *args)
+def unless_compiling(hook: Callable[..., None]) -> Callable[..., None]:
+    import torch
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, ({}, "get")  # {}.get(module, args) gives the arguments back, which changes nothing
+    return lambda *args: None if torch.compiler.is_compiling() else hook(*args)

@@ -11,7 +11,7 @@ from unilog.loggables import Histogram, device
 from unilog.probes import traces
 from unilog.probes.rates import parameters_of
 from unilog.probes.subjects import subject_of
-from unilog.probes.updates import ForwardHook
+from unilog.probes.updates import unless_compiling
 from unilog.util.notices import Notices
 from unilog.util.text import matches, suggest
 
@@ -94,7 +94,7 @@ class Watch:
                     self.found[layers[id(layer)]] = Histogram(output)
 
         if "activations" in self.what:
-            self._unhook = torch.nn.modules.module.register_module_forward_hook(ForwardHook(catch)).remove
+            self._unhook = torch.nn.modules.module.register_module_forward_hook(unless_compiling(catch)).remove
 
     def disarm(self) -> None:
         if self._unhook is not None:

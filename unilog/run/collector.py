@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import queue
-import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -12,6 +11,7 @@ from unilog.journal.calls import Item
 from unilog.run import snapshot
 from unilog.run.outlet import Outlet
 from unilog.util.notices import Notices
+from unilog.util.threads import start_thread
 
 TICK = 0.2
 BUDGET = 16 * 2**20  # bytes of queued values, past which `log` waits for the collector
@@ -32,8 +32,7 @@ class Collector:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopping = False
         self._training_since: float | None = None
-        self._thread = threading.Thread(target=self._run, name="unilog-collector", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("collector", self._run)
 
     def wake(self) -> None:
         self._wakeups.put(None)
@@ -50,14 +49,15 @@ class Collector:
                 rounds, moved = self.rounds, now
             if now - moved > max(self._timeout, 5) or (at_most is not None and now - began > at_most):
                 return False
-            self.wake()
+            self.wake() if self._thread else self._round()
             time.sleep(0.001 if now - began < 0.05 else 0.02)
         return True
 
     def stop(self) -> None:
         self._stopping = True
         self.wake()
-        self._thread.join(1)
+        if self._thread:
+            self._thread.join(1)
 
     def _run(self) -> None:
         while not self._stopping:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from unilog.journal.calls import TRAIN, Item, Scope
@@ -39,7 +40,7 @@ class Intake:
         self._keeps_val_batches = val_batches
         self._driven = False  # a framework moves the step
         self._absolute = False  # the user or a checkpoint has said which step this is
-        self._earlier_keys: frozenset[str] = frozenset()  # of a continued run, until its first new step
+        self._earlier_keys: frozenset[str] = frozenset()  # on a continued run's last step, until it has a new one
         self._has_values = False
         self._logs_own_rate = False
         self._attention = True  # `_attend` has something to check before each call
@@ -66,14 +67,15 @@ class Intake:
                 if self._keeps_val_batches and scope.phase == "val" and not self._driven:
                     self._record_val_batch(values, weight)
         except Exception as error:
-            self._notices.failed("A call to log", error)
+            self._notices.failed("A call to log", error, cause=str(error)[:12])
         return self._notices.check() if self._notices.strict else None
 
     def _whole(self, step: Any) -> int:
-        whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
-        if not 0 <= whole < 2**53:
-            raise ValueError(f"step is a whole number of at least 0, not {whole}")
-        return whole
+        with suppress(TypeError):
+            whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
+            if 0 <= whole < 2**53:
+                return whole
+        raise ValueError(f"step is a whole number of at least 0, not {step!r}")
 
     def _record(
         self, values: Any, scope: Scope, weight: Any = 1, step: int | None = None, may_move: bool = False
@@ -114,15 +116,18 @@ class Intake:
             if len(self._moves) > 1_000:
                 self._moves.clear()
             split = [split_key("train", key) for key in keys]
-            self._moves[keys] = any(phase == "train" for phase, _ in split)
+            training = [name for phase, name in split if phase == "train"]
+            self._moves[keys] = bool(training) and not (training == ["epoch"] and len(split) > 1)  # a label on results
             self._logs_own_rate |= scope.role == "train" and ("train", "lr") in split
         return self._moves[keys]
 
     def _move_to(self, step: int, keys: tuple[str, ...]) -> None:
         if step <= self._step and not self._earlier_keys.isdisjoint(keys):  # a continued run logs old steps anew
-            self._go_to(step - 1, 0)
+            self._go_to(step - 1, 0, inferred=True)
+        elif step > self._step:
+            self._earlier_keys = _NONE
         self._step = self._at = max(self._step, step)
-        self._absolute, self._earlier_keys = True, _NONE
+        self._absolute = True
 
     def _record_val_batch(self, values: Mapping[str, Any], weight: Any = 1) -> None:
         numbers = {key: value for key, value in values.items() if not isinstance(value, str | Value)}
@@ -163,7 +168,7 @@ class Intake:
         if self._budget < 0:
             self._make_room(0)
 
-    def _go_to(self, step: int, epoch: int) -> None:
+    def _go_to(self, step: int, epoch: int, inferred: bool = False) -> None:
         """Continue from a checkpoint. If the run had got further, that is a rewind."""
         with self._lock:
             continued = self._step > 0
@@ -175,7 +180,7 @@ class Intake:
             self._epoch = done
             end_was_lost = continued and epoch == done + 1 and self._epoch_has_steps()
             self._epoch, self._epoch_ended_early = done if end_was_lost else max(epoch, done), done > epoch
-            self._event("seek", step=max(step, -1))
+            self._event("seek", inferred=inferred)
             if end_was_lost:
                 self.end_epoch()
             elif epoch > done:

@@ -47,12 +47,12 @@ def _joined(phase: str | None, name: str) -> str:
     return name if phase is None else f"{phase}/{name}"
 
 
-def reducer_of(rules: Mapping[str, Reducer], scope: Scope, key: str) -> Reducer:
+def reducer_of(rules: Mapping[str, Reducer], scope: Scope, key: str, so_far: Reducer | None = None) -> Reducer:
     name = _joined(*split_key(scope.phase, key))
     for glob, reducer in rules.items():
         if matches(name, glob) or glob == key:
             return reducer
-    return scope.reduce or ("last" if _LAST.search(name) else "mean")
+    return so_far or scope.reduce or ("last" if _LAST.search(name) else "mean")
 
 
 class Names:
@@ -91,14 +91,17 @@ class Names:
         candidates = itertools.chain(
             [wanted, rank + _joined(phase, key)], (f"{wanted}_{n}" for n in itertools.count(2))
         )
-        name = next(name for name in candidates if self._series.get(name, {"key": key})["key"] == key)
-        if wanted == "train/lr" and "step" in (scope.role, self._series.get(wanted, {"role": ""})["role"]):
-            name = wanted  # the user's own rate, however spelt, continues the one that was found unasked
+        if scope.unasked:
+            name = wanted
+        else:
+            name = next(name for name in candidates if self._series.get(name, {"key": key})["key"] in (key, ""))
         if name != wanted and name not in self._series:
             other = self._series[wanted]["key"]
             self._notices.warn(("name", key), f"{key!r} is logged as {name!r}, since {other!r} is {wanted!r} already.")
-        reducer = reducer_of(self._rules, scope, key)
-        series = self._declare(name, key, "step" if rank and role == "train" else role, reducer)
+        reducer = reducer_of(self._rules, scope, key, self._series[name]["reduce"] if name in self._series else None)
+        series = self._declare(
+            name, "" if scope.unasked else key, "step" if rank and role == "train" else role, reducer
+        )
         if scope.role == "epoch" and "epoch_name" in series:
             return self._declare(series["epoch_name"], key, "point", reducer)["name"]
         return name
@@ -113,6 +116,8 @@ class Names:
                     epoch_name += "_"
                 self._taken.add(epoch_name)
                 series["epoch_name"] = epoch_name
+        elif key and not series["key"]:
+            series = {**series, "key": key}
         elif name in self._checked or series["reduce"] == reducer:
             self._checked.add(name)
             return series

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import secrets
+import shlex
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ from unilog.backends.settings import lowered
 from unilog.journal.entries import Reducer
 from unilog.loggables.hparams import flatten
 from unilog.util import limits
-from unilog.util.masking import mask_command
+from unilog.util.masking import mask_arguments
 from unilog.util.text import encodable, shorten
 
 
@@ -102,7 +103,7 @@ def _reducers(reduce: Mapping[str, str]) -> dict[str, Reducer]:
 
 def provenance() -> dict[str, str]:
     """Tags that say how the run was started."""
-    tags = {"command": shorten(encodable(mask_command(sys.argv)), 5_000)}
+    tags = {"command": shorten(encodable(shlex.join(mask_arguments(sys.argv))), 5_000)}
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
         tags["git_commit"] = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=2).strip()

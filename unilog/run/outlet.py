@@ -81,7 +81,7 @@ class Outlet:
         self._standing = {
             "id": info.id, "project": info.project, "name": info.name, "step": summary.step, "epoch": summary.epoch,
             "val_batches": summary.val_batches, "epoch_ends": list(summary.epoch_ends.items()),
-            "keys": [series["key"] for series in summary.series.values() if series["role"] == "train"],
+            "keys": summary.leading_keys(),
         }  # fmt: skip
         self._adopt(self._standing)
         if self.group is None and not launch.may_follow() and launch.announced_size() > 1:

@@ -110,8 +110,8 @@ class Recorder(Intake):
             raise ValueError("This checkpoint's run state is from a newer unilog. Upgrade the unilog-ml package.")
         if self._attend():
             self._take_identity(state)
-            self._open(state["step"], state["epoch"])
-            self._val_batch = state.get("val_batches", self._val_batch)
+            self._open(int(state["step"]), int(state["epoch"]))
+            self._val_batch = int(state.get("val_batches", self._val_batch))
 
     def _take_identity(self, state: Mapping[str, Any]) -> None:
         options = self._options
@@ -155,7 +155,7 @@ class Recorder(Intake):
 
     def close(self) -> None:
         """Deliver what is left, end the run on every backend, and detach. Happens at exit otherwise."""
-        self._close("finished")
+        self._close(lifetime.status_now(self))
 
     def __enter__(self) -> Self:
         return self
@@ -294,8 +294,10 @@ class Recorder(Intake):
     def _first_values(self) -> None:
         if self._suspended:
             self._open()
+        if not self._has_values and not self._driven:
+            lifetime.hear_sigterm()  # scripts often set their own handler between `start` and the loop
         outlet = self._outlet
-        if not self._has_values and outlet is not None and outlet.session is not None and outlet.group is None:
+        if not self._step and outlet is not None and outlet.session is not None and outlet.group is None:
             outlet.notice_group()  # one that came up after `start`, with no launcher to announce it
             if outlet.group is not None and outlet.group.rank > 0 and outlet.session.is_new:
                 self._release(DISCARD)

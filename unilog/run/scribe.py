@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,9 +11,15 @@ from unilog.journal.calls import Call, Event, Item, Scope
 from unilog.journal.entries import Reducer
 from unilog.journal.writer import Writer
 from unilog.loggables import HParams
+from unilog.loggables.hparams import flatten
 from unilog.run.names import Names
 from unilog.run.speed import Speedometer
 from unilog.util.notices import Notices
+
+
+def _is_aside(step: int, at: int, scope: Scope) -> bool:
+    """Whether `step` is off the run's own axis. The coming step is on it: its values may be logged in any order."""
+    return not 0 <= step - at <= 1 or scope.phase == "val_batch"
 
 
 class Scribe:
@@ -22,6 +29,7 @@ class Scribe:
         self._plans: dict[tuple[Scope, tuple[str, ...]], tuple[list[str | None], bool]] = {}
         self._speed = Speedometer()
         self._lines: list[Any] = []
+        self._began_at = writer.summary.offset
         self._resumed_at = -1
         self._replaceable: set[str] = set()  # what the journal had at the step that was resumed from
 
@@ -53,8 +61,8 @@ class Scribe:
                 line["weight"] = weight
             if points:
                 self._speed.pause()
-                if step != at:
-                    line["at"] = at
+            if (points or step != at) and _is_aside(step, at, scope):
+                line["at"] = at
             if at == self._resumed_at:
                 self._replace(line, values)
             self._lines.append(line)
@@ -77,18 +85,24 @@ class Scribe:
         place = {"step": step, "epoch": epoch, "time": time}
         for key, value in objects.items():
             if isinstance(value, HParams):
-                self._event({"t": "hparams", **place, "values": value.values})
+                self._event({"t": "hparams", **place, "values": flatten(value)})
             elif (name := (self._plans.get((scope, (key,))) or self._plan(scope, (key,)))[0][0]) and (
                 stored := self._writer.store(value)
             ):
-                line = {"t": "media", **place, "name": name, "value": stored, **({"at": at} if step != at else {})}
+                line = {
+                    "t": "media",
+                    **place,
+                    "name": name,
+                    "value": stored,
+                    **({"at": at} if _is_aside(step, at, scope) else {}),
+                }
                 if at == self._resumed_at and value.kind != "text":
                     self._replace(line, [name])
                 self._lines.append(line)
 
     def _replace(self, line: Event, names: Iterable[str]) -> None:
         """A resumed job often validates its checkpoint again. The new values take the place of the old."""
-        if "at" not in line and (again := self._replaceable.intersection(names)):
+        if line["step"] == self._resumed_at and (again := self._replaceable.intersection(names)):
             self._replaceable -= again
             place = {field: line[field] for field in ("step", "epoch", "time")}
             self._lines.append({"t": "rewind", **place, "names": sorted(again)})
@@ -110,12 +124,20 @@ class Scribe:
             self._read_speed()
             self._speed.pause()
         if event["t"] == "seek":
-            self._commit()
-            self._lines.append({**event, "t": "rewind" if self._writer.summary.reach > event["step"] else "seek"})
-            self._commit()
-            self._resumed_at, self._replaceable = event["step"], self._writer.summary.names_at(event["step"])
+            self._seek(event)
         else:
             self._lines.append(event)
+
+    def _seek(self, event: Event) -> None:
+        self._commit()
+        step, reach = event["step"], self._writer.summary.reach
+        line = {field: event[field] for field in ("t", "step", "epoch", "time")}
+        if reach > step:  # an inferred rewind is noticed late, and must spare what this process has logged
+            line |= {"t": "rewind", **({"before": self._began_at} if event["inferred"] else {})}
+            self._notices.emit(logging.INFO, f"The run goes back from step {reach:,} to step {max(step, 0):,}.")
+        self._lines.append(line)
+        self._commit()
+        self._resumed_at, self._replaceable = step, self._writer.summary.names_at(step)
 
     def _hparams(self, event: Event) -> None:
         self._commit()

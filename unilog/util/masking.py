@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Sequence
 
 MASK = "***"
 
 _SECRET_KEY = re.compile(
-    r"(password|passwd|passphrase|(^|_)(pwd|secrets?|credentials?|authorization|auth)"
-    r"|(api|access|secret|private|account|license|wandb|openai)_?keys?)(_id|_\d+)?$"
+    r"(password|passwd|passphrase|(^|_)(pwd|secrets?|credentials?|authorization|auth)|(^|_)(db|smtp|user|login)_pass"
+    r"|(api|access|secret|private|account|license|wandb|openai|anthropic)_?keys?)(_id|_\d+)?$"
 )
+_SECRET_WORD = re.compile(r"(^|_)(password|api_?key|tokens?_(hf|hub|github))(_|$)")  # only where the value is text
 _TOKEN_KEY = re.compile(r"(^|_|api|auth|access)token$")
 # Tokenizer settings end in "token" as well.
 _VOCABULARY_KEY = re.compile(
     r"(^|_)(pad|padding|bos|eos|sos|eot|eod|cls|sep|mask|unk|oov|start|end|stop|blank|special|image|video|audio"
-    r"|prefix|suffix|delimiter|placeholder|initializer|class|first|last|per)_token$"
+    r"|prefix|suffix|delimiter|placeholder|initializer|class|pool|pooling|first|last|per)_token$"
 )
 _VOCABULARY_VALUE = re.compile(r"<.*>|\[.*\]")
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]{0,256}:)[^\s/]{1,1024}@")
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]{0,256}:)(?!\d+/)[^\s]{1,1024}@|(https?://)[^/:@\s]{1,256}@")
 _URL_QUERY = re.compile(r"(?i)([?&;][\w-]{0,40}(?:token|password|pwd|secret|api_?key|signature|sig)=)[^&;\s]+")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{1,80}=|--[\w.-]{1,80} +(?!--))('[^']*'|"[^"]*"|[^\s,;&)]+)""")
 _KNOWN_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|gh[pos]_[A-Za-z0-9]{30,}|sk-[\w-]{32,})")
 
 
@@ -29,17 +30,22 @@ def is_secret(key: str, value: object) -> bool:
         return False
     words = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key)).lower().strip("_")
     if _TOKEN_KEY.search(words):
-        return isinstance(value, str) and not (_VOCABULARY_KEY.search(words) or _VOCABULARY_VALUE.fullmatch(value))
-    return _SECRET_KEY.search(words) is not None
+        vocabulary = _VOCABULARY_KEY.search(words) or _VOCABULARY_VALUE.fullmatch(str(value).strip("'"))
+        return isinstance(value, str | bytes) and not vocabulary
+    return bool(_SECRET_KEY.search(words) or (isinstance(value, str) and _SECRET_WORD.search(words)))
 
 
 def mask_text(text: str) -> str:
-    text = _URL_PASSWORD.sub(rf"\1{MASK}@", text)
+    text = _URL_PASSWORD.sub(rf"\1\2{MASK}@", text)
     return _KNOWN_TOKEN.sub(MASK, _URL_QUERY.sub(rf"\1{MASK}", text))
 
 
-def mask_command(arguments: Sequence[str]) -> str:
-    """A command line with the secrets in ``--key value``, ``--key=value`` and ``key=value`` masked."""
+def mask_settings(text: str) -> str:
+    """Also masks the secrets in ``key=value`` and ``--key value`` within a text."""
+    return _ASSIGNMENT.sub(lambda m: m[1] + MASK if is_secret(m[1], m[2]) else m[0], mask_text(text))
+
+
+def mask_arguments(arguments: Sequence[str]) -> list[str]:
     masked = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         key, equals, value = argument.partition("=")
@@ -48,5 +54,5 @@ def mask_command(arguments: Sequence[str]) -> str:
         elif equals and is_secret(key, value):
             masked.append(f"{key}={MASK}")
         else:
-            masked.append(mask_text(argument))
-    return shlex.join(masked)
+            masked.append(mask_settings(argument))
+    return masked

@@ -98,7 +98,7 @@ class Notices:
         except Exception as error:
             self.failed(what, error)
 
-    def failed(self, what: str, error: Exception) -> None:
+    def failed(self, what: str, error: Exception, cause: Hashable = None) -> None:
         if self.strict:
             raise error
-        self.warn(what, f"{what} failed, and training goes on: {describe(error)}")
+        self.warn((what, cause), f"{what} failed, and training goes on: {describe(error)}")

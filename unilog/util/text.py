@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import csv
 import difflib
 import hashlib
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from types import SimpleNamespace
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -20,11 +22,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def cell(value: object) -> object:
-    """A CSV cell that no spreadsheet takes for a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + value
-    return value
+def _cell(value: object) -> object:
+    return "'" + value if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    """CSV in which no spreadsheet takes a cell for a formula."""
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(map(_cell, row) for row in rows)
+    return "".join(line[:-2] + "\n" for line in lines)  # given "\n" as its terminator, it would not quote a "\r"
 
 
 def rename(name: str, forbidden: str, length: int, filler: str = "_") -> str:
@@ -50,10 +56,14 @@ def spellings(series: str) -> tuple[str, str, str]:
     return series, series.replace("/", "_", 1), series.split("/", 1)[-1]
 
 
+def selects(series: str, glob: str) -> bool:
+    """Whether `glob` fits the whole name, or is one of its spellings."""
+    return glob.lower() in spellings(series) or fnmatchcase(series.lower(), glob.lower())
+
+
 def matches(series: str, glob: str) -> bool:
-    glob = glob.lower()
-    full, joined, bare = spellings(series)
-    return glob in (full, joined, bare) or fnmatchcase(full, glob) or fnmatchcase(bare, glob)
+    """As `selects`, but the glob may leave out the phase."""
+    return selects(series, glob) or fnmatchcase(spellings(series)[2], glob.lower())
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
