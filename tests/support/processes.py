@@ -29,6 +29,7 @@ def write_script(code, name="train.py"):
 
 def _options(env, cwd):
     environment = {**os.environ, "PYTHONPATH": str(TESTS), "PYTHONUNBUFFERED": "1", **(env or {})}
+    environment.pop("WANDB_SERVICE", None)  # or the child would share this process's W&B service
     return {"env": environment, "cwd": cwd, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 

@@ -24,14 +24,20 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # If another handler has called this one, as Lightning's does, ending the process is up to that one.
-        if callable(self.earlier) or signal.getsignal(number) is not self:
+        if callable(self.earlier) or signal.getsignal(number) != self:
             self.act(False)
             if callable(self.earlier):
                 self.earlier(number, frame)
-        elif self.taken.acquire(blocking=False):
-            self.act(True)
+        elif self.wind_up():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+    def wind_up(self) -> bool:
+        """False if the other thread, main or watchdog, has begun to."""
+        first = self.taken.acquire(blocking=False)
+        if first:
+            self.act(True)
+        return first
 
 
 class _Watchdog:
@@ -46,11 +52,10 @@ class _Watchdog:
     def _watch(self) -> None:
         with self.reader:
             while number := self.reader.recv(1):
-                handler: Any = signal.getsignal(signal.SIGTERM)
+                handler = signal.getsignal(signal.SIGTERM)
                 if number[0] == signal.SIGTERM and isinstance(handler, _Handler) and not callable(handler.earlier):
                     time.sleep(_STUCK)
-                    if handler.taken.acquire(blocking=False):
-                        handler.act(True)
+                    if handler.wind_up():
                         os._exit(128 + signal.SIGTERM)
 
 
