@@ -1,11 +1,15 @@
-"""How much logging slows a real training step of about 4 ms."""
+"""How much logging slows a real training step of about 4 ms.
+
+A shared machine's speed drifts by more than that within seconds. So the training thread's share comes from many short
+turns beside a loop with no logger, and all CPU time of the process's other threads is added, as if it held the GIL.
+"""
 
 import time
 
 from timing import TEN, Row, child, interleaved, medians, slowdown
 
 BACKENDS = ["mlflow", "wandb", "csv"]
-STEPS, ROUNDS, WIDTH, BATCH = 250, 25, 512, 64
+STEPS, ROUNDS, WIDTH, BATCH = 20, 80, 512, 64
 WARM_UP = 1_100  # past the steps that "auto" sends one by one
 
 
@@ -17,18 +21,22 @@ def network(hidden):
     )
 
 
-def compare(train, settle):
-    """`train(name, steps)` gives seconds a step. Background work that is left over is waited for, untimed."""
+def compare(train, names, flush=int):
+    """`train(name, steps)` gives the times at which its steps began."""
 
-    def timed(name, steps=STEPS):
-        seconds = train(name, steps)
-        settle[name]()
-        return seconds
+    def seconds(name):
+        times = train(name, 8 if name == "stock" else STEPS + 3)[3:]
+        return (times[-1] - times[0]) / (len(times) - 1)
 
-    for name in settle:
-        timed(name, WARM_UP if name == "unilog" else 50)
-    results = interleaved({name: lambda name=name: timed(name) for name in settle}, ROUNDS)
-    return {"ms": medians(results)["none"] * 1e3, **{name: slowdown(results, name, "none") for name in settle}}
+    train("unilog", WARM_UP)
+    flush()
+    others = time.process_time() - time.thread_time()
+    train("unilog", WARM_UP)
+    flush()
+    others = (time.process_time() - time.thread_time() - others) / WARM_UP
+    results = interleaved({name: lambda name=name: seconds(name) for name in names}, ROUNDS)
+    step = medians(results)["none"]
+    return {"ms": step * 1e3, "background": others / step, **{name: slowdown(results, name, "none") for name in names}}
 
 
 def plain():
@@ -40,17 +48,18 @@ def plain():
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
     def train(name, steps):
-        began = time.perf_counter()
+        times = []
         for _ in range(steps):
+            times.append(time.perf_counter())
             loss = (model(x) - 1).square().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             if name == "unilog":
                 run.log(dict.fromkeys(TEN, loss), weight=BATCH)
-        return (time.perf_counter() - began) / steps
+        return times
 
-    return compare(train, {"none": int, "unilog": run.flush, "none again": int})
+    return compare(train, ("none", "unilog", "none again"), run.flush)
 
 
 def lightning():
@@ -73,11 +82,8 @@ def lightning():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1e-4)
 
-        def on_train_start(self):
-            self.began = time.perf_counter()
-
-        def on_train_end(self):
-            self.seconds = time.perf_counter() - self.began
+        def on_train_batch_start(self, batch, index):
+            self.times.append(time.perf_counter())
 
     quiet = {
         "enable_checkpointing": False,
@@ -96,12 +102,12 @@ def lightning():
             return iter([x] * self.steps)
 
     def train(name, steps):
-        Batches.steps = steps // 5 if name == "stock" else steps
+        Batches.steps, module.times = steps, []
         trainers[name].fit_loop.max_epochs += 1
         trainers[name].fit(module, Batches())
-        return module.seconds / Batches.steps
+        return module.times
 
-    return compare(train, dict.fromkeys(trainers, int))
+    return compare(train, trainers)
 
 
 def keras():
@@ -118,11 +124,8 @@ def keras():
         return model
 
     class Clock(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs):
-            self.began = time.perf_counter()
-
-        def on_epoch_end(self, epoch, logs):
-            self.seconds = time.perf_counter() - self.began
+        def on_train_batch_begin(self, batch, logs):
+            self.times.append(time.perf_counter())
 
     models, clock = {name: build() for name in ("none", "unilog", "stock")}, Clock()
     unilog.attach(models["unilog"], BACKENDS)
@@ -135,30 +138,33 @@ def keras():
     x = np.random.default_rng(0).normal(size=(WARM_UP * BATCH, WIDTH)).astype("float32")
 
     def train(name, steps):
-        steps = steps // 5 if name == "stock" else steps
-        data = x[: steps * BATCH]
+        data, clock.times = x[: steps * BATCH], []
         models[name].fit(
             data, data[:, :1], BATCH, verbose=0, shuffle=False, callbacks=[clock] + stock * (name == "stock")
         )
-        return clock.seconds / steps
+        mlflow.flush_async_logging()
+        return clock.times
 
-    return compare(train, {"none": int, "unilog": int, "stock": mlflow.flush_async_logging})
+    return compare(train, models)
 
 
 def rows():
-    found = child(plain)
-    yield Row(
-        f"Slowdown of a plain loop ({found['ms']:.1f} ms a step)",
-        f"{found['unilog']:.1%}; no logger against itself {found['none again']:+.1%}",
-        "2%",
-        found["unilog"] <= 0.02,
-    )
-    for name, function in (("Lightning", lightning), ("Keras", keras)):
+    for label, function, target in (
+        ("of a plain loop", plain, 0.02),
+        ("under Lightning", lightning, 0.05),
+        ("under Keras", keras, 0.05),
+    ):
         found = child(function)
-        result = f"{found['unilog']:.1%}; stock loggers {found['stock']:.0%}"
+        total = found["unilog"] + found["background"]
+        beside = (
+            f"stock loggers {found['stock']:.0%}"
+            if "stock" in found
+            else f"no logger against itself {found['none again']:+.1%}"
+        )
+        result = f"{total:.1%} ({found['unilog']:.1%} + {found['background']:.1%} background); {beside}"
         yield Row(
-            f"Slowdown under {name} ({found['ms']:.1f} ms)",
+            f"Slowdown {label} ({found['ms']:.1f} ms a step)",
             result,
-            "5%, and less",
-            found["unilog"] <= min(0.05, found["stock"]),
+            f"{target:.0%}",
+            total <= min(target, found.get("stock", 1)),
         )

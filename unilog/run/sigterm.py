@@ -24,7 +24,8 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # If another handler has called this one, as Lightning's does, ending the process is up to that one.
-        if callable(self.earlier) or signal.getsignal(number) != self:
+        in_front = signal.getsignal(number) is self
+        if callable(self.earlier) or not in_front:
             self.act(False)
             if callable(self.earlier):
                 self.earlier(number, frame)
