@@ -15,6 +15,7 @@ from unilog.journal.calls import TRAIN, Scope
 
 _KEY = "unilog"  # in the checkpoint itself: among its callbacks, Lightning would ask for unilog at every load
 _RETURNED = TRAIN._replace(unasked=True)
+_UNUSED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _TRAINER_ARGUMENTS = (
     "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision", "num_devices", "num_nodes",
     "val_check_interval",
@@ -40,6 +41,7 @@ class CallbackBase:
         trainer.callbacks.insert(0, self)  # so that other callbacks' checkpoints and values see the step as ended
         self.run._on_close.append(functools.partial(self._uninstall, trainer))
         self._handover.install(trainer)
+        vars(self).update(dict.fromkeys(_UNUSED_HOOKS))  # Lightning passes over what is not callable
 
     def _uninstall(self, trainer: Any) -> None:
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
@@ -83,22 +85,21 @@ class CallbackBase:
 
     def _tap(self, trainer: Any, phase: str) -> None:
         ending = self._end_epoch if phase == "train" else lambda: None
-        self._taps[phase] = results.Tap(trainer, functools.partial(self._logged, phase), ending)
+        self._taps[phase] = results.Tap(trainer, phase, self._logged, ending)
 
     @guarded
-    def _logged(self, phase: str, result: Any, value: Any, size: int) -> None:
-        name, weight = results.name_of(result), size if size > 1 else self._size or 1
-        if phase != "train":
-            if self.run._keeps_val_batches and phase == "val" and self._pending is not None and result.is_tensor:
-                self._hold(Scope("val_batch", "point"), 1, name, value)
+    def _logged(self, tap: results.Tap, result: Any, value: Any, size: int) -> None:
+        weight = size if size > 1 else self._size or 1
+        if tap.phase != "train":
+            if self.run._keeps_val_batches and tap.phase == "val" and self._pending is not None and result.is_tensor:
+                self._hold(Scope("val_batch", "point"), 1, results.name_of(result), value)
             if not result.meta.on_epoch:
-                value = self._taps[phase].step_value(result, value)
-                self._driver.evaluated({name: value}, results.scope_of(result, phase, "point"), weight)
-            return
-        if result.meta.on_step:
+                name, value, scope = tap.step_value(result, value)
+                self._driver.evaluated({name: value}, scope, weight)
+        elif result.meta.on_step:
+            name, value, scope = tap.step_value(result, value)
             self._logs_loss = self._logs_loss or "loss" in name.lower()
-            scope = results.scope_of(result, phase, "train" if result.is_tensor else "step")
-            self._hold(scope, weight, name, self._taps[phase].step_value(result, value))
+            self._hold(scope, weight, name, value)
 
     def _hold(self, scope: Scope, weight: int, name: str, value: Any) -> None:
         """Keep a batch's values together, which takes one snapshot for all. Lightning has copied each already."""
@@ -131,7 +132,7 @@ class CallbackBase:
         self._pending = None
         self._driver.leave_step()
         if self.run._epoch_has_steps():  # a resumed trainer ends its checkpoint's epoch a second time
-            for values, scope, weight in self._taps["train"].epoch_values("train"):
+            for values, scope, weight in self._taps["train"].epoch_values():
                 self.run._record(values, scope, weight)
             self._driver.end_epoch()
 
@@ -180,7 +181,7 @@ class CallbackBase:
     def _end_evaluation(self, phase: str) -> None:
         if (tap := self._taps.pop(phase, None)) is not None:
             tap.remove()
-            for values, scope, weight in tap.epoch_values(phase):
+            for values, scope, weight in tap.epoch_values():
                 self._driver.evaluated(values, scope, weight)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:

@@ -18,7 +18,10 @@ Result = Any  # Lightning's _ResultMetric
 class Tap:
     """Calls `logged` for each ``self.log``, and `ending` just before the loop's results are reset."""
 
-    def __init__(self, trainer: Any, logged: Callable[[Result, Any, int], None], ending: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, phase: str, logged: Callable[[Tap, Result, Any, int], None], ending: Callable[[], None]
+    ) -> None:
+        self.phase = phase
         results = self._results = trainer._results
         update, reset = (
             functools.partial(getattr(type(results), name), results) for name in ("update_metrics", "reset")
@@ -26,8 +29,8 @@ class Tap:
 
         def update_metrics(key: str, value: Any, batch_size: int) -> None:
             update(key, value, batch_size)
-            if results[key].meta.logger:
-                logged(results[key], value, batch_size)
+            if (result := results[key]).meta.logger:
+                logged(self, result, value, batch_size)
 
         def reset_all(*args: Any, **kwargs: Any) -> None:
             if not args and not kwargs:
@@ -36,25 +39,33 @@ class Tap:
 
         vars(results).update(update_metrics=update_metrics, reset=reset_all)
         self._caches: dict[str, Any] = {}
+        self._series: dict[int, tuple[str, Scope]] = {}
 
     def remove(self) -> None:
         for name in ("update_metrics", "reset"):
             vars(self._results).pop(name, None)
 
-    def step_value(self, result: Result, value: Any) -> Any:
-        """None for a torchmetrics object that was only updated, not called."""
+    def step_value(self, result: Result, value: Any) -> tuple[str, Any, Scope]:
+        """Name, value and scope. The value is None for a torchmetrics object that was only updated, not called."""
+        name, scope = self._series.get(id(result)) or self._learn(result)
         if result.is_tensor:
-            return result._forward_cache if is_synced(result) else value
-        cache, earlier = value._forward_cache, self._caches.get(name_of(result))
-        self._caches[name_of(result)] = cache
-        return None if cache is earlier else cache
+            return name, result._forward_cache if scope.shared else value, scope
+        cache, earlier = value._forward_cache, self._caches.get(name)
+        self._caches[name] = cache
+        return name, None if cache is earlier else cache, scope
 
-    def epoch_values(self, phase: str) -> Iterator[tuple[dict[str, Any], Scope, Any]]:
+    def _learn(self, result: Result) -> tuple[str, Scope]:
+        """Lightning keeps each result for as long as its loop, and refuses to change how one is logged."""
+        role = "point" if self.phase != "train" else "train" if result.is_tensor else "step"
+        return self._series.setdefault(id(result), (name_of(result), _scope_of(result, self.phase, role)))
+
+    def epoch_values(self) -> Iterator[tuple[dict[str, Any], Scope, Any]]:
         """What Lightning has computed for the loop, each with its scope and its weight among ranks."""
+        role = "epoch" if self.phase == "train" else "point"
         for result in self._results.values():
             if result.meta.logger and result.meta.on_epoch and not result.has_reset and result._computed is not None:
-                shared = is_synced(result) if result.is_tensor else getattr(result.value, "sync_on_compute", True)
-                scope = scope_of(result, phase, "epoch" if phase == "train" else "point")._replace(shared=shared)
+                shared = _is_synced(result) if result.is_tensor else getattr(result.value, "sync_on_compute", True)
+                scope = _scope_of(result, self.phase, role)._replace(shared=shared)
                 yield {name_of(result): result._computed}, scope, getattr(result, "cumulated_batch_size", 1)
 
 
@@ -64,13 +75,13 @@ def name_of(result: Result) -> str:
     return f"{meta.name}/dataloader_idx_{meta.dataloader_idx}" if numbered else str(meta.name)
 
 
-def is_synced(result: Result) -> bool:
+def _is_synced(result: Result) -> bool:
     return bool(result.meta.sync.should and not result.meta.sync.rank_zero_only)
 
 
-def scope_of(result: Result, phase: str, role: Any) -> Scope:
+def _scope_of(result: Result, phase: str, role: Any) -> Scope:
     reducer = result.meta.reduce_fx.__name__
-    return Scope(phase, role, None if reducer == "mean" else reducer, is_synced(result) and result.is_tensor)
+    return Scope(phase, role, None if reducer == "mean" else reducer, _is_synced(result) and result.is_tensor)
 
 
 def steps_taken(trainer: Any) -> int:

@@ -77,8 +77,8 @@ class Names:
                 self._names[scope, key] = self._resolve(scope, key)
         return [self._names.get((scope, key)) for key in keys]
 
-    def is_point(self, name: str) -> bool:
-        return self._series[name]["role"] == "point"
+    def series(self, name: str) -> Series:
+        return self._series[name]
 
     def _exists(self, scope: Scope, key: str) -> bool:
         return _joined(*split_key(scope.phase, key)) in self._series

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from unilog.journal.calls import Call, Event, Item, Scope
 from unilog.journal.entries import Reducer
@@ -22,11 +22,17 @@ def _is_aside(step: int, at: int, scope: Scope) -> bool:
     return not 0 <= step - at <= 1 or scope.phase == "val_batch"
 
 
+class _Plan(NamedTuple):
+    names: list[str | None]
+    points: bool  # none of them is throttled
+    weightless: bool  # all are like learning rates: only the last value counts
+
+
 class Scribe:
     def __init__(self, writer: Writer, rules: Mapping[str, Reducer], notices: Notices) -> None:
         self._writer, self._notices = writer, notices
         self._names = Names(writer.summary.series, rules, notices)
-        self._plans: dict[tuple[Scope, tuple[str, ...]], tuple[list[str | None], bool]] = {}
+        self._plans: dict[tuple[Scope, tuple[str, ...]], _Plan] = {}
         self._speed = Speedometer()
         self._lines: list[Any] = []
         self._began_at = writer.summary.offset
@@ -51,7 +57,7 @@ class Scribe:
     def _call(self, call: Call) -> None:
         step, at, epoch, time, scope, weight, numbers, objects, samples = call
         if numbers:
-            names, points = self._plans.get((scope, keys := tuple(numbers))) or self._plan(scope, keys)
+            names, points, weightless = self._plans.get((scope, keys := tuple(numbers))) or self._plan(scope, keys)
             values: dict[Any, float] = dict(zip(names, numbers.values(), strict=True))
             values.pop(None, None)
             if not math.isfinite(sum(values.values())):
@@ -65,19 +71,35 @@ class Scribe:
                 line["at"] = at
             if at == self._resumed_at:
                 self._replace(line, values)
-            self._lines.append(line)
+            if not (weightless and self._join(line)):
+                self._lines.append(line)
         if objects:
             self._objects(call)
         if samples is not None and self._speed.tick(at, epoch, time, samples):
             self._read_speed()
 
-    def _plan(self, scope: Scope, keys: tuple[str, ...]) -> tuple[list[str | None], bool]:
+    def _join(self, line: Event) -> bool:
+        """Put a step's learning rates on the line of its losses, since every line costs each backend time."""
+        last = self._lines[-1] if self._lines else None
+        if last is None or last["t"] != "scalars" or "at" in last or "at" in line:
+            return False
+        same = last["step"] == line["step"] and last["epoch"] == line["epoch"]
+        if joins := same and last["values"].keys().isdisjoint(line["values"]):
+            last["values"].update(line["values"])
+        return bool(joins)
+
+    def _plan(self, scope: Scope, keys: tuple[str, ...]) -> _Plan:
         if len(self._plans) > 1_000:
             self._plans.clear()
         names = self._names.of(scope, keys)
         self._lines += self._names.declared
         self._names.declared = []
-        plan = self._plans[scope, keys] = (names, all(self._names.is_point(name) for name in names if name))
+        series = [self._names.series(name) for name in names if name]
+        plan = self._plans[scope, keys] = _Plan(
+            names,
+            all(one["role"] == "point" for one in series),
+            all(one["role"] == "step" and one["reduce"] == "last" for one in series),
+        )
         return plan
 
     def _objects(self, call: Call) -> None:
@@ -86,7 +108,7 @@ class Scribe:
         for key, value in objects.items():
             if isinstance(value, HParams):
                 self._event({"t": "hparams", **place, "values": flatten(value)})
-            elif (name := (self._plans.get((scope, (key,))) or self._plan(scope, (key,)))[0][0]) and (
+            elif (name := (self._plans.get((scope, (key,))) or self._plan(scope, (key,))).names[0]) and (
                 stored := self._writer.store(value)
             ):
                 line = {
