@@ -28,6 +28,18 @@ def test_step_values_are_true_also_for_a_short_last_batch(warnings):
     assert mine == [] and "fit" not in vars(model) and warnings() == []
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int32", "bool"])
+def test_the_backends_own_tensors_and_variables_are_values(dtype, warnings):
+    ones, variable = keras.ops.cast(keras.ops.ones((2, 2)), dtype), keras.Variable(3.0)
+    with unilog.start([]) as run:
+        values = {"scalar": ones[0, 0], "single": ones[:1, :1], "variable": variable}
+        run.log({**values, "histogram": unilog.Histogram(ones), "image": unilog.Image(ones)}, weight=ones[0, 0])
+        variable.assign(4.0)
+    history = unilog.read(run.dir)
+    assert [history.scalars(name) for name in values] == [[(1, 1)], [(1, 1)], [(1, 3)]]
+    assert history.media("histogram")[0][1].counts == (4,) and len(history.media("image")) == 1 and warnings() == []
+
+
 def test_the_explicit_callback_and_validation_batches():
     keras_fit(keras_model(), callbacks=[callback := UnilogCallback("csv", val_batches=True)])
     found = stores.csv_scalars(callback.run.dir)
