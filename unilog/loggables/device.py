@@ -54,6 +54,8 @@ def to_numpy(value: Any) -> Array:
         if value.is_floating_point() and value.dtype not in (torch.float16, torch.float32, torch.float64):
             value = value.float()
         value = value.cpu().numpy()
+    elif type(value).__module__.startswith("tensorflow"):  # NumPy cannot convert its 0-d bfloat16
+        value = value.numpy()
     array = np.asarray(value)
     if array.dtype.kind == "V" and not array.dtype.names:  # bfloat16 and the 8-bit floats
         array = array.astype(np.float32)
