@@ -148,8 +148,8 @@ def test_the_console_prints_plain_lines_with_training_beside_validation(capsys):
         run.log({"loss": 0.5}, phase="val")
         run.end_epoch()
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "epoch 1  step 2/4  loss 2"
-    assert "steps/s" in lines[1] and "left" in lines[1]
+    assert lines[0] == "epoch 1  step 2/4  |  so far: loss 2"
+    assert "steps/s" in lines[1] and lines[1].endswith("left  |  last 2 steps: loss 6")
     assert lines[2:] == ["epoch 1  step 4  |  train: loss 4  |  val: loss 0.5", "finished at step 4"]
 
 

@@ -37,7 +37,7 @@ class Console(BuiltIn):
         return resolved
 
     def open(self, run_info: RunInfo) -> None:
-        self._view = _View(run_info, self.total)
+        self._view = _View(run_info, self.total, self.span)
 
     def write(self, records: Sequence[Record]) -> None:
         for record in records:
@@ -64,8 +64,8 @@ def _listed(values: Mapping[str, float]) -> str:
 
 
 class _View:
-    def __init__(self, run_info: RunInfo, total: int | None) -> None:
-        self._info, self._total = run_info, total
+    def __init__(self, run_info: RunInfo, total: int | None, span: str) -> None:
+        self._info, self._total, self._span = run_info, total, span
         self._console = _console()
         self._live: Any = None
         self._recent: deque[Record] = deque(maxlen=20)
@@ -85,7 +85,7 @@ class _View:
             self._window.update(window)
             self._recent.append(record)
             if not _is_live(self._console):
-                self._print(f"{self._progress()}  {_listed(window)}")
+                self._print(f"{self._progress()}  |  {self._covered()}: {_listed(window)}")
         for name, value in objects.items():
             self._print(f"step {record.step}  {printable(name)}: {printable(value.text)}")
         if results:
@@ -94,6 +94,14 @@ class _View:
             # Validation may come before or after the epoch's end, so the line waits for both, or for the next step.
             if "epoch" in self._results and any(name.startswith("val/") for name in self._results):
                 self._print_results()
+
+    def _covered(self) -> str:
+        """A plain line's window may be many epochs long, so its values must not pass for the latest."""
+        if self._span == "epoch":
+            return "this epoch"
+        if len(self._recent) < 2 or (steps := self._recent[-1].step - self._recent[-2].step) < 1:
+            return "so far"
+        return "last step" if steps == 1 else f"last {steps:,} steps"
 
     def _print_results(self) -> None:
         phases: dict[str, dict[str, float]] = {"train_epoch": {}}
