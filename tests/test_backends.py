@@ -153,6 +153,17 @@ def test_the_console_prints_plain_lines_with_training_beside_validation(capsys):
     assert lines[2:] == ["epoch 1  step 4  |  train: loss 4  |  val: loss 0.5", "finished at step 4"]
 
 
+def test_the_console_draws_a_bar_on_a_terminal_and_takes_it_away(capsys, monkeypatch):
+    for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+        monkeypatch.setenv(variable, value)
+    with unilog.start(Console(total=4)) as run:
+        run.log({"[red]loss": 2})
+        run.flush()
+        drawn = capsys.readouterr().out
+    assert "━" in drawn and "step 1/4" in drawn and "[red]loss 2" in drawn
+    assert capsys.readouterr().out.endswith("\x1b[2Kfinished at step 1  [red]loss 2\n")
+
+
 def test_mlflow_cuts_long_params_visibly_and_keeps_changes(database, warnings):
     config = {"long": "x" * 10_000, "epochs": 10, **{f"p{number}": number for number in range(500)}}
     with unilog.start(MLflow(process=False), hparams=config) as run:

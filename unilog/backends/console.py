@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any, ClassVar
 from typing_extensions import Self
 
 from unilog.backends.base import BuiltIn, RunInfo
+from unilog.backends.console_bar import NotebookBar, TerminalBar, picture
 from unilog.backends.settings import Every
 from unilog.loggables import Record, Scalar, Text, Value
 from unilog.loggables.record import split
@@ -67,7 +67,7 @@ class _View:
     def __init__(self, run_info: RunInfo, total: int | None, span: str) -> None:
         self._info, self._total, self._span = run_info, total, span
         self._console = _console()
-        self._live: Any = None
+        self._bar: NotebookBar | TerminalBar | None = None
         self._recent: deque[Record] = deque(maxlen=20)
         self._window: dict[str, float] = {}
         self._results: dict[str, float] = {}  # epoch and validation values that wait for their line
@@ -131,30 +131,17 @@ class _View:
         return text
 
     def refresh(self) -> None:
-        from rich.console import Group
-        from rich.live import Live
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
-
-        if not self._recent or not _is_live(self._console):
-            return
-        if self._live is None:
-            self._live = Live(
-                console=self._console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()
-            )
-            self._live.start()
-            self._console.show_cursor(True)  # a killed process could not bring it back
-        line = Table.grid(padding=(0, 2))
-        total = self._total or self._info.total_steps
-        line.add_row(ProgressBar(total, self._recent[-1].step, width=24), self._progress())
-        self._live.update(Group(line, _listed(self._window)), refresh=True)
+        if self._recent and _is_live(self._console):
+            self._bar = self._bar or (NotebookBar() if self._console.is_jupyter else TerminalBar(self._console))
+            total = self._total or self._info.total_steps
+            self._bar.show(picture(self._recent[-1].step, total, self._progress(), _listed(self._window)))
 
     def close(self, status: str) -> None:
         self._print_results()
-        if self._live is not None:
-            self._live.stop()
+        if self._bar is not None:
+            self._bar.remove()
         if self._recent:
-            gone = f"  {_listed(self._window)}" if self._live is not None else ""  # the bar leaves nothing behind
+            gone = f"  {_listed(self._window)}" if self._bar is not None else ""  # the bar leaves nothing behind
             self._print(f"{status} at step {self._recent[-1].step}{gone}")
 
 
