@@ -206,3 +206,21 @@ def test_a_run_that_is_first_opened_at_exit_needs_no_new_thread():
         env={"RANK": "1", "WORLD_SIZE": "2"},
     )
     assert stores.csv_scalars(only_run())["train/x"] == [(1, 1)] and done.stderr.count("unilog sync") == 1
+
+
+def test_a_run_started_in_an_exit_hook_is_written_where_no_thread_can_start():
+    done = script(
+        """
+        import atexit, threading, unilog
+
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        @atexit.register
+        def report():
+            threading.Thread.start = refuse
+            with unilog.start() as run:
+                run.log({"x": 1})
+        """
+    )
+    assert stores.csv_scalars(only_run())["train/x"] == [(1, 1)] and "Error" not in done.stderr

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from unilog.util.threads import start_thread
+
 _STUCK = 2.0  # seconds after which a main thread that has not begun to handle the signal is not waited for
 _watchdog: _Watchdog | None = None
 
@@ -47,8 +49,7 @@ class _Watchdog:
     def __init__(self) -> None:
         self.reader, self.writer = socket.socketpair()
         self.writer.setblocking(False)
-        self.thread = threading.Thread(target=self._watch, name="unilog-sigterm", daemon=True)
-        self.thread.start()
+        self.thread = start_thread("sigterm", self._watch)
 
     def _watch(self) -> None:
         with self.reader:
@@ -82,7 +83,7 @@ def stop_hearing(forked: bool = False) -> None:
     if watchdog is not None:
         if (theirs := signal.set_wakeup_fd(-1)) != watchdog.writer.fileno():
             signal.set_wakeup_fd(theirs)
-        if not forked:
+        if watchdog.thread and not forked:
             watchdog.writer.shutdown(socket.SHUT_WR)
             watchdog.thread.join(0.1)
         watchdog.writer.close()
