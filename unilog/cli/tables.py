@@ -132,7 +132,7 @@ def _curve(values: Sequence[float], length: int, bars: str) -> str:
 
 def _details(run: Facts, console: Console) -> Group:
     steps = f"{run['steps']:,}" + (f" of {run['total_steps']:,}" if run["total_steps"] else "")
-    head = f"  {steps} steps, {run['epochs']:,} epochs, last written {_age(run['updated'])} ago"
+    head = f"  steps: {steps}, epochs: {run['epochs']:,}, last written {_age(run['updated'])} ago"
     parts: list[Any] = [
         Text.assemble((printable(run["name"]), "bold"), "  ", _state(run["status"]), head),
         _text(run["dir"], 2_000),

@@ -115,7 +115,8 @@ class Session:
     def _report_unsent(self, health: Health) -> None:
         summary = self.writer.summary
         if health.offset < summary.offset:
-            what = f"about {max(1 - health.offset / summary.offset, 0.01):.0%} of the run ({summary.step:,} steps) is"
+            share = max(1 - health.offset / summary.offset, 0.01)
+            what = f"about {share:.0%} of the run, now at step {summary.step:,}, is"
         else:
             what = "the end of the run is"
         why = f" ({health.trouble})" if health.trouble else ""
