@@ -22,6 +22,7 @@ MAX_BINS = 512  # the most that W&B takes
 _STATS = 5  # lowest, highest, sum, sum of squared distances from the centre, centre
 _HOST_CHUNK = 2**16  # fits the processor's cache
 _FEW = 2**13  # values, up to which sorting them is quicker than finding exact edges for arithmetic
+_PAIRED = 101  # bins, up to which a table of their pairs is small beside a chunk
 _DEVICE_CHUNK = 2**22  # few kernel launches, and temporaries of some tens of megabytes
 
 
@@ -94,7 +95,7 @@ def _bin_host(flat: Any, bins: int, with_zero: bool) -> Array:
             total += float(np.einsum("i->", distances)) + centre * finite.size
             squares += float(np.einsum("i,i->", distances, distances))
             if quick:
-                counts += np.bincount(_numbers(distances, scale, centre - low), minlength=bins + 1)
+                counts += _count(_numbers(distances, scale, centre - low), bins + 1)
             else:
                 counts[:-1] += np.histogram(finite, edges)[0]
     counts[-2] += counts[-1]  # the last bin is closed
@@ -107,7 +108,18 @@ def _numbers(distances: Array, scale: float, offset: float) -> Array:
     """Bin numbers. Overwrites `distances`."""
     distances *= scale
     distances += offset * scale
-    return distances.astype(np.intp)
+    return distances.astype(np.int16)
+
+
+def _count(numbers: Array, size: int) -> Array:
+    """``np.bincount``, which is the slowest pass, on half as many values: each stands for a pair of `numbers`."""
+    if size > _PAIRED:
+        return np.bincount(numbers, minlength=size)
+    half = len(numbers) // 2
+    pairs = np.bincount(numbers[:half] * size + numbers[half : 2 * half], minlength=size * size).reshape(size, size)
+    counts: Array = pairs.sum(0) + pairs.sum(1)
+    counts[numbers[2 * half :]] += 1
+    return counts
 
 
 def _thresholds(number_of: Callable[[Array], Array], edges: Array) -> Array:
