@@ -4,11 +4,13 @@ A shared machine's speed drifts by more than that within seconds. So the trainin
 turns beside a loop with no logger, and all CPU time of the process's other threads is added, as if it held the GIL.
 """
 
+import functools
 import time
 
 from timing import TEN, Row, child, interleaved, medians, slowdown
 
 BACKENDS = ["mlflow", "wandb", "csv"]
+STEP = 0.004
 STEPS, ROUNDS, WIDTH, BATCH = 20, 80, 512, 64
 WARM_UP = 1_100  # past the steps that "auto" sends one by one
 
@@ -21,13 +23,26 @@ def network(hidden):
     )
 
 
-def compare(train, names, flush=int):
-    """`train(name, steps)` gives the times at which its steps began."""
+def step_time(times):
+    return (times[-1] - times[3]) / (len(times) - 4)
+
+
+def calibrate(train, resize):
+    """Widen the network until a step takes `STEP` on this machine."""
+    hidden = 128
+    for _ in range(12):
+        resize(hidden)
+        hidden = 16 * max(round(hidden * (STEP / step_time(train("none", 200))) ** 0.7 / 16), 1)
+    resize(hidden)
+
+
+def compare(train, resize, names, flush=int):
+    """`train(name, steps)` gives the times at which its steps began. `resize(hidden)` builds the network anew."""
 
     def seconds(name):
-        times = train(name, 8 if name == "stock" else STEPS + 3)[3:]
-        return (times[-1] - times[0]) / (len(times) - 1)
+        return step_time(train(name, 8 if name == "stock" else STEPS + 3))
 
+    calibrate(train, resize)
     train("unilog", WARM_UP)
     flush()
     others = time.process_time() - time.thread_time()
@@ -44,8 +59,13 @@ def plain():
 
     import unilog
 
-    model, x, run = network(540), torch.randn(BATCH, WIDTH), unilog.start(BACKENDS)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    x, run = torch.randn(BATCH, WIDTH), unilog.start(BACKENDS)
+    model = optimizer = None
+
+    def resize(hidden):
+        nonlocal model, optimizer
+        model = network(hidden)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
     def train(name, steps):
         times = []
@@ -59,7 +79,7 @@ def plain():
                 run.log(dict.fromkeys(TEN, loss), weight=BATCH)
         return times
 
-    return compare(train, ("none", "unilog", "none again"), run.flush)
+    return compare(train, resize, ("none", "unilog", "none again"), run.flush)
 
 
 def lightning():
@@ -70,9 +90,8 @@ def lightning():
     import unilog
 
     class Module(L.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = network(320)
+        def resize(self, hidden):
+            self.model = network(hidden)
 
         def training_step(self, x):
             loss = (self.model(x) - 1).square().mean()
@@ -107,7 +126,7 @@ def lightning():
         trainers[name].fit(module, Batches())
         return module.times
 
-    return compare(train, trainers)
+    return compare(train, module.resize, trainers)
 
 
 def keras():
@@ -117,18 +136,18 @@ def keras():
 
     import unilog
 
-    def build():
-        layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(128, "relu"), keras.layers.Dense(1)]
-        model = keras.Sequential([keras.Input((WIDTH,)), *layers])
-        model.compile(keras.optimizers.SGD(1e-4), "mse", metrics=["mae"])
-        return model
+    def resize(hidden):
+        for name in ("none", "unilog", "stock"):
+            layers = [keras.layers.Dense(hidden, "relu"), keras.layers.Dense(hidden, "relu"), keras.layers.Dense(1)]
+            models[name] = keras.Sequential([keras.Input((WIDTH,)), *layers])
+            models[name].compile(keras.optimizers.SGD(1e-4), "mse", metrics=["mae"])
 
     class Clock(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs):
             self.times.append(time.perf_counter())
 
-    models, clock = {name: build() for name in ("none", "unilog", "stock")}, Clock()
-    unilog.attach(models["unilog"], BACKENDS)
+    models, clock = {}, Clock()
+    attach = functools.cache(lambda: unilog.attach(models["unilog"], BACKENDS))
     mlflow.set_tracking_uri("sqlite:///stock.db")
     mlflow.start_run()
     stock = [
@@ -138,6 +157,8 @@ def keras():
     x = np.random.default_rng(0).normal(size=(WARM_UP * BATCH, WIDTH)).astype("float32")
 
     def train(name, steps):
+        if name == "unilog":
+            attach()
         data, clock.times = x[: steps * BATCH], []
         models[name].fit(
             data, data[:, :1], BATCH, verbose=0, shuffle=False, callbacks=[clock] + stock * (name == "stock")
@@ -145,7 +166,7 @@ def keras():
         mlflow.flush_async_logging()
         return clock.times
 
-    return compare(train, models)
+    return compare(train, resize, models)
 
 
 def rows():
