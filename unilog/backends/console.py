@@ -120,8 +120,11 @@ class _View:
             line.encode(self._console.encoding, "replace").decode(self._console.encoding), soft_wrap=True
         )
 
+    def _last_step(self) -> int | None:
+        return self._total or self._info.total_steps
+
     def _progress(self) -> str:
-        first, last, total = self._recent[0], self._recent[-1], self._total or self._info.total_steps
+        first, last, total = self._recent[0], self._recent[-1], self._last_step()
         text = f"epoch {last.epoch + 1}  step {last.step}" + (f"/{total}" if total else "")
         if last.time > first.time and last.step > first.step:
             rate = (last.step - first.step) / (last.time - first.time)
@@ -133,8 +136,7 @@ class _View:
     def refresh(self) -> None:
         if self._recent and _is_live(self._console):
             self._bar = self._bar or (NotebookBar() if self._console.is_jupyter else TerminalBar(self._console))
-            total = self._total or self._info.total_steps
-            self._bar.show(picture(self._recent[-1].step, total, self._progress(), _listed(self._window)))
+            self._bar.show(picture(self._recent[-1].step, self._last_step(), self._progress(), _listed(self._window)))
 
     def close(self, status: str) -> None:
         self._print_results()

@@ -57,7 +57,7 @@ class Scribe:
     def _call(self, call: Call) -> None:
         step, at, epoch, time, scope, weight, numbers, objects, samples = call
         if numbers:
-            names, points, weightless = self._plans.get((scope, keys := tuple(numbers))) or self._plan(scope, keys)
+            names, points, weightless = self._plan(scope, tuple(numbers))
             values: dict[Any, float] = dict(zip(names, numbers.values(), strict=True))
             values.pop(None, None)
             if not math.isfinite(sum(values.values())):
@@ -84,11 +84,14 @@ class Scribe:
         if last is None or last["t"] != "scalars" or "at" in last or "at" in line:
             return False
         same = last["step"] == line["step"] and last["epoch"] == line["epoch"]
-        if joins := same and last["values"].keys().isdisjoint(line["values"]):
-            last["values"].update(line["values"])
-        return bool(joins)
+        if not same or not last["values"].keys().isdisjoint(line["values"]):
+            return False
+        last["values"].update(line["values"])
+        return True
 
     def _plan(self, scope: Scope, keys: tuple[str, ...]) -> _Plan:
+        if (plan := self._plans.get((scope, keys))) is not None:
+            return plan
         if len(self._plans) > 1_000:
             self._plans.clear()
         names = self._names.of(scope, keys)
@@ -108,9 +111,7 @@ class Scribe:
         for key, value in objects.items():
             if isinstance(value, HParams):
                 self._event({"t": "hparams", **place, "values": flatten(value)})
-            elif (name := (self._plans.get((scope, (key,))) or self._plan(scope, (key,))).names[0]) and (
-                stored := self._writer.store(value)
-            ):
+            elif (name := self._plan(scope, (key,)).names[0]) and (stored := self._writer.store(value)):
                 line = {
                     "t": "media",
                     **place,
