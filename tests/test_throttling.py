@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import unilog
 from unilog.delivery.cadence import Cadence
-from unilog.journal.tally import Tally
+from unilog.journal.accumulator import Accumulator
 from unilog.testing import Memory
 
 
@@ -111,9 +111,9 @@ ROWS = st.lists(st.tuples(VALUES, st.integers(1, 64)), min_size=1, max_size=600)
 
 @given(ROWS, st.sampled_from(["mean", "sum", "min", "max", "last"]), st.integers(1, 300))
 def test_merging_in_any_grouping_equals_the_definition(rows, reducer, size):
-    whole = Tally({"x": reducer})
+    whole = Accumulator({"x": reducer})
     for start in range(0, len(rows), size):
-        part = Tally({"x": reducer})
+        part = Accumulator({"x": reducer})
         for value, weight in rows[start : start + size]:
             part.add({"x": value}, weight)
         whole.merge(part)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from unilog.backends import Backend
-from unilog.delivery.feed import Feed
+from unilog.delivery.records import RecordReader
 from unilog.journal.folder import find_runs, is_run
 from unilog.journal.summary import Summary
 from unilog.loggables import HParams, Loggable, Record
@@ -115,7 +115,7 @@ class History:
         return None
 
     def _records(self, settings: Backend) -> Iterator[Record]:
-        feed = Feed(self.dir, settings, self._summary.rewinds, self._notices)
+        feed = RecordReader(self.dir, settings, self._summary.rewinds, self._notices)
         for records in feed.batches(self._summary.offset, flush=True):
             yield from records
 

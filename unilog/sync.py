@@ -12,7 +12,7 @@ from typing import Any
 from unilog.backends import Backend, RunInfo
 from unilog.backends.registry import find
 from unilog.delivery.cursor import Cursor, is_claimed, key_of, label_of
-from unilog.delivery.loop import Order
+from unilog.delivery.loop import FinishOrder
 from unilog.delivery.waiting import wait
 from unilog.delivery.workers import ThreadWorker
 from unilog.journal.folder import find_runs, journal_size
@@ -72,7 +72,7 @@ class Job:
         status = None if summary.is_alive(self.folder) else summary.status(self.folder)
         try:
             for worker in self._workers:
-                worker.finish(Order(summary.offset, status))
+                worker.finish(FinishOrder(summary.offset, status))
             unsent = wait([worker.health for worker in self._workers], summary.offset, self._timeout, lambda h: h.done)
         finally:
             for worker in self._workers:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from unilog.backends import MLflow, RunInfo
-from unilog.delivery.loop import Delivery, Order
+from unilog.delivery.loop import Delivery, FinishOrder
 from unilog.delivery.workers import ThreadWorker
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices
@@ -82,11 +82,11 @@ def main() -> None:
 def _listen(delivery: Delivery) -> None:
     for line in sys.stdin.buffer:
         if order := json.loads(line):
-            delivery.finish(Order(**order))
+            delivery.finish(FinishOrder(**order))
         else:
             delivery.wake()
 
 
 def _finish_alone(delivery: Delivery, folder: Path) -> None:
     summary = Summary.load(folder)
-    delivery.finish(Order(summary.offset, summary.marked or "killed"))
+    delivery.finish(FinishOrder(summary.offset, summary.marked or "killed"))

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from unilog.backends import Backend, RunInfo
 from unilog.backends.base import StartOver
 from unilog.delivery.cursor import Cursor, claim, label_of
-from unilog.delivery.feed import Feed
 from unilog.delivery.health import Health
+from unilog.delivery.records import RecordReader
 from unilog.delivery.sender import Sender, Stopped
 from unilog.journal.folder import journal_size
 from unilog.journal.summary import Summary
@@ -30,7 +30,7 @@ DISCARD = "discard"
 
 
 @dataclass(frozen=True)
-class Order:
+class FinishOrder:
     """Deliver the journal up to `limit`, then close with `status`. With None, leave the tracker's run open."""
 
     limit: int
@@ -44,7 +44,7 @@ class Delivery:
         self._sender = Sender(backend, self.health, notices)
         self._cursor = Cursor(offset=begin_at)
         self._saved = self._cursor  # lags behind for a backend that confirms only at close
-        self._order: Order | None = None
+        self._order: FinishOrder | None = None
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
 
     def wake(self) -> None:
@@ -52,7 +52,7 @@ class Delivery:
         self._sender.hurry_until = time.monotonic() + self._info.timeout
         self._wakeups.put(None)
 
-    def finish(self, order: Order) -> None:
+    def finish(self, order: FinishOrder) -> None:
         self._order = order
         self.wake()
 
@@ -118,10 +118,10 @@ class Delivery:
                 self._poll()
                 self._idle(_LIVE_POLL if self._backend._live_only else _POLL)
 
-    def _catch_up(self) -> Feed:
+    def _catch_up(self) -> RecordReader:
         """A feed at the cursor, its open windows restored, and the backend in line with every rewind so far."""
         cursor, cuts = self._cursor, Summary.load(self._info.dir).rewinds
-        feed = Feed(self._info.dir, self._backend, cuts, self._notices)
+        feed = RecordReader(self._info.dir, self._backend, cuts, self._notices)
 
         def delivered() -> Iterator[list[Record]]:
             for records in feed.batches(cursor.offset, cursor.flushed):
@@ -157,7 +157,7 @@ class Delivery:
         if self._sender.stop.is_set():
             raise Stopped
 
-    def _end(self, feed: Feed, order: Order) -> None:
+    def _end(self, feed: RecordReader, order: FinishOrder) -> None:
         status = order.status
         if status == DISCARD:
             self._backend._discard()

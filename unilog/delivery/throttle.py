@@ -8,7 +8,7 @@ from typing import Any
 
 from unilog.backends import Backend
 from unilog.delivery.windows import MediaWindow, Place, ScalarWindow
-from unilog.journal.tally import NONFINITE, Tally
+from unilog.journal.accumulator import NONFINITE, Accumulator
 from unilog.loggables import HParams, Record, Value
 from unilog.loggables.record import Values
 from unilog.util.text import selects
@@ -23,8 +23,8 @@ class _Step:
 
     def __init__(self, epoch: int, time: float) -> None:
         self.epoch, self.time = epoch, time
-        self.training: Tally | None = None
-        self.points: Tally | None = None
+        self.training: Accumulator | None = None
+        self.points: Accumulator | None = None
         self.media: list[tuple[str, Any]] = []
 
 
@@ -43,7 +43,7 @@ class Throttle:
         self._scalars = ScalarWindow(settings.every, settings.span, self._reducers, self._emit_window)
         self._media = MediaWindow(settings.media_every, self._emit_object)
         self._aside_media = MediaWindow(settings.media_every, self._emit_object)
-        self._epoch = Tally(self._reducers)
+        self._epoch = Accumulator(self._reducers)
         self._given: set[str] = set()  # epoch values that the framework supplied itself
         self._hparams: dict[str, Any] = {}
         self._due: list[tuple[Place, dict[str, float], dict[str, Any]]] = []
@@ -109,13 +109,13 @@ class Throttle:
         if points is None:
             points = self._route(names)
         if points:
-            step.points = step.points or Tally(self._reducers)
+            step.points = step.points or Accumulator(self._reducers)
             step.points.add({name: value for name, value in values.items() if name in points}, weight)
             self._given |= points
             values = {name: value for name, value in values.items() if name not in points}
         if values:
             if step.training is None:
-                step.training, step.epoch, step.time = Tally(self._reducers), entry["epoch"], entry["time"]
+                step.training, step.epoch, step.time = Accumulator(self._reducers), entry["epoch"], entry["time"]
             step.training.add(values, weight)
 
     def _route(self, names: tuple[str, ...]) -> frozenset[str]:
@@ -171,7 +171,7 @@ class Throttle:
         if "epoch" not in self._roles:
             values["epoch"] = float(place[1] + 1)
         self._emit(place, values)
-        self._epoch, self._given = Tally(self._reducers), set()
+        self._epoch, self._given = Accumulator(self._reducers), set()
 
     def _emit_window(self, place: Place, numbers: dict[str, float]) -> None:
         self._window_steps.add(place[0])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from unilog.delivery.cadence import Cadence
-from unilog.journal.tally import NONFINITE, Tally
+from unilog.journal.accumulator import NONFINITE, Accumulator
 
 Place = tuple[int, int, float]
 """Step, epoch and time."""
@@ -18,19 +18,19 @@ class ScalarWindow:
     ) -> None:
         self._cadence = Cadence(every)
         self._reducers, self._emit = reducers, emit
-        self._tally: Tally | None = None
+        self._tally: Accumulator | None = None
         self._last: Place = (0, 0, 0.0)
-        self._so_far = Tally(reducers) if span == "epoch" else None
+        self._so_far = Accumulator(reducers) if span == "epoch" else None
         self._new_epoch = False
 
-    def add(self, place: Place, tally: Tally) -> None:
+    def add(self, place: Place, tally: Accumulator) -> None:
         if place[0] < self._last[0]:  # late, so it is not of this window
             self._emit(place, tally.result())
             return
         self.reach(place[0])
         if self._so_far is not None:
             if self._new_epoch:
-                self._so_far, self._new_epoch = Tally(self._reducers), False
+                self._so_far, self._new_epoch = Accumulator(self._reducers), False
             self._so_far.merge(tally)
         if self._tally is None:
             self._tally = tally

@@ -17,7 +17,7 @@ from unilog.backends import Backend, MLflow, RunInfo
 from unilog.backends.base import BuiltIn
 from unilog.delivery.cursor import label_of
 from unilog.delivery.health import Health
-from unilog.delivery.loop import Delivery, Order
+from unilog.delivery.loop import Delivery, FinishOrder
 from unilog.util.notices import Notices
 from unilog.util.threads import start_thread
 
@@ -38,7 +38,7 @@ class Worker(Protocol):
     health: Health
 
     def wake(self) -> None: ...
-    def finish(self, order: Order) -> None: ...
+    def finish(self, order: FinishOrder) -> None: ...
     def stop(self) -> None:
         """Give up, or clean up after the loop is done."""
 
@@ -54,7 +54,7 @@ class ThreadWorker(Delivery):
         super().__init__(backend, key, info, notices, begin_at)
         self._thread = start_thread(key, self.run)
 
-    def finish(self, order: Order) -> None:
+    def finish(self, order: FinishOrder) -> None:
         super().finish(order)
         if self._thread is None:  # nothing could then end a wait for a tracker, so only files are written
             self._sender.gives_up = True
@@ -75,7 +75,7 @@ class ProcessWorker:
         self.health = Health(label_of(backend), notices)
         self._notices = notices
         self._job = {"settings": backend.model_dump(), "key": key, "info": dataclasses.asdict(info)}
-        self._order: Order | None = None
+        self._order: FinishOrder | None = None
         self._stopped = threading.Event()
         self._process = self._spawn()
         self._thread = start_thread(key, self._supervise)
@@ -132,7 +132,7 @@ class ProcessWorker:
     def wake(self) -> None:
         _tell(self._process, {})
 
-    def finish(self, order: Order) -> None:
+    def finish(self, order: FinishOrder) -> None:
         self._order = order
         _tell(self._process, dataclasses.asdict(order))
         self.health.hopeless |= self._thread is None

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from unilog.journal.accumulator import Accumulator
 from unilog.journal.calls import Call, Item, Scope
-from unilog.journal.tally import Tally
 
 Position = tuple[float, int]
 """A rank's step, and how many epoch ends and flushes it has passed on that step."""
@@ -46,7 +46,7 @@ class _Bucket:
     since: float
     before: list[Item] = field(default_factory=list)  # rank 0's event that leads here
     after: list[Item] = field(default_factory=list)  # what only rank 0 gives
-    tallies: dict[tuple[Scope, int], tuple[int, float, Tally]] = field(default_factory=dict)
+    tallies: dict[tuple[Scope, int], tuple[int, float, Accumulator]] = field(default_factory=dict)
     samples: float | None = None
     tick: tuple[int, float] | None = None  # rank 0's epoch and time
 
@@ -124,12 +124,12 @@ class Merger:
     def _bucket(self, position: Position, now: float) -> _Bucket:
         return self._buckets.get(position) or self._buckets.setdefault(position, _Bucket(now))
 
-    def _tally(self, bucket: _Bucket, scope: Scope, step: int, epoch: int, time: float) -> Tally:
+    def _tally(self, bucket: _Bucket, scope: Scope, step: int, epoch: int, time: float) -> Accumulator:
         found = bucket.tallies.get((scope, step))
         if found is None:
             if scope not in self._reducers:
                 self._reducers[scope] = _Reducers(lambda key: self._reducer_of(scope, key))
-            found = bucket.tallies[scope, step] = (epoch, time, Tally(self._reducers[scope]))
+            found = bucket.tallies[scope, step] = (epoch, time, Accumulator(self._reducers[scope]))
         return found[2]
 
     def release(self, now: float, wait: bool = True) -> Iterator[Item]:

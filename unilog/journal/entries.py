@@ -88,7 +88,7 @@ class Flush(Line):
     status: NotRequired[Status]
 
 
-class Rewind(Line):
+class RewindLine(Line):
     """Takes back what was logged after `step`, and the series `names` at `step` itself."""
 
     t: Literal["rewind"]
@@ -103,7 +103,7 @@ class Count(Line):
     count: int
 
 
-Entry = Start | Series | Scalars | Media | HParamsLine | Mark | Flush | Rewind | Count
+Entry = Start | Series | Scalars | Media | HParamsLine | Mark | Flush | RewindLine | Count
 
 
 class FormatError(ValueError):

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 _KEPT = ("series", "hparams", "start", "rewind", "lost")
 
 
-class Cut(NamedTuple):
+class Rewind(NamedTuple):
     offset: int
     step: int
     names: list[str]
     before: int  # it applies to the lines before this offset
 
     @classmethod
-    def of(cls, offset: int, rewind: Any) -> Cut:
+    def of(cls, offset: int, rewind: Any) -> Rewind:
         return cls(offset, rewind["step"], rewind.get("names", []), rewind.get("before", offset))
 
 
-def surviving(cuts: Sequence[Cut], offset: int, entry: Any) -> Any:
+def surviving(cuts: Sequence[Rewind], offset: int, entry: Any) -> Any:
     """What is left of the line at `offset`, or None."""
     if offset > cuts[-1].offset or entry["t"] in _KEPT:
         return entry

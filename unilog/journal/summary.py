@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from unilog.journal.accumulator import Accumulator, Part
 from unilog.journal.entries import FORMAT, Series, Start, Status, Target
 from unilog.journal.folder import is_run, journal_size, try_lock
 from unilog.journal.reader import Reader
-from unilog.journal.rewinds import Cut, surviving
-from unilog.journal.tally import Part, Tally
+from unilog.journal.rewinds import Rewind, surviving
 from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
 
@@ -39,6 +39,7 @@ class Summary(BaseModel):
     total_steps: int | None = None
     lost: int = 0
     ended: bool = False
+    adopted: bool = False  # it goes on from a checkpoint whose folder is gone, so trackers may have its beginning
     marked: Status | None = None
     epoch_ends: dict[int, int] = Field(default_factory=dict)  # finished epochs -> step
     hparams: dict[str, Leaf] = Field(default_factory=dict)
@@ -46,7 +47,7 @@ class Summary(BaseModel):
     series: dict[str, Series] = Field(default_factory=dict)
     reducers: dict[str, str] = Field(default_factory=dict)
     backends: dict[str, Target] = Field(default_factory=dict)
-    rewinds: list[Cut] = Field(default_factory=list)
+    rewinds: list[Rewind] = Field(default_factory=list)
     earlier: dict[str, float] = Field(default_factory=dict)  # each series' latest value before `recent`
     recent: list[Part] = Field(default_factory=list)
     recent_step: int = 0
@@ -70,7 +71,7 @@ class Summary(BaseModel):
         return summary
 
     @classmethod
-    def scan(cls, folder: Path, cuts: Sequence[Cut] = ()) -> Summary:
+    def scan(cls, folder: Path, cuts: Sequence[Rewind] = ()) -> Summary:
         summary = cls()
         summary._read(folder, cuts)
         return summary if len(summary.rewinds) <= len(cuts) else cls.scan(folder, summary.rewinds)
@@ -79,7 +80,7 @@ class Summary(BaseModel):
         self.beat = time.time()
         write_whole(folder / _FILE, self.model_dump_json().encode())
 
-    def _read(self, folder: Path, cuts: Sequence[Cut]) -> None:
+    def _read(self, folder: Path, cuts: Sequence[Rewind]) -> None:
         reader = Reader(folder, self.offset)
         while (found := reader.read()) is not None:
             kept = ((offset, surviving(cuts, offset, entry) if cuts else entry) for offset, entry in found)
@@ -148,18 +149,28 @@ class Summary(BaseModel):
         elif kind in ("seek", "rewind"):
             self.step, self.epoch = entry["step"], entry["epoch"]
             if kind == "rewind":
-                self.rewinds.append(Cut.of(offset, entry))
+                self.rewinds.append(Rewind.of(offset, entry))
                 self.reach = min(self.reach, entry["step"])
         elif kind == "plan":
             self.total_steps = entry["count"]
         elif kind == "lost":
             self.lost += entry["count"]
 
-    def _tally(self) -> Tally:
-        tally = Tally(self.reducers)
+    def _tally(self) -> Accumulator:
+        tally = Accumulator(self.reducers)
         for values, weight in self.recent:
             tally.add(values, weight)
         return tally
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The run's tags as they stand."""
+        return self.start["tags"] if self.start else {}
+
+    @property
+    def end_time(self) -> float:
+        """When the run last trained or ended."""
+        return self.updated
 
     def latest(self) -> dict[str, float]:
         """Each series' last value."""

@@ -19,7 +19,7 @@ CALL_COST, VALUE_COST = 300, 64
 _BATCH = 2_000
 
 
-def cost(numbers: dict[str, float], held: snapshot.Held | None) -> int:
+def cost(numbers: dict[str, float], held: snapshot.PendingValues | None) -> int:
     """Roughly the memory that a queued call takes. Media count for less, so that a few large ones can wait."""
     others = 0 if held is None else held.nbytes // 16 + 1_000 * (len(held.stacks) + len(held.objects))
     return CALL_COST + VALUE_COST * len(numbers) + others
@@ -78,7 +78,7 @@ class Collector:
         batch: list[Item] = []
         while items and len(batch) < _BATCH:
             item = items[0]
-            if type(item) is tuple and type(item[7]) is snapshot.Held and not _ready(item[7]):
+            if type(item) is tuple and type(item[7]) is snapshot.PendingValues and not _ready(item[7]):
                 break  # the device is behind; this thread waits for it no more than the trainer's does
             batch.append(items.popleft())
         try:
@@ -99,7 +99,7 @@ class Collector:
         self._outlet.settle(alone=alone)
 
 
-def _ready(held: snapshot.Held) -> bool:
+def _ready(held: snapshot.PendingValues) -> bool:
     try:
         return all(array.ready() for array in held.on_device())
     except RuntimeError:  # the device has failed, which `finish` will report

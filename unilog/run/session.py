@@ -16,7 +16,7 @@ from unilog.backends import Backend, RunInfo
 from unilog.backends.registry import name_of
 from unilog.delivery.cursor import keys_of
 from unilog.delivery.health import Health
-from unilog.delivery.loop import DISCARD, Order
+from unilog.delivery.loop import DISCARD, FinishOrder
 from unilog.delivery.waiting import wait
 from unilog.delivery.workers import Worker, start_worker
 from unilog.journal.entries import FORMAT
@@ -93,7 +93,7 @@ class Session:
         summary = self.writer.summary
         self.writer.close()
         for worker in self._workers:
-            worker.finish(Order(summary.offset, status if status == DISCARD else summary.marked or status))
+            worker.finish(FinishOrder(summary.offset, status if status == DISCARD else summary.marked or status))
         try:
             self._wait(lambda health: health.done or bool(health.trouble and status == DISCARD), at_most)
         finally:

@@ -23,7 +23,7 @@ _WEIGHT = ""  # no value has this key
 
 
 @dataclass
-class Held:
+class PendingValues:
     """The part of a call that is not host numbers yet."""
 
     objects: dict[str, Value] = field(default_factory=dict)
@@ -58,13 +58,15 @@ def quick_numbers(values: dict[str, Any]) -> dict[str, float] | None:
     return numbers
 
 
-def take(values: Mapping[Any, Any], weight: Any, notices: Notices) -> tuple[dict[str, float], Held | None, float]:
+def take(
+    values: Mapping[Any, Any], weight: Any, notices: Notices
+) -> tuple[dict[str, float], PendingValues | None, float]:
     """A call's host numbers, its other values, and its weight. A bad value is skipped with a warning."""
     if not isinstance(values, Mapping):
         raise TypeError(f"log takes a dict such as {{'loss': loss}}, not a {type(values).__name__}")
     numbers: dict[str, float] = {}
     groups: dict[object, dict[str, Any]] = defaultdict(dict)
-    held = Held()
+    held = PendingValues()
     for key, value in _flatten(values, notices).items():
         try:
             if isinstance(value, Scalar):
@@ -91,7 +93,7 @@ def _kind_of(array: Any) -> object:
     return (array.dtype, array.device)
 
 
-def _hold(held: Held, key: str, value: Value) -> None:
+def _hold(held: PendingValues, key: str, value: Value) -> None:
     if isinstance(value, Text):
         limits.check(len(value.text), limits.TEXT_LENGTH, "characters")
         held.nbytes += len(value.text)
@@ -136,7 +138,7 @@ def _flatten(values: Mapping[Any, Any], notices: Notices) -> dict[str, Any]:
 
 def finish(items: list[Item], notices: Notices) -> list[Item]:
     """The same items with host numbers and finished media. All that lies on a device comes over together."""
-    held = {index: item for index, item in enumerate(items) if type(item) is tuple and type(item[7]) is Held}
+    held = {index: item for index, item in enumerate(items) if type(item) is tuple and type(item[7]) is PendingValues}
     with suppress(RuntimeError):  # each call tries again below, and names what it loses
         device.fetch(array for item in held.values() for array in item[7].on_device())
     for index, call in held.items():

@@ -51,7 +51,7 @@ class _Total:
         return self.last if reducer == "last" else self.value
 
 
-class Tally:
+class Accumulator:
     """Merges values by name. Adding only queues them; the arithmetic is done by column, many rows at a time."""
 
     __slots__ = ("_count", "_parts", "_reducers", "_totals")
@@ -70,7 +70,7 @@ class Tally:
         if len(self._parts) >= _FOLD_AT:
             self._fold()
 
-    def merge(self, other: Tally) -> None:
+    def merge(self, other: Accumulator) -> None:
         self._parts += other.parts() if other._totals else other._parts
         if len(self._parts) >= _FOLD_AT:
             self._fold()

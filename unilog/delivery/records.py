@@ -10,20 +10,21 @@ from unilog.backends import Backend
 from unilog.delivery.throttle import Throttle
 from unilog.journal import media
 from unilog.journal.reader import Reader
-from unilog.journal.rewinds import Cut, surviving
+from unilog.journal.rewinds import Rewind, surviving
 from unilog.loggables import Record
 from unilog.util.notices import Notices
 
 
-class Feed:
+class RecordReader:
     """Always starts at the journal's beginning, leaving out what `cuts` took back.
 
     It stops at a rewind that is not among `cuts`, and adds it. A new feed must then take over.
     """
 
-    def __init__(self, folder: Path, settings: Backend, cuts: Sequence[Cut], notices: Notices) -> None:
+    def __init__(self, folder: Path, settings: Backend, cuts: Sequence[Rewind], notices: Notices) -> None:
         self.cuts = list(cuts)
         self.outdated = False
+        self.restated = 0  # rises with each line that may have changed the run's tags or status
         self._reader = Reader(folder, notices=notices)
         self._throttle = Throttle(settings, functools.partial(media.load, folder))
         self._step = 0
@@ -46,8 +47,10 @@ class Feed:
         for offset, entry in found:
             if entry["t"] == "scalars" and "at" not in entry:
                 self._step = entry["step"]
+            elif entry["t"] in ("start", "seek", "end"):
+                self.restated += 1
             elif entry["t"] == "rewind" and not (cuts and offset <= cuts[-1].offset):
-                cuts.append(Cut.of(offset, entry))
+                cuts.append(Rewind.of(offset, entry))
                 self.outdated, self._reader.offset = True, offset
                 break
             if cuts:
