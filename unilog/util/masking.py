@@ -23,6 +23,32 @@ _URL_PASSWORD = re.compile(r"(://[^/:@\s]{0,256}:)(?!\d+/)[^\s]{1,1024}@|(https?
 _URL_QUERY = re.compile(r"(?i)([?&;][\w-]{0,40}(?:token|password|pwd|secret|api_?key|signature|sig)=)[^&;\s]+")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{1,80}=|--[\w.-]{1,80} +(?!--))('[^']*'|"[^"]*"|[^\s,;&)]+)""")
 _KNOWN_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|gh[pos]_[A-Za-z0-9]{30,}|sk-[\w-]{32,})")
+_HOST_NAME = r"(?:localhost|\[[0-9a-f:]+\]|\d+\.\d+\.\d+\.\d+|[\w.-]+\.[a-z]{2,})"
+_SERVER = re.compile(rf"{_HOST_NAME}(?::\d+)?(?:[/?#]|$)", re.IGNORECASE)
+_PLAIN_AUTHORITY = re.compile(r"(?:[\w.-]*|\[[0-9a-f:]+\])(?::\d+)?", re.IGNORECASE)
+_QUERY = re.compile(r"\?[\w.-]+=")
+_WEB_SCHEMES = ("http", "https", "ssh", "git", "docker")  # their paths may hold an "@", as in org/repo@main
+
+
+def without_credentials(uri: str) -> str:
+    """`uri` with no user, password or query. The password may hold ``/``, ``?`` or ``@``, escaped or not."""
+    scheme, separator, rest = uri.partition("://")
+    return (scheme + separator + rest[_host_start(scheme, rest) :]).partition("?")[0]
+
+
+def _host_start(scheme: str, rest: str) -> int:
+    """Where the host begins in `rest`, which is what follows ``scheme://``. In doubt, more counts as password."""
+    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    if "@" not in authority and (":" not in authority or scheme.lower() == "file"):
+        return 0
+    start = authority.rfind("@") + 1
+    query = _QUERY.search(rest)
+    if query and _PLAIN_AUTHORITY.fullmatch(rest[: query.start()].rpartition("@")[2].partition("/")[0]):
+        rest = rest[: query.start()]
+    last = rest.rfind("@") + 1
+    if scheme.lower().endswith(_WEB_SCHEMES) and _SERVER.match(rest, start) and not _SERVER.match(rest, last):
+        return start
+    return last
 
 
 def is_secret(key: str, value: object) -> bool:
