@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
-from unilog.backends import Backend
+from unilog.backends import Backend, Traits
 from unilog.loggables import Record
 from unilog.loggables.hparams import flatten
 from unilog.probes import Context, Probes
@@ -75,8 +75,7 @@ class _Subscriber(Backend):
     fn: Callable[[Record], object]
     notices: Notices
 
-    _live_only: ClassVar[bool] = True
-    _windows_only: ClassVar[bool] = True
+    traits = Traits(live_only=True, windows_only=True)
 
     def write(self, records: Sequence[Record]) -> None:
         for record in records:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from unilog.backends import Backend, RunInfo
+from unilog.backends import Backend, PerRun, Restorable, Rewritable, RunInfo
 from unilog.backends.registry import find
-from unilog.delivery.cursor import Cursor, is_claimed, key_of, label_of
+from unilog.delivery.cursor import Cursor, is_claimed
+from unilog.delivery.destinations import Destination, first_key, prepare
 from unilog.delivery.loop import FinishOrder
 from unilog.delivery.waiting import wait
 from unilog.delivery.workers import ThreadWorker
@@ -42,7 +43,8 @@ class Job:
                     logging.WARNING, f"Cannot send to {target['type']!r}: it has no `unilog.backends` entry point here."
                 )
         for backend in list(_backends(summary, to, every)):  # all are built before any starts
-            key = key_of(backend)
+            key = first_key(backend)
+            destination = Destination(backend, key)
             if key in seen:
                 continue
             seen.add(key)
@@ -50,16 +52,19 @@ class Job:
             info = RunInfo(
                 start["id"], start["name"], start["project"], folder, start["tags"], summary.created, timeout
             )
-            if cursor.is_complete(summary.offset, status) and backend._still_has(replace(info, state=cursor.state)):
+            whole = not isinstance(backend, Rewritable) or backend.still_has(replace(info, state=cursor.state))
+            if cursor.is_complete(summary.offset, status) and whole:
+                advice = backend.advice() if isinstance(backend, Restorable) else ""
                 if not following:
-                    show(f"{start['name']}: {label_of(backend)} is up to date.{backend._advice()}")
+                    show(f"{start['name']}: {destination.label} is up to date.{advice}")
                 continue
             if status == "running" and not following and is_claimed(folder, key):
-                show(f"{start['name']}: {label_of(backend)} is being sent to by another process.")
+                show(f"{start['name']}: {destination.label} is being sent to by another process.")
                 continue
-            show(f"{start['name']}: sending to {label_of(backend)}")
-            backend._enter(info, lambda: None)
-            self._workers.append(ThreadWorker(backend, key, info, notices))
+            show(f"{start['name']}: sending to {destination.label}")
+            if isinstance(backend, PerRun):
+                backend.enter(info, lambda: None)
+            self._workers.append(ThreadWorker(destination, info, notices))
 
     def is_running(self) -> bool:
         for worker in self._workers:
@@ -97,7 +102,10 @@ def _backends(summary: Summary, to: Sequence[str], every: int | str | None) -> I
         wanted.append((kind, next((one["settings"] for one in reversed(recorded) if _kind(one["type"]) is kind), {})))
     wanted += [(known, one["settings"]) for one in recorded if not to and (known := _kind(one["type"]))]
     for kind, settings in wanted:
-        yield kind._restore({**settings, **({"every": every} if every else {})}, named=bool(to))._resolve(None, None)
+        settings = {**settings, **({"every": every} if every else {})}
+        yield prepare(
+            kind.restore(settings, bool(to)) if issubclass(kind, Restorable) else kind(**settings), None, None
+        )
 
 
 def _kind(name: str) -> type[Backend] | None:

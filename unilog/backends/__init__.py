@@ -1,11 +1,33 @@
-"""The trackers that a run can be sent to. Importing this imports none of their SDKs."""
+"""The trackers that a run can be sent to, and the parts to write another. Importing this imports no SDK."""
 
-from unilog.backends.base import Backend, RunInfo
+from unilog.backends.base import Backend, RunInfo, Traits
 from unilog.backends.console import Console
 from unilog.backends.csv import CSV
+from unilog.backends.errors import CredentialsError, PermanentError, StartOver
+from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Rewritable, Updatable
 from unilog.backends.mlflow import MLflow
 from unilog.backends.rerun import Rerun
 from unilog.backends.tensorboard import TensorBoard
 from unilog.backends.wandb import WandB
 
-__all__ = ["CSV", "Backend", "Console", "MLflow", "Rerun", "RunInfo", "TensorBoard", "WandB"]
+__all__ = [
+    "CSV",
+    "Addressed",
+    "Backend",
+    "Console",
+    "CredentialsError",
+    "Discardable",
+    "MLflow",
+    "Monitored",
+    "PerRun",
+    "PermanentError",
+    "Rerun",
+    "Restorable",
+    "Rewritable",
+    "RunInfo",
+    "StartOver",
+    "TensorBoard",
+    "Traits",
+    "Updatable",
+    "WandB",
+]

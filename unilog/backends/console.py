@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from unilog.backends.base import BuiltIn, RunInfo
+from unilog.backends.base import Backend, RunInfo, Traits
 from unilog.backends.console_bar import NotebookBar, TerminalBar, picture
+from unilog.backends.mixins import Addressed, PerRun
 from unilog.backends.settings import Every
 from unilog.loggables import Record, Scalar, Text, Value
 from unilog.loggables.record import split
@@ -20,18 +21,18 @@ _NOT_RESULTS = ("train/", "perf/", "gradients/", "nonfinite/", "val_batch/", "ra
 _MAX_SHOWN = 12
 
 
-class Console(BuiltIn):
+class Console(Backend, PerRun, Addressed):
     """Shows progress on stdout. `total` is the last step, for loops where no framework tells it."""
 
     kinds: ClassVar[tuple[type[Value], ...]] = (Scalar, Text)
     every: Every = "250ms"
     total: int | None = None
 
-    _live_only: ClassVar[bool] = True
+    traits = Traits(live_only=True, never_hangs=True)
     _view: _View
 
-    def _resolve(self, project: str | None, name: str | None) -> Self:
-        resolved = super()._resolve(project, name)
+    def for_run(self, project: str | None, name: str | None) -> Self:
+        resolved = super().for_run(project, name)
         if "every" not in self.model_fields_set and not _is_live(_console()):
             resolved.every = "10s"  # each window is a line in a log file
         return resolved

@@ -11,8 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from unilog.backends.base import BuiltIn, RunInfo, StartOver
+from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.errors import StartOver
 from unilog.backends.files import Ledger
+from unilog.backends.mixins import Addressed, PerRun, Rewritable
 from unilog.loggables import Blob, File, Histogram, HParams, Record, Table
 from unilog.loggables.record import split
 from unilog.util.paths import inside, write_whole
@@ -28,9 +30,10 @@ _HEADERS = {
 }
 
 
-class CSV(BuiltIn):
+class CSV(Backend, PerRun, Addressed, Rewritable):
     """Writes ``metrics.csv``, with ``hparams.csv``, ``histograms.csv``, ``media.csv`` and ``tags.csv`` beside it."""
 
+    traits = Traits(never_hangs=True)
     _info: RunInfo
     _ledger: Ledger
 
@@ -44,7 +47,7 @@ class CSV(BuiltIn):
         write_whole(self._ledger.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
         run_info.link = str(self._ledger.folder / "metrics.csv")
 
-    def _still_has(self, run_info: RunInfo) -> bool:
+    def still_has(self, run_info: RunInfo) -> bool:
         return Ledger(run_info, "csv").is_whole()
 
     def write(self, records: Sequence[Record]) -> None:
@@ -52,7 +55,7 @@ class CSV(BuiltIn):
         self._ledger.append(self._render(records, hparams))
         self._info.state["hparams"] = hparams
 
-    def _replace(self, batches: Iterable[Sequence[Record]]) -> None:
+    def replace(self, batches: Iterable[Sequence[Record]]) -> None:
         hparams: dict[str, str] = {}
         headers = {name: _lines([row]) for name, row in _HEADERS.items()}
         self._ledger.replace(itertools.chain([headers], (self._render(batch, hparams) for batch in batches)))

@@ -10,12 +10,14 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from typing_extensions import Self
 
 from unilog.backends import mlflow_target as target
-from unilog.backends.base import BuiltIn, RunInfo, StartOver
+from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.errors import StartOver
+from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable
 from unilog.backends.mlflow_writer import RunWriter, key, translated
 from unilog.backends.settings import Every
 from unilog.loggables import Record
@@ -24,7 +26,7 @@ from unilog.util.text import folder_name, shorten
 _ID_TAG = "unilog.id"
 
 
-class MLflow(BuiltIn):
+class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable):
     """Sends to the tracking URI that MLflow itself would use, from a helper process unless ``process=False``.
 
     A run that the user has active, or that `run_id` or ``MLFLOW_RUN_ID`` names, is joined and left open.
@@ -36,12 +38,11 @@ class MLflow(BuiltIn):
     run_id: str | None = None
     process: bool = True
 
-    _sdk: ClassVar[str] = "mlflow"
-    _remote: ClassVar[bool] = True
+    traits = Traits(sdk="mlflow", remote=True, helper_process=True)
     _writer: RunWriter
 
-    def _resolve(self, project: str | None, name: str | None) -> Self:
-        resolved = super()._resolve(project, name)
+    def for_run(self, project: str | None, name: str | None) -> Self:
+        resolved = super().for_run(project, name)
         resolved.tracking_uri = target.absolute(self.tracking_uri or target.configured_uri() or target.default_uri())
         elsewhere = resolved.tracking_uri != target.absolute(target.configured_uri() or target.default_uri())
         resolved.run_id = self.run_id or (os.environ.get("MLFLOW_RUN_ID") if elsewhere else target.users_run())
@@ -50,14 +51,14 @@ class MLflow(BuiltIn):
             resolved.experiment = project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or (by_id and f"id:{by_id}")
         return resolved
 
-    def _destination(self) -> str:
+    def destination(self) -> str:
         return target.without_credentials(str(self.tracking_uri)) + (f", run {self.run_id}" if self.run_id else "")
 
-    def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "tracking_uri": target.without_credentials(str(self.tracking_uri))}
+    def stored(self) -> dict[str, Any]:
+        return {**super().stored(), "tracking_uri": target.without_credentials(str(self.tracking_uri))}
 
     @classmethod
-    def _restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
+    def restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
         stored, configured = settings.get("tracking_uri"), target.configured_uri()
         if configured and target.without_credentials(target.absolute(configured)) == stored:
             return cls(**{**settings, "tracking_uri": configured})  # it may hold the password that was not stored
@@ -117,7 +118,7 @@ class MLflow(BuiltIn):
         with translated():
             self._writer.write(records)
 
-    def _probe(self) -> None:
+    def probe(self) -> None:
         with translated():
             self._writer.probe()
 
@@ -126,7 +127,7 @@ class MLflow(BuiltIn):
             with translated():
                 self._writer.end(status.upper())
 
-    def _discard(self) -> None:
+    def discard(self) -> None:
         if not self.run_id:
             self._writer.client.delete_run(self._writer.run_id)
 

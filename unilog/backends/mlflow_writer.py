@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from unilog.backends.base import CredentialsError
+from unilog.backends.errors import CredentialsError
 from unilog.loggables import File, Histogram, HParams, Image, Record, Table, Text
 from unilog.loggables.record import split
 from unilog.util.text import folder_name, rename, shorten

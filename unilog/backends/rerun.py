@@ -8,35 +8,36 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from unilog.backends.base import CADENCES, BuiltIn, RunInfo
+from unilog.backends.base import CADENCES, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_markdown, as_pointer
+from unilog.backends.mixins import Addressed, PerRun, Restorable
 from unilog.loggables import Histogram, HParams, Image, Record, Table, Text, Video
 from unilog.loggables.record import split
 from unilog.util.paths import inside
 from unilog.util.text import rename
 
 
-class Rerun(BuiltIn):
+class Rerun(Backend, PerRun, Addressed, Restorable):
     """Writes an ``.rrd`` file. With `viewer` (True, or its URL), sends to a running viewer instead."""
 
     viewer: bool | str = False
 
-    _sdk: ClassVar[str] = "rerun"
+    traits = Traits(sdk="rerun", package="rerun-sdk", never_hangs=True)
     _stream: Any = None
     _timeout: float = 30
 
-    def _enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
+    def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
         importlib.import_module("rerun")  # registers an exit hook, after which data is dropped silently
 
-    def _destination(self) -> str:
+    def destination(self) -> str:
         return f"viewer {self.viewer}" if self.viewer else ""
 
-    def _settings(self) -> dict[str, Any]:
-        return {key: value for key, value in super()._settings().items() if key in CADENCES}
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in super().stored().items() if key in CADENCES}
 
     def open(self, run_info: RunInfo) -> None:
         import rerun as rr

@@ -6,13 +6,15 @@ import itertools
 import struct
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from unilog.backends.base import BuiltIn, RunInfo, StartOver
+from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.errors import StartOver
 from unilog.backends.fallbacks import as_code, as_markdown, as_pointer
 from unilog.backends.files import Ledger
+from unilog.backends.mixins import Addressed, PerRun, Rewritable
 from unilog.loggables import Audio, Histogram, HParams, Image, Record, Table, Text, Video
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
@@ -21,10 +23,10 @@ from unilog.util.paths import write_whole
 _HPARAMS = "events.out.tfevents.0000000000.hparams"
 
 
-class TensorBoard(BuiltIn):
+class TensorBoard(Backend, PerRun, Addressed, Rewritable):
     """Writes event files for ``tensorboard --logdir runs``."""
 
-    _sdk: ClassVar[str] = "tensorboard"
+    traits = Traits(sdk="tensorboard", never_hangs=True)
     _info: RunInfo
     _ledger: Ledger
 
@@ -38,13 +40,13 @@ class TensorBoard(BuiltIn):
             self._ledger.append({_new_name(): self._opening()})
         run_info.link = f"tensorboard --logdir {self._ledger.folder}"
 
-    def _still_has(self, run_info: RunInfo) -> bool:
+    def still_has(self, run_info: RunInfo) -> bool:
         return Ledger(run_info, "tensorboard").is_whole()
 
     def write(self, records: Sequence[Record]) -> None:
         self._ledger.append({next(iter(self._ledger.sizes)): self._render(records)})
 
-    def _replace(self, batches: Iterable[Sequence[Record]]) -> None:
+    def replace(self, batches: Iterable[Sequence[Record]]) -> None:
         name = _new_name()  # a running TensorBoard would go on reading the old file under an old name
         self._ledger.replace({name: data} for data in itertools.chain([self._opening()], map(self._render, batches)))
 

@@ -6,13 +6,14 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import ConfigDict
 from typing_extensions import Self
 
 from unilog.backends import wandb_account as account
-from unilog.backends.base import CADENCES, BuiltIn, RunInfo, check_options
+from unilog.backends.base import CADENCES, Backend, RunInfo, Traits, check_options
+from unilog.backends.mixins import Addressed, Monitored, PerRun, Restorable
 from unilog.backends.settings import Every
 from unilog.backends.wandb_writer import RunWriter
 from unilog.loggables import Record
@@ -24,7 +25,7 @@ _STORED = CADENCES | {"entity", "project", "name", "id", "group", "job_type", "n
 _CHECK_EVERY = 5.0
 
 
-class WandB(BuiltIn):
+class WandB(Backend, PerRun, Addressed, Restorable, Monitored):
     """Opens a run of its own; further keywords (``entity=``, ``group=``, ...) go to `wandb.init`.
 
     With ``join=True`` it logs into the user's `wandb.run` instead, as it does by default in a sweep.
@@ -35,9 +36,7 @@ class WandB(BuiltIn):
     every: Every = "auto"
     join: bool | None = None
 
-    _sdk: ClassVar[str] = "wandb"
-    _remote: ClassVar[bool] = True
-    _confirms_at_close: ClassVar[bool] = True
+    traits = Traits(sdk="wandb", remote=True, confirms_at_close=True)
     _info: RunInfo
     _writer: RunWriter
     _shared: Any = None  # a run that others can end: the user's, or a sweep trial's
@@ -49,8 +48,8 @@ class WandB(BuiltIn):
         assert self.model_extra is not None
         return self.model_extra
 
-    def _resolve(self, project: str | None, name: str | None) -> Self:
-        resolved = super()._resolve(project, name)
+    def for_run(self, project: str | None, name: str | None) -> Self:
+        resolved = super().for_run(project, name)
         import wandb
 
         check_options("WandB", self._options, [*type(self).model_fields, *inspect.signature(wandb.init).parameters])
@@ -73,24 +72,24 @@ class WandB(BuiltIn):
         settings = self._sdk_settings()
         return "offline" if settings.mode == "online" and not account.has_credentials(settings) else str(settings.mode)
 
-    def _destination(self) -> str:
+    def destination(self) -> str:
         if self._mode() in ("offline", "dryrun", "disabled"):
             return self._mode()
         path = (self._sdk_settings().base_url, self._options.get("entity"), self._options.get("project"))
         return "/".join(filter(None, path))
 
-    def _settings(self) -> dict[str, Any]:
-        stored = {option: value for option, value in super()._settings().items() if option in _STORED}
+    def stored(self) -> dict[str, Any]:
+        stored = {option: value for option, value in super().stored().items() if option in _STORED}
         return stored | ({"id": self._shared.id} if self._shared is not None else {})
 
     @classmethod
-    def _restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
+    def restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
         return cls(**{option: value for option, value in settings.items() if option in _STORED})
 
-    def _advice(self) -> str:
+    def advice(self) -> str:
         return " To upload the run, log in with `wandb login` and sync again." * (self._mode() == "offline")
 
-    def _enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
+    def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
         import wandb
 
         self._info, in_sweep = run_info, bool(os.environ.get("WANDB_SWEEP_ID"))
@@ -114,7 +113,7 @@ class WandB(BuiltIn):
     def open(self, run_info: RunInfo) -> None:
         self._info, self._checked = run_info, 0.0
         if self._shared is None:
-            self._poll()  # an init that fails cannot be repeated with the same id
+            self.poll()  # an init that fails cannot be repeated with the same id
             self._set_aside_unfinished()
         run = self._shared or self._init(reinit="create_new")
         self._writer = RunWriter(run, run_info, shared=self._shared is not None)
@@ -159,7 +158,7 @@ class WandB(BuiltIn):
     def write(self, records: Sequence[Record]) -> None:
         self._writer.write(records)
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
         if time.monotonic() - self._checked >= _CHECK_EVERY:
             if self._mode() == "online":
                 account.check(self._sdk_settings())
@@ -171,5 +170,5 @@ class WandB(BuiltIn):
         if self._owned:
             run.finish(exit_code={"finished": 0, "failed": 1, "killed": 255}[status])
             self._checked = 0.0
-            self._poll()  # the SDK also finishes when the service has refused the rows
+            self.poll()  # the SDK also finishes when the service has refused the rows
         self._info.state["unfinished"] = None

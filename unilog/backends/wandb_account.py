@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from unilog.backends.base import CredentialsError
+from unilog.backends.errors import CredentialsError
 
 
 def api_key(settings: Any) -> str | None:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import itertools
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from unilog.backends import Backend
-from unilog.backends.registry import name_of
 from unilog.journal.folder import try_lock
 from unilog.util.paths import inside, write_whole
 from unilog.util.text import folder_name
@@ -30,6 +26,8 @@ class Cursor(BaseModel):
     rewinds: int = 0  # how many the backend has been brought in line with
     closed: str | None = None  # the status that it was closed with, at `offset`
     flushed: bool = False  # partial windows were sent at `offset`
+    ahead: bool = False  # the backend holds lines that the journal has lost
+    skipped: int = 0  # bytes of such lines, by which records' positions stay ahead of the journal's offsets
     set_aside: int = 0
     link: str | None = None
     state: dict[str, Any] = Field(default_factory=dict)
@@ -49,6 +47,14 @@ class Cursor(BaseModel):
 
     def is_complete(self, size: int, status: str) -> bool:
         return self.offset >= size and self.closed == status
+
+    def pull_back(self, size: int) -> None:
+        """A power cut took the journal's tail, after the backend was sent it."""
+        self.skipped += self.offset - size
+        self.offset = size
+        self.ahead = True
+        self.closed = None
+        self.flushed = False
 
     def save(self, folder: Path, key: str) -> None:
         write_whole(inside(folder, file_of(key)), self.model_dump_json().encode())
@@ -70,25 +76,10 @@ def is_claimed(folder: Path, key: str) -> bool:
     return lock is None
 
 
-def key_of(backend: Backend) -> str:
-    destination = backend._destination()
-    return name_of(type(backend)) + (f"-{hashlib.sha256(destination.encode()).hexdigest()[:10]}" if destination else "")
-
-
-def label_of(backend: Backend) -> str:
-    destination = backend._destination()
-    return type(backend).__name__ + (f" ({destination})" if destination else "")
-
-
-def keys_of(backends: Sequence[Backend]) -> list[str]:
-    keys: list[str] = []
-    for backend in backends:
-        key = first = key_of(backend)
-        if key in keys and backend._destination() is not None:
-            raise ValueError(f"{label_of(backend)} is among the backends twice. Give it once.")
-        for number in itertools.count(2):
-            if key not in keys:
-                break
-            key = f"{first}-{number}"
-        keys.append(key)
-    return keys
+def pull_back(folder: Path, size: int) -> None:
+    """Bring every cursor within a journal of `size` bytes. Call it with the journal locked, before appending."""
+    with suppress(OSError):  # delivery reports a folder that it cannot use
+        for key, cursor in Cursor.load_all(folder).items():
+            if cursor.offset > size:
+                cursor.pull_back(size)
+                cursor.save(folder, key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 
-from unilog.backends.base import CredentialsError
+from unilog.backends.errors import CredentialsError, PermanentError
 from unilog.util.notices import Notices, describe
 
 _STALL = 10.0
@@ -26,14 +26,16 @@ class Health:
         self._notices = notices
 
     def failed(self, error: Exception) -> None:
-        refused = isinstance(error, CredentialsError)
-        if refused and not self.hopeless:
-            message = f"{self.label} refused the credentials: {error}. The run is kept on disk for `unilog sync`."
-            self._notices.problem(None, message)
-            self.trouble = "the credentials were refused"
-        elif not refused:
+        if not isinstance(error, PermanentError):
+            self.hopeless = False
             self._begin(describe(error))
-        self.hopeless = refused
+            return
+        refused = isinstance(error, CredentialsError)
+        if not self.hopeless:
+            what = "refused the credentials" if refused else "cannot take this run"
+            self._notices.problem(None, f"{self.label} {what}: {error}. The run is kept on disk for `unilog sync`.")
+        self.trouble = "the credentials were refused" if refused else str(error)
+        self.hopeless = True
 
     def succeeded(self) -> None:
         if self.trouble:

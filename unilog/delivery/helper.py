@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from unilog.backends import MLflow, RunInfo
+from unilog.delivery.destinations import Destination
 from unilog.delivery.loop import Delivery, FinishOrder
 from unilog.delivery.workers import ThreadWorker
 from unilog.journal.summary import Summary
@@ -51,7 +52,7 @@ def main() -> None:
         os.nice(5)
     parent, job = _Parent(), json.loads(sys.stdin.buffer.readline())
     info = RunInfo(**{**job["info"], "dir": Path(job["info"]["dir"])})
-    delivery = ThreadWorker(MLflow(**job["settings"]), job["key"], info, parent)
+    delivery = ThreadWorker(Destination(MLflow(**job["settings"]), job["key"]), info, parent)
     listener = threading.Thread(target=_listen, args=(delivery,), daemon=True)
     listener.start()
     health = delivery.health

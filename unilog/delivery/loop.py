@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from unilog.backends import Backend, RunInfo
-from unilog.backends.base import StartOver
-from unilog.delivery.cursor import Cursor, claim, label_of
+from unilog.backends import Discardable, Monitored, Rewritable, RunInfo, StartOver
+from unilog.backends.base import traits_of
+from unilog.delivery.cursor import Cursor, claim
+from unilog.delivery.destinations import Destination
 from unilog.delivery.health import Health
 from unilog.delivery.records import RecordReader
 from unilog.delivery.sender import Sender, Stopped
@@ -38,8 +39,11 @@ class FinishOrder:
 
 
 class Delivery:
-    def __init__(self, backend: Backend, key: str, info: RunInfo, notices: Notices, begin_at: int = 0) -> None:
-        self.health = Health(label_of(backend), notices)
+    def __init__(self, destination: Destination, info: RunInfo, notices: Notices, begin_at: int = 0) -> None:
+        self.destination = destination
+        backend, key = destination.backend, destination.key
+        self._traits = traits_of(backend)
+        self.health = Health(destination.label, notices)
         self._backend, self._key, self._info, self._notices = backend, key, info, notices
         self._sender = Sender(backend, self.health, notices)
         self._cursor = Cursor(offset=begin_at)
@@ -62,7 +66,7 @@ class Delivery:
 
     def run(self) -> None:
         with suppress(Stopped):
-            if self._backend._remote:
+            if self._traits.remote:
                 self._idle(_OPEN_DELAY)
             if self._order is None or self._order.status != DISCARD:
                 self._persist()
@@ -84,7 +88,7 @@ class Delivery:
         return None
 
     def _claim(self, stack: ExitStack) -> None:
-        if self._backend._live_only:
+        if self._traits.live_only:
             return
         lock = claim(self._info.dir, self._key, wait=5)
         if lock is None:
@@ -95,7 +99,7 @@ class Delivery:
     def _deliver(self) -> None:
         cursor = self._cursor = self._saved.model_copy(deep=True)
         if cursor.offset > journal_size(self._info.dir):  # a power cut took the journal's tail
-            cursor.offset = journal_size(self._info.dir)
+            cursor.pull_back(journal_size(self._info.dir))
         self._info.state, self._sender.set_aside = cursor.state, cursor.set_aside
         with self._sender.calling():
             self._backend.open(self._info)
@@ -116,7 +120,7 @@ class Delivery:
                 return self._end(feed, order)
             else:
                 self._poll()
-                self._idle(_LIVE_POLL if self._backend._live_only else _POLL)
+                self._idle(_LIVE_POLL if self._traits.live_only else _POLL)
 
     def _catch_up(self) -> RecordReader:
         """A feed at the cursor, its open windows restored, and the backend in line with every rewind so far."""
@@ -129,23 +133,26 @@ class Delivery:
                 yield records
 
         batches = delivered()
-        if cursor.offset and cursor.rewinds < len(cuts):
-            self._backend._replace(map(self._sender.usable, batches))
+        outdated = cursor.ahead or (cursor.offset and cursor.rewinds < len(cuts))
+        if outdated and isinstance(self._backend, Rewritable):
+            self._backend.replace(map(self._sender.usable, batches))
         deque(batches, maxlen=0)
         cursor.rewinds = len(cuts)
+        cursor.ahead = False
         self._advance(feed.offset, cursor.flushed)
         return feed
 
     def _advance(self, offset: int, flushed: bool) -> None:
         self._cursor.offset, self._cursor.flushed = offset, flushed
-        if not self._backend._confirms_at_close:
+        if not self._traits.confirms_at_close:
             self._save()
         self.health.offset = offset
         self.health.progress += 1
 
     def _poll(self) -> None:
         try:
-            self._backend._poll()
+            if isinstance(self._backend, Monitored):
+                self._backend.poll()
         except Exception as error:
             self._sender.failed(error, 2)
         else:
@@ -160,11 +167,11 @@ class Delivery:
     def _end(self, feed: RecordReader, order: FinishOrder) -> None:
         status = order.status
         if status == DISCARD:
-            self._backend._discard()
+            self._backend.discard() if isinstance(self._backend, Discardable) else self._backend.close("finished")
         elif status is not None:
             self._sender.send(feed.flush())
             self._advance(feed.offset, flushed=True)
-            if self._backend._confirms_at_close:
+            if self._traits.confirms_at_close:
                 with self._sender.calling():
                     self._backend.close(status)  # if this fails, all since the saved cursor is in doubt
             else:
@@ -172,7 +179,7 @@ class Delivery:
             self._cursor.closed = status
             self._save()
             self.health.succeeded()
-        elif self._backend._confirms_at_close:
+        elif self._traits.confirms_at_close:
             self._backend.close("finished")
             self._save()
         if self._sender.set_aside > 1:
@@ -182,6 +189,6 @@ class Delivery:
     def _save(self) -> None:
         self._cursor.set_aside = self._sender.set_aside
         self._saved = self._cursor.model_copy(update={"state": copy.deepcopy(self._cursor.state)})
-        if not self._backend._live_only:
+        if not self._traits.live_only:
             with suppress(OSError):  # with a full disk, the worst case is that something is sent again
                 self._saved.save(self._info.dir, self._key)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from unilog.backends import Backend
-from unilog.backends.base import StartOver
+from unilog.backends import Backend, Monitored, StartOver
+from unilog.backends.base import traits_of
 from unilog.delivery.health import Health
 from unilog.loggables import Record, Scalar
 from unilog.loggables.base import settle
@@ -75,7 +75,7 @@ class Sender:
         with self.calling():
             action()
         self._health.progress += 1
-        if not self._backend._confirms_at_close:  # there, only a poll shows that the tracker is back
+        if not traits_of(self._backend).confirms_at_close:  # there, only a poll shows that the tracker is back
             self._health.succeeded()
 
     def send(self, records: Sequence[Record]) -> None:
@@ -111,7 +111,7 @@ class Sender:
         return kept
 
     def _takes(self, name: str, kind: type) -> bool:
-        if kind not in self._backend.kinds and not self._backend._live_only:
+        if kind not in self._backend.kinds and not traits_of(self._backend).live_only:
             message = (
                 f"{self._health.label} does not take {kind.__name__} values such as {name!r}; the journal has them."
             )
@@ -153,7 +153,7 @@ class Sender:
                     return self._backend.write(records)
                 except _REFUSALS as error:
                     refusal = error
-                    self._backend._probe()
+                    self._backend.probe() if isinstance(self._backend, Monitored) else self._backend.write([])
             return None
 
         self.retry(write)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unilog.backends import Backend
+from unilog.backends.base import traits_of
 from unilog.delivery.windows import MediaWindow, Place, ScalarWindow
 from unilog.journal.accumulator import NONFINITE, Accumulator
 from unilog.loggables import HParams, Record, Value
@@ -33,7 +34,7 @@ class Throttle:
         self.total_steps: int | None = None
         self._load = load
         self._wanted = _filter(settings)
-        self._windows_only = settings._windows_only
+        self._windows_only = traits_of(settings).windows_only
         self._reducers: dict[str, str] = {}
         self._roles: dict[str, str] = {}
         self._epoch_names: dict[str, str] = {}

@@ -13,9 +13,8 @@ from typing import Any, Protocol
 
 from pydantic_core import to_json
 
-from unilog.backends import Backend, MLflow, RunInfo
-from unilog.backends.base import BuiltIn
-from unilog.delivery.cursor import label_of
+from unilog.backends import MLflow, RunInfo
+from unilog.delivery.destinations import Destination
 from unilog.delivery.health import Health
 from unilog.delivery.loop import Delivery, FinishOrder
 from unilog.util.notices import Notices
@@ -35,7 +34,11 @@ main()"""
 
 
 class Worker(Protocol):
+    destination: Destination
     health: Health
+
+    def is_calling(self) -> bool:
+        """Whether the current thread is this worker's own."""
 
     def wake(self) -> None: ...
     def finish(self, order: FinishOrder) -> None: ...
@@ -43,23 +46,26 @@ class Worker(Protocol):
         """Give up, or clean up after the loop is done."""
 
 
-def start_worker(backend: Backend, key: str, info: RunInfo, notices: Notices, begin_at: int = 0) -> Worker:
-    if type(backend) is MLflow and backend.process:
-        return ProcessWorker(backend, key, info, notices)
-    return ThreadWorker(backend, key, info, notices, begin_at)
+def start_worker(destination: Destination, info: RunInfo, notices: Notices, begin_at: int = 0) -> Worker:
+    if type(destination.backend) is MLflow and destination.backend.process:
+        return ProcessWorker(destination, info, notices)
+    return ThreadWorker(destination, info, notices, begin_at)
 
 
 class ThreadWorker(Delivery):
-    def __init__(self, backend: Backend, key: str, info: RunInfo, notices: Notices, begin_at: int = 0) -> None:
-        super().__init__(backend, key, info, notices, begin_at)
-        self._thread = start_thread(key, self.run)
+    def __init__(self, destination: Destination, info: RunInfo, notices: Notices, begin_at: int = 0) -> None:
+        super().__init__(destination, info, notices, begin_at)
+        self._thread = start_thread(destination.key, self.run)
+
+    def is_calling(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def finish(self, order: FinishOrder) -> None:
         super().finish(order)
         if self._thread is None:  # nothing could then end a wait for a tracker, so only files are written
             self._sender.gives_up = True
             self.health.hopeless = True
-            if isinstance(self._backend, BuiltIn) and not self._backend._remote:
+            if self._traits.never_hangs:
                 self.run()
 
     def stop(self) -> None:
@@ -71,8 +77,10 @@ class ThreadWorker(Delivery):
 class ProcessWorker:
     """Talks to `unilog.delivery.helper` in lines of JSON. Settings go by pipe, as they may hold credentials."""
 
-    def __init__(self, backend: MLflow, key: str, info: RunInfo, notices: Notices) -> None:
-        self.health = Health(label_of(backend), notices)
+    def __init__(self, destination: Destination, info: RunInfo, notices: Notices) -> None:
+        self.destination = destination
+        backend, key = destination.backend, destination.key
+        self.health = Health(destination.label, notices)
         self._notices = notices
         self._job = {"settings": backend.model_dump(), "key": key, "info": dataclasses.asdict(info)}
         self._order: FinishOrder | None = None
@@ -128,6 +136,9 @@ class ProcessWorker:
         else:
             self.health.progress += message.pop("progressed")
             vars(self.health).update(message)
+
+    def is_calling(self) -> bool:
+        return False
 
     def wake(self) -> None:
         _tell(self._process, {})

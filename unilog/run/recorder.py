@@ -15,7 +15,7 @@ from typing import Any
 from typing_extensions import Self
 
 from unilog.backends import Backend, RunInfo
-from unilog.delivery.cursor import keys_of
+from unilog.delivery.deliveries import Deliveries
 from unilog.delivery.loop import DISCARD
 from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
@@ -190,7 +190,7 @@ class Recorder(Intake):
         if self._disabled:
             return
         options = self._options
-        keys_of([backend._resolve(options.project, options.name) for backend in options.backends])
+        Deliveries(options.backends, self._notices, project=options.project, name=options.name, recorded={})
         if not launch.may_follow():
             _check_folder(self._folder)
         lifetime.enrol(self)

@@ -1,0 +1,16 @@
+"""What a backend raises to tell delivery that a retry is not the answer."""
+
+
+class PermanentError(Exception):
+    """Waiting will not help: the run was deleted, a quota is used up, an id is wrong.
+
+    The message is shown once, so let it say what to do. `flush` and exit do not wait for this backend.
+    """
+
+
+class CredentialsError(PermanentError):
+    """The tracker refused the credentials. The message says where to correct them."""
+
+
+class StartOver(Exception):
+    """The tracker no longer has what it was sent. It is opened again with an empty `state`, and gets the whole run."""

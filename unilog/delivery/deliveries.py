@@ -1,0 +1,127 @@
+"""All of one run's deliveries: a worker for each backend, and the waits for them."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from unilog.backends import Backend, PerRun, RunInfo
+from unilog.backends.base import traits_of
+from unilog.delivery import waiting
+from unilog.delivery.destinations import Destination, assign_keys, prepare
+from unilog.delivery.health import Health
+from unilog.delivery.loop import DISCARD, FinishOrder
+from unilog.delivery.workers import Worker, start_worker
+from unilog.journal.entries import Target
+from unilog.journal.folder import journal_size
+from unilog.util.notices import Notices, show
+
+
+class Deliveries:
+    """Call `enter`, write the start line with `targets`, then call `start`.
+
+    Building one starts no thread and touches no disk, so that alone checks the backends' settings.
+    """
+
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        notices: Notices,
+        *,
+        project: str | None,
+        name: str | None,
+        recorded: Mapping[str, Target],
+    ) -> None:
+        self._destinations = assign_keys([prepare(backend, project, name) for backend in backends], recorded)
+        self._notices = notices
+        self._info: RunInfo  # from `start` on
+        self._workers: tuple[Worker, ...] = ()
+        self._linked: set[Health] = set()
+
+    def enter(self, info: RunInfo, flush: Callable[[], None]) -> None:
+        """Let the backends do what must happen on the opener's thread."""
+        for destination in self._destinations:
+            if isinstance(destination.backend, PerRun):
+                destination.backend.enter(info, flush)
+
+    def targets(self) -> list[Target]:
+        """The backends, as the start line records them."""
+        return [one.target() for one in self._destinations if not traits_of(one.backend).live_only]
+
+    def start(self, info: RunInfo) -> None:
+        """Begin to deliver. The start line is in the journal by now, and nothing comes after it yet."""
+        self._info = info
+        size = journal_size(info.dir)
+        for destination in self._destinations:
+            self._add(destination, size if traits_of(destination.backend).live_only else 0)
+
+    def subscribe(self, backend: Backend, begin_at: int) -> None:
+        """After `start`, add a live backend that gets the journal's lines from the offset `begin_at` on."""
+        self._add(Destination(backend, "subscriber"), begin_at)
+
+    def _add(self, destination: Destination, begin_at: int) -> None:
+        worker = start_worker(destination, replace(self._info, state={}), self._notices, begin_at)
+        self._workers = (*self._workers, worker)
+
+    def look_after(self) -> None:
+        """Report calls that hang, and show each backend's link once."""
+        for worker in self._workers:
+            health = worker.health
+            health.check_for_stall()
+            if health.link and health not in self._linked:
+                self._linked.add(health)
+                show(f"{type(worker.destination.backend).__name__}: {health.link}")
+
+    def wait(self, size: int, step: int, at_most: float | None, patient: bool) -> None:
+        """Wait until every backend has `size` bytes of the journal; unless `patient`, not for one known to be down."""
+        for worker in self._workers:
+            worker.wake()
+        self._wait(lambda health: health.offset >= size or bool(health.trouble and not patient), size, step, at_most)
+
+    def finish(self, order: FinishOrder, step: int, at_most: float | None) -> None:
+        """Deliver what is left, end the run on every backend, and stop the workers."""
+        for worker in self._workers:
+            worker.finish(order)
+        discarding = order.status == DISCARD
+        try:
+            self._wait(lambda health: health.done or bool(health.trouble and discarding), order.limit, step, at_most)
+        finally:
+            for worker in self._awaited():
+                worker.stop()
+
+    def _awaited(self) -> list[Worker]:
+        """A subscriber that flushes or closes waits neither for itself nor for another, which may be doing the same."""
+        if not any(worker.is_calling() for worker in self._workers):
+            return list(self._workers)
+        return [worker for worker in self._workers if not worker.is_calling() and not _is_subscriber(worker)]
+
+    def _wait(self, arrived: Callable[[Health], bool], size: int, step: int, at_most: float | None) -> None:
+        workers = self._awaited()
+        if not workers:
+            return
+        try:
+            waiting.wait([worker.health for worker in workers], size, self._info.timeout, arrived, at_most)
+        finally:  # also after Ctrl-C
+            self.look_after()
+            for worker in workers:
+                if not arrived(worker.health) and not traits_of(worker.destination.backend).live_only:
+                    self._report_unsent(worker.health, size, step)
+
+    def _report_unsent(self, health: Health, size: int, step: int) -> None:
+        if health.offset < size:
+            what = f"about {max(1 - health.offset / size, 0.01):.0%} of the run, now at step {step:,}, is"
+        else:
+            what = "the end of the run is"
+        why = f" ({health.trouble})" if health.trouble else ""
+        message = f"{health.label}: {what} unsent{why}. It is safe on disk. To send it, run: "
+        message += f"unilog sync {shlex.quote(str(self._info.dir))}"
+        if self._notices.strict:
+            self._notices.problem(None, message)
+        else:
+            self._notices.emit(logging.WARNING, message)
+
+
+def _is_subscriber(worker: Worker) -> bool:
+    return traits_of(worker.destination.backend).windows_only
