@@ -3,8 +3,17 @@
 from unilog.backends.base import Backend, RunInfo, Traits
 from unilog.backends.console import Console
 from unilog.backends.csv import CSV
-from unilog.backends.errors import CredentialsError, PermanentError, StartOver
-from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Rewritable, Updatable
+from unilog.backends.errors import CredentialsError, PermanentError, Resend, StartOver
+from unilog.backends.mixins import (
+    Addressed,
+    Discardable,
+    Monitored,
+    PerRun,
+    Restorable,
+    Rewritable,
+    Supervised,
+    Updatable,
+)
 from unilog.backends.mlflow import MLflow
 from unilog.backends.rerun import Rerun
 from unilog.backends.tensorboard import TensorBoard
@@ -22,10 +31,12 @@ __all__ = [
     "PerRun",
     "PermanentError",
     "Rerun",
+    "Resend",
     "Restorable",
     "Rewritable",
     "RunInfo",
     "StartOver",
+    "Supervised",
     "TensorBoard",
     "Traits",
     "Updatable",

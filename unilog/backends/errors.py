@@ -14,3 +14,10 @@ class CredentialsError(PermanentError):
 
 class StartOver(Exception):
     """The tracker no longer has what it was sent. It is opened again with an empty `state`, and gets the whole run."""
+
+
+class Resend(Exception):
+    """What was queued since `open` may be lost. It is opened again, and gets all that no `close` has confirmed.
+
+    For a backend with ``confirms_at_close``, from `write`, `poll` or `update`.
+    """

@@ -93,6 +93,18 @@ class Updatable(ABC):
         """The run's `tags` or `status` have changed since `open`, or since the last call."""
 
 
+class Supervised(ABC):
+    """Has calls that can take long, such as a `close` that uploads. Both methods are called on other threads."""
+
+    @abstractmethod
+    def progress(self) -> int:
+        """A count that rises while a call gets somewhere. `timeout` runs only while it stands still."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Delivery has ended or was given up, perhaps in the middle of a call. End what still runs, and return soon."""
+
+
 def plain_settings(backend: Backend) -> dict[str, Any]:
     """The settings that were given, as JSON data, without secrets."""
     stored = backend.model_dump(mode="json", exclude_defaults=True, fallback=lambda value: None, warnings=False)

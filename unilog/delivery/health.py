@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 
 from unilog.backends.errors import CredentialsError, PermanentError
 from unilog.util.notices import Notices, describe
@@ -23,6 +24,9 @@ class Health:
         self.done = False
         self.link: str | None = None
         self.calling_since: float | None = None
+        self.gauge: Callable[[], int] = lambda: 0  # the backend's own count of progress
+        self._gauged = 0
+        self._advanced = 0.0  # when that last rose
         self._notices = notices
 
     def failed(self, error: Exception) -> None:
@@ -43,8 +47,12 @@ class Health:
         self.trouble, self.hopeless = None, False
 
     def check_for_stall(self) -> None:
+        if (gauged := self.gauge()) != self._gauged:
+            self._gauged = gauged
+            self._advanced = time.monotonic()
+            self.progress += 1
         since = self.calling_since
-        if since is not None and time.monotonic() - since > _STALL:
+        if since is not None and time.monotonic() - max(since, self._advanced) > _STALL:
             self._begin(f"no answer for {_STALL:.0f} s")
 
     def _begin(self, trouble: str) -> None:

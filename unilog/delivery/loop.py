@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from unilog.backends import Discardable, Monitored, Rewritable, RunInfo, StartOver
+from unilog.backends import Discardable, Monitored, Resend, Rewritable, RunInfo, StartOver, Supervised
 from unilog.backends.base import traits_of
 from unilog.delivery.cursor import Cursor, claim
 from unilog.delivery.destinations import Destination
@@ -45,6 +45,8 @@ class Delivery:
         self._traits = traits_of(backend)
         self.health = Health(destination.label, notices)
         self._backend, self._key, self._info, self._notices = backend, key, info, notices
+        if isinstance(backend, Supervised):
+            self.health.gauge = backend.progress
         self._sender = Sender(backend, self.health, notices)
         self._cursor = Cursor(offset=begin_at)
         self._saved = self._cursor  # lags behind for a backend that confirms only at close
@@ -63,6 +65,8 @@ class Delivery:
     def stop(self) -> None:
         self._sender.stop.set()
         self._wakeups.put(None)
+        if isinstance(self._backend, Supervised):
+            self._backend.abandon()
 
     def run(self) -> None:
         with suppress(Stopped):
@@ -153,6 +157,8 @@ class Delivery:
         try:
             if isinstance(self._backend, Monitored):
                 self._backend.poll()
+        except Resend:
+            raise
         except Exception as error:
             self._sender.failed(error, 2)
         else:

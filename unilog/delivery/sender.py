@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from unilog.backends import Backend, Monitored, StartOver
+from unilog.backends import Backend, Monitored, Resend, StartOver
 from unilog.backends.base import traits_of
 from unilog.delivery.health import Health
 from unilog.loggables import Record, Scalar
@@ -42,13 +42,14 @@ class Sender:
         while True:
             try:
                 return self._call(action)
-            except StartOver:
+            except (StartOver, Resend):
                 raise
             except Exception as error:
                 self.failed(error, failures)
                 failures += 1
 
     def failed(self, error: Exception, failures: int) -> None:
+        self._sleep(0)  # a call that was abandoned is no news
         self._health.failed(error)
         if self.gives_up:
             raise Stopped
