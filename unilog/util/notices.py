@@ -7,11 +7,15 @@ import os
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from unilog.util.masking import mask_text
 from unilog.util.text import printable
 
-_MAX_CAUSES = 1_000  # keys made up on every step must not flood the log or fill memory
+# Keys made up on every step must not flood the log or fill memory.
+_SHOWN = 100  # warnings of one sort
+_COUNTED = 20_000  # causes of one sort
+_SORTS = 1_000
 
 
 class _Fallback(logging.Handler):
@@ -47,28 +51,60 @@ def show(message: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    """An error on one short line. It is masked first, since a secret that is cut in two would not be recognised."""
+    return f"{type(error).__name__}: {' '.join(mask_text(str(error)).split())[:400]}"
 
 
 def switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
+@dataclass
+class _Sort:
+    """The warnings of one sort so far."""
+
+    causes: set[Hashable] = field(default_factory=set)
+    last_held_back: str | None = None
+
+
 class Notices:
-    """One run's warnings. With ``UNILOG_STRICT`` a problem is kept, and `check` raises it on the user's thread."""
+    """One run's warnings. With ``UNILOG_STRICT`` a problem is kept, and `check` raises it on the user's thread.
+
+    A cause is a string, or a tuple whose first item is its sort. Each sort has an allowance of its own.
+    """
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
-        self._seen: set[Hashable] = set()
+        self._sorts: dict[Hashable, _Sort] = {}
         self._problem: str | None = None
 
     def warn(self, cause: Hashable, message: str) -> None:
-        if cause in self._seen or len(self._seen) > _MAX_CAUSES:
+        """Give `message`, unless `cause` has been reported or its sort has used up its allowance."""
+        sort = self._sort_of(cause)
+        if cause in sort.causes or len(sort.causes) >= _COUNTED:
             return
-        self._seen.add(cause)
-        if len(self._seen) > _MAX_CAUSES:
-            message += f" That makes {_MAX_CAUSES:,} different warnings; no more are shown for this run."
-        self.emit(logging.WARNING, message)
+        first_held_back = len(sort.causes) >= _SHOWN and sort.last_held_back is None
+        sort.causes.add(cause)
+        if len(sort.causes) <= _SHOWN:
+            self.emit(logging.WARNING, message)
+            return
+        sort.last_held_back = message
+        if first_held_back:
+            self.emit(logging.WARNING, f"{message} Further warnings of this sort are held back.")
+
+    def report_held_back(self) -> None:
+        """Say how many warnings of each sort were not shown. For the end of a run."""
+        for sort in list(self._sorts.values()):
+            count = len(sort.causes) - _SHOWN - 1
+            if count > 0:
+                amount = f"{count:,} or more" if len(sort.causes) >= _COUNTED else f"{count:,}"
+                self.emit(logging.WARNING, f"Warnings held back: {amount}, such as: {sort.last_held_back}")
+
+    def _sort_of(self, cause: Hashable) -> _Sort:
+        name = cause[0] if isinstance(cause, tuple) and cause else cause
+        if name not in self._sorts and len(self._sorts) >= _SORTS:
+            self._sorts = {}  # a warning may then come twice, but none is hidden
+        return self._sorts.setdefault(name, _Sort())
 
     def problem(self, cause: Hashable | None, message: str) -> None:
         """Report that something was not logged. With no `cause`, the caller holds back repeats itself."""
@@ -86,8 +122,10 @@ class Notices:
         tell(level, message)
 
     def check(self) -> None:
-        problem, self._problem = self._problem, None
+        """Raise the problem that strict mode has kept, if there is one."""
+        problem = self._problem
         if problem:
+            self._problem = None
             raise RuntimeError(f"{mask_text(problem)} (raised because UNILOG_STRICT is set)")
 
     @contextmanager

@@ -16,12 +16,12 @@ def inside(folder: Path, relative: str) -> Path:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.tmp")
-    temporary.unlink(missing_ok=True)
+    """Replace `path` in one move. Of several writers at once, the last wins, and a reader never sees a mix."""
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with temporary.open("xb") as file:
             file.write(data)
         os.replace(temporary, path)
-    except OSError:
+    except BaseException:
         temporary.unlink(missing_ok=True)
         raise

@@ -6,6 +6,7 @@ import csv
 import difflib
 import hashlib
 import re
+import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
@@ -19,7 +20,14 @@ def encodable(text: str) -> str:
 
 
 def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def for_stdout(text: str) -> str:
+    """As `printable`, and also spell out what the encoding of standard output lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _cell(value: object) -> object:
