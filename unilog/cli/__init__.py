@@ -17,7 +17,7 @@ from unilog.delivery.workers import OWN_PROCESS_DEFAULTS
 from unilog.history import History, locate
 from unilog.journal.folder import find_runs, is_run
 from unilog.run.options import root_folder
-from unilog.util.text import as_csv, printable
+from unilog.util.text import as_csv, for_stdout, printable
 
 app = typer.Typer(
     help="Look at unilog runs, and send them to trackers.",
@@ -89,7 +89,7 @@ def plot(
     from unilog.cli.figure import draw
 
     draw([History(folder) for folder in _folders(runs, root)], output, metric or [], cadence(every or 1), log)
-    print(printable(f"Wrote {output}"))
+    print(for_stdout(f"Wrote {output}"))
 
 
 @app.command()
@@ -101,6 +101,9 @@ def export(
 ) -> None:
     """Write a run's scalars as a CSV with a row for each step and a column for each series."""
     columns, rows = History(locate(run, root))._wide(cadence(every or 1))
+    if output is None and sys.stdout.isatty():
+        print(as_csv([map(for_stdout, columns), *rows]), end="")
+        return
     encoding = "utf-8" if "".join(columns).isascii() else "utf-8-sig"  # Excel needs the mark to read UTF-8
     with open(output or sys.stdout.fileno(), "w", encoding=encoding, newline="", closefd=bool(output)) as file:
         file.write(as_csv([columns, *rows]))

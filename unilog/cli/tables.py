@@ -8,21 +8,33 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from unilog.cli.facts import Facts
-from unilog.util.text import printable
+from unilog.util.text import for_stdout
 
 _COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "killed": "yellow", "unsent": "yellow"}
 _BARS = "▁▂▃▄▅▆▇█"
 _RESULTS = ("val/", "test/", "train/")
-_MAX_METRICS, _MAX_HPARAMS = 3, 4
+_MAX_METRICS = 3
+_MAX_HPARAMS = 4
+_GAP = 2  # between two columns
+
+
+@dataclass(frozen=True)
+class _Column:
+    header: str
+    cells: list[Text]
+
+    @property
+    def width(self) -> int:
+        return _GAP + max(text.cell_len for text in (_text(self.header), *self.cells))
 
 
 def _console() -> Console:
@@ -31,16 +43,21 @@ def _console() -> Console:
     return console
 
 
-def _text(value: Any, length: int = 200) -> Text:
-    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else printable(str(value))
-    return Text(text if len(text) <= length else text[: length - 1] + "…")
+def _text(value: object, length: int = 200) -> Text:
+    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else for_stdout(str(value))
+    mark = "…" if _can_print("…") else "..."
+    return Text(text if len(text) <= length else text[: length - len(mark)] + mark)
+
+
+def _can_print(text: str) -> bool:
+    return for_stdout(text) == text
 
 
 def _state(word: str) -> Text:
     return Text(word, _COLOURS.get(word, ""))
 
 
-def _table(headers: Iterable[str], rows: Iterable[Sequence[Any]], whole: int = 0) -> Table:
+def _table(headers: Iterable[str], rows: Iterable[Sequence[object]], whole: int = 0) -> Table:
     """The first `whole` columns are never wrapped."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for number, header in enumerate(headers):
@@ -59,7 +76,7 @@ def _age(since: float) -> str:
 def _main_metrics(runs: Sequence[Facts]) -> list[str]:
     counts = Counter(name for run in runs for name in run["metrics"] if name.startswith(_RESULTS) or "/" not in name)
 
-    def rank(name: str) -> tuple[Any, ...]:
+    def rank(name: str) -> tuple[int, ...]:
         bare = name.split("/", 1)[-1].lower()
         usual = any(word in bare for word in ("loss", "acc", "f1", "auc", "map", "error", "reward"))
         return (
@@ -82,38 +99,38 @@ def _differing(runs: Sequence[Facts]) -> list[str]:
 
 
 def print_runs(runs: Sequence[Facts], root: Path) -> None:
+    """A row for each run, with as many results and differing hyperparameters as the terminal has room for."""
     console = _console()
     if not runs:
         console.print(_text(f"There are no runs in {root}."))
         return
-    metrics, differing = _main_metrics(runs), _differing(runs)
+    differing = _differing(runs)
     projects = len({run["project"] for run in runs}) > 1
-    columns: dict[str, list[Any]] = {
-        "run": [_text(f"{run['project']}/" * projects + run["name"], 60) for run in runs],
-        "status": [_state(run["status"]) for run in runs],
-        "steps": [f"{run['steps']:,}" for run in runs],
-        "age": [_age(run["created"]) for run in runs],
-    }
-    unsent = {"unsent": [Text(printable(",".join(run["unsent"])), "yellow") for run in runs]}
-    unsent = unsent if any(run["unsent"] for run in runs) else {}
-    room = console.width - sum(map(_width, (columns | unsent).items()))
-    optional = [(name, [_text(run["metrics"].get(name)) for run in runs]) for name in metrics]
-    optional += [
-        (name, [_text(str(run["hparams"].get(name, "")), 24) for run in runs]) for name in differing[:_MAX_HPARAMS]
+    first = [
+        _Column("run", [_text(f"{run['project']}/" * projects + run["name"], 60) for run in runs]),
+        _Column("status", [_state(run["status"]) for run in runs]),
+        _Column("steps", [Text(f"{run['steps']:,}") for run in runs]),
+        _Column("age", [Text(_age(run["created"])) for run in runs]),
     ]
-    shown = []
-    for column in optional:
-        if _width(column) <= room + 2:
-            room -= _width(column)
-            shown.append(column)
-    headers, cells = zip(*columns.items(), *shown, *unsent.items(), strict=True)
-    console.print(_table(headers, zip(*cells, strict=True), whole=len(headers)))
+    optional = [_Column(name, [_text(run["metrics"].get(name)) for run in runs]) for name in _main_metrics(runs)]
+    for name in differing[:_MAX_HPARAMS]:
+        optional.append(_Column(name, [_text(str(run["hparams"].get(name, "")), 24) for run in runs]))
+    last = []
+    if any(run["unsent"] for run in runs):
+        last.append(_Column("unsent", [Text(for_stdout(",".join(run["unsent"])), "yellow") for run in runs]))
+    room = console.width + _GAP - sum(column.width for column in (*first, *last))
+    columns = [*first, *_fitting(optional, room), *last]
+    headers = [column.header for column in columns]
+    console.print(_table(headers, zip(*(column.cells for column in columns), strict=True), whole=len(headers)))
     if hidden := [name for name in differing if name not in headers]:
         console.print(_text(f"Also differing: {', '.join(hidden)}"), style="dim")
 
 
-def _width(column: tuple[str, list[Any]]) -> int:
-    return 2 + max(_text(value).cell_len for value in (column[0], *column[1]))
+def _fitting(columns: Iterable[_Column], room: int) -> Iterator[_Column]:
+    for column in columns:
+        if column.width <= room:
+            room -= column.width
+            yield column
 
 
 def _curve(values: Sequence[float], length: int, bars: str) -> str:
@@ -123,7 +140,8 @@ def _curve(values: Sequence[float], length: int, bars: str) -> str:
         else values
     )
     finite = [value for value in values if math.isfinite(value)]
-    low, high = min(finite, default=0), max(finite, default=0)
+    low = min(finite, default=0)
+    high = max(finite, default=0)
     shares = ((value / 2 - low / 2) / (high / 2 - low / 2) if high > low else 0.5 for value in values)
     return "".join(
         bars[round(share * 7)] if math.isfinite(value) else "!" for share, value in zip(shares, values, strict=True)
@@ -133,11 +151,11 @@ def _curve(values: Sequence[float], length: int, bars: str) -> str:
 def _details(run: Facts, console: Console) -> Group:
     steps = f"{run['steps']:,}" + (f" of {run['total_steps']:,}" if run["total_steps"] else "")
     head = f"  steps: {steps}, epochs: {run['epochs']:,}, last written {_age(run['updated'])} ago"
-    parts: list[Any] = [
-        Text.assemble((printable(run["name"]), "bold"), "  ", _state(run["status"]), head),
+    parts: list[RenderableType] = [
+        Text.assemble((for_stdout(run["name"]), "bold"), "  ", _state(run["status"]), head),
         _text(run["dir"], 2_000),
     ]
-    bars = _BARS if console.encoding.startswith("utf") else "_.,-~=*#"
+    bars = _BARS if _can_print(_BARS) else "_.,-~=*#"
     length = max(min(console.width - 38 - max(map(len, run["series"]), default=0), 40), 10)
     series = [
         (name, one["last"], one["min"], one["max"], _curve(one["curve"], length, bars))
@@ -167,6 +185,7 @@ def _details(run: Facts, console: Console) -> Group:
 
 @contextmanager
 def screen(live: bool) -> Iterator[Callable[[Facts], None]]:
+    """Gives a function that draws one run. With `live`, each drawing replaces the one before."""
     console = _console()
     if not (live and console.is_terminal):
         yield lambda run: console.print(_details(run, console))
