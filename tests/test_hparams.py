@@ -1,14 +1,19 @@
 import argparse
 import copy
 import dataclasses
+import datetime
 import enum
 import functools
+import json
 from pathlib import Path
 
+import attrs
+import ml_collections
 import numpy as np
 import pydantic
 import pytest
 import torch
+from absl import flags
 from omegaconf import OmegaConf
 from support.stores import csv_rows
 
@@ -114,3 +119,110 @@ def test_a_plain_class_of_settings():
         size = 64
 
     assert HParams(Config).values == HParams(Config()).values == {"lr": 0.1, "size": 64}
+
+
+def absl_flags():
+    values = flags.FlagValues()
+    flags.DEFINE_float("lr", 0.1, "", short_name="l", flag_values=values)
+    flags.DEFINE_string("api_key", "", "", flag_values=values)
+    flags.DEFINE_bool("logtostderr", False, "", flag_values=values, module_name="absl.logging")
+    values(["train.py", "-l=0.25", "--api_key=hunter2"])
+    return values
+
+
+def wandb_config():
+    from wandb.sdk.wandb_config import Config
+
+    config = Config()
+    config.update({"lr": 0.25, "api_key": "hunter2"})
+    return config
+
+
+@attrs.define
+class WithAttrs:
+    lr: float = 0.25
+    api_key: str = "hunter2"
+
+
+class WithSlots:
+    __slots__ = ("api_key", "lr", "unset")
+
+    def __init__(self):
+        self.lr = 0.25
+        self.api_key = "hunter2"
+
+
+class WithToDict:
+    def to_dict(self):
+        return {"lr": 0.25, "api_key": "hunter2"}
+
+
+class PlainConfig:
+    lr = 0.25
+    api_key = "hunter2"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ml_collections.ConfigDict({"lr": ml_collections.FieldReference(0.25), "api_key": "hunter2"}),
+        lambda: ml_collections.FrozenConfigDict({"lr": 0.25, "api_key": "hunter2"}),
+        absl_flags, wandb_config, WithAttrs, WithSlots, WithToDict, PlainConfig,
+    ],
+)  # fmt: skip
+def test_any_librarys_config_is_flattened_alone_and_nested(make):
+    assert HParams(make()).values == {"lr": 0.25, "api_key": "***"}
+    assert HParams({"job": make()}).values == {"job.lr": 0.25, "job.api_key": "***"}
+    assert json.loads(HParams({"jobs": [make()]}).values["jobs"]) == [{"lr": 0.25, "api_key": "***"}]
+
+
+def test_a_hugging_face_config_keeps_the_settings_that_its_class_does_not_declare():
+    from transformers import BertConfig
+
+    values = HParams({"model": BertConfig(hidden_size=24, my_own=3)}).values
+    assert (values["model.hidden_size"], values["model.my_own"], values["model.model_type"]) == (24, 3, "bert")
+
+
+def test_data_and_models_are_not_taken_for_configs():
+    class Stream:
+        def __iter__(self):
+            return iter([])
+
+        def to_dict(self):
+            return {"rows": 10**9}
+
+    config = {"data": Stream(), "heads": torch.nn.ModuleDict({"a": torch.nn.ReLU()}), "day": datetime.date(2020, 1, 2)}
+    assert HParams(config).values == {"data": "Stream", "heads": "ModuleDict", "day": "2020-01-02"}
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        ([("batch", 32), ("password", "abc")], [["batch", 32], ["password", "***"]]),
+        (["SOLVER.LR", 0.1, "DB.PASSWORD", "abc"], ["SOLVER.LR", 0.1, "DB.PASSWORD", "***"]),
+        ([{"name": "HF_TOKEN", "value": "abc"}], [{"name": "HF_TOKEN", "value": "***"}]),
+        (["token", "label"], ["token", "label"]),
+    ],
+)
+def test_secrets_in_lists(value, stored):
+    assert json.loads(HParams({"x": value}).values["x"]) == stored
+
+
+def test_undecodable_text_is_spelled_out_wherever_it_lies():
+    name = "caf\udce9"
+    config = {
+        name: name,
+        "list": [{name: {name}}],
+        "path": Path(name),
+        "object": ValueError(name),
+        "keys": {(name,): 1},
+    }
+    with unilog.start("csv", hparams=config, tags={name: [{name: 1}]}) as run:
+        run.log({"loss": 1, "table": unilog.Table([{name: name, "nested": {name: [Path(name)]}}])})
+        run.log({"direct": HParams(values={name: name})})
+    history = unilog.read(run.dir)
+    assert history.hparams["caf\\udce9"] == history.hparams["path"] == history.hparams["object"] == "caf\\udce9"
+    assert json.loads(history.hparams["list"]) == [{"caf\\udce9": ["caf\\udce9"]}]
+    assert json.loads(history.tags["caf\\udce9"]) == [{"caf\\udce9": 1}]
+    assert history.media("table")[0][1].rows[0][0] == "caf\\udce9"
+    assert history.scalars("loss") == [(1, 1)]
