@@ -1,5 +1,6 @@
 import io
 import math
+import tracemalloc
 import wave
 
 import jax.numpy as jnp
@@ -146,3 +147,43 @@ def test_loggables_are_frozen_models_in_one_tagged_union():
         assert adapter.validate_json(adapter.dump_json(value)) == value
         with pytest.raises(ValidationError):
             value.kind = "other"
+
+
+MASK = np.arange(6).repeat(6).reshape(6, 6)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int32, np.int64])
+@pytest.mark.parametrize("batch", [(), (1,), (3,), (4,), (5,), (2, 1)])
+def test_the_classes_of_a_mask_are_spread_from_black_to_white(dtype, batch):
+    masks = np.broadcast_to(MASK, (*batch, 6, 6)).astype(dtype)
+    for form in (masks, torch.tensor(masks)):
+        assert pixels(form)[:, -1].tolist() == [0, 51, 102, 153, 204, 255]
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [([0, 1, 2, 255], [0, 85, 170, 255]), ([-100, 0, 1, 2], [0, 85, 170, 255]), ([0, 17, 51], [0, 85, 255])],
+)
+def test_ignored_pixels_and_high_class_numbers_leave_a_mask_visible(labels, expected):
+    mask = np.array(labels).repeat(20).reshape(-1, 20)
+    assert pixels(mask)[:, 0].tolist() == expected
+
+
+def test_a_mask_is_visible_as_a_pil_image_too_and_dim_photographs_are_left_alone():
+    mask = MASK.astype(np.uint8)
+    assert np.array_equal(pixels(PIL.Image.fromarray(mask)), pixels(mask))
+    assert np.array_equal(pixels(mask, value_range=(0, 255)), mask)
+    for dim in (PICTURE // 16, PICTURE[..., 0] // 4, np.full((2, 2), 7, np.uint8)):
+        assert np.array_equal(pixels(dim), dim)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float16])
+def test_a_mask_takes_only_a_few_times_its_own_memory(dtype):
+    mask = np.eye(2_000, dtype=dtype)
+    pixels(MASK)  # imports are not to be counted
+    tracemalloc.start()
+    try:
+        assert Image(mask).width == 2_000
+        assert tracemalloc.get_traced_memory()[1] < 5 * mask.nbytes
+    finally:
+        tracemalloc.stop()

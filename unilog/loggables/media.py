@@ -8,7 +8,7 @@ import re
 import wave
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import PIL.Image
 
 Range = tuple[float, float] | None
+Source = str | os.PathLike[str] | bytes
 
 
 class Image(Blob):
@@ -33,14 +34,15 @@ class Image(Blob):
     height: int
 
     def __init__(
-        self, image: Any = NO_DATA, *, layout: str | None = None, value_range: Range = None, **fields: Any
+        self, image: object = NO_DATA, *, layout: str | None = None, value_range: Range = None, **fields: object
     ) -> None:
         if image is NO_DATA:
-            super().__init__(**fields)
+            Value.__init__(self, **fields)
         else:
             self._begin(lambda: _begin_image(image, layout, value_range))
 
     def to_pil(self) -> PIL.Image.Image:
+        """The picture, decoded."""
         return _decode(self.data)
 
 
@@ -51,11 +53,11 @@ class Video(Blob):
     suffix: Literal[".gif", ".mp4", ".webm"] = ".gif"
 
     def __init__(
-        self, frames: Any = NO_DATA, *, fps: float = 10, layout: str | None = None, value_range: Range = None,
-        **fields: Any,
+        self, frames: object = NO_DATA, *, fps: float = 10, layout: str | None = None, value_range: Range = None,
+        **fields: object,
     ) -> None:  # fmt: skip
         if frames is NO_DATA:
-            super().__init__(**fields)
+            Value.__init__(self, **fields)
         elif isinstance(frames, str | os.PathLike):
             self._begin(lambda: _begin_file(frames, lambda data: {"data": data, "suffix": _suffix(frames)}))
         else:
@@ -69,7 +71,7 @@ class Audio(Blob):
     suffix: Literal[".wav"] = ".wav"
     sample_rate: int
 
-    def __init__(self, samples: Any = NO_DATA, sample_rate: int | None = None, **fields: Any) -> None:
+    def __init__(self, samples: object = NO_DATA, sample_rate: int | None = None, **fields: object) -> None:
         if samples is NO_DATA:
             Value.__init__(self, **fields, sample_rate=sample_rate)
         elif isinstance(samples, str | os.PathLike):
@@ -84,15 +86,18 @@ class File(Blob):
     kind: Literal["file"] = "file"
     name: str
 
-    def __init__(self, source: Any = NO_DATA, name: str | None = None, **fields: Any) -> None:
-        def finish(data: bytes) -> Fields:
-            base = Path(name or ("file" if isinstance(source, bytes) else source)).name
-            return {"data": data, "name": encodable(base), "suffix": _suffix(base)}
-
+    def __init__(self, source: object = NO_DATA, name: str | None = None, **fields: object) -> None:
         if source is NO_DATA:
             Value.__init__(self, **fields, name=name)
         else:
-            self._begin(lambda: _begin_file(source, finish))
+            self._begin(lambda: _begin_named_file(source, name))
+
+
+def _begin_named_file(source: object, name: str | None) -> Later:
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise ValueError(f"File takes a path or bytes, not a {type(source).__name__}")
+    base = Path(name or ("file" if isinstance(source, bytes) else source)).name
+    return _begin_file(source, lambda data: {"data": data, "name": encodable(base), "suffix": _suffix(base)})
 
 
 def _suffix(path: str | os.PathLike[str]) -> str:
@@ -100,17 +105,19 @@ def _suffix(path: str | os.PathLike[str]) -> str:
     return suffix if re.fullmatch(r"\.[a-z0-9]{1,12}", suffix) else ""
 
 
-def _begin_file(source: Any, finish: Callable[[bytes], Fields]) -> Later:
-    if not isinstance(source, bytes):
+def _begin_file(source: Source, finish: Callable[[bytes], Fields]) -> Later:
+    if isinstance(source, bytes):
+        data = source
+    else:
         path = Path(source).expanduser()
         if not path.is_file():
             raise ValueError(f"there is no file {path}")
         limits.check(path.stat().st_size, limits.VALUE_BYTES, "bytes")
-        source = path.read_bytes()
-    return Later(lambda: finish(source), nbytes=len(source))
+        data = path.read_bytes()
+    return Later(lambda: finish(data), nbytes=len(data))
 
 
-def _begin_array(value: Any, finish: Callable[[Array], Fields]) -> Later:
+def _begin_array(value: object, finish: Callable[[Array], Fields]) -> Later:
     nbytes = int(getattr(value, "nbytes", 0))
     limits.check(nbytes, limits.VALUE_BYTES, "bytes")
     copied = device.copy(value)
@@ -119,16 +126,16 @@ def _begin_array(value: Any, finish: Callable[[Array], Fields]) -> Later:
     return Later(lambda: finish(copied), nbytes=nbytes)
 
 
-def _join(value: Any) -> Any:
+def _join(value: object) -> object:
     """A list of tensors as one tensor, without leaving their device."""
     if isinstance(value, list | tuple) and value and device.is_torch(value[0]):
         import torch
 
-        return torch.stack([device.unwrap(item) for item in value])
+        return torch.stack([device.whole(item) for item in value])
     return value
 
 
-def _begin_image(source: Any, layout: str | None, value_range: Range) -> Later:
+def _begin_image(source: object, layout: str | None, value_range: Range) -> Later:
     import PIL.Image
 
     def from_array(array: Array, layout: str | None, torch_like: bool = False) -> Fields:
@@ -136,9 +143,9 @@ def _begin_image(source: Any, layout: str | None, value_range: Range) -> Later:
         return _encode_png(picture)
 
     def from_pil(picture: PIL.Image.Image) -> Fields:
-        if picture.mode.startswith(("I", "F")):  # more than eight bits
+        if picture.mode == "L" or picture.mode.startswith(("I", "F")):  # a mask perhaps, or more than eight bits
             return from_array(np.asarray(picture), "HW")
-        return _encode_png(picture if picture.mode in ("L", "RGB") else _to_colour(picture))
+        return _encode_png(picture if picture.mode == "RGB" else _to_colour(picture))
 
     if hasattr(source, "savefig"):
         source.savefig(buffer := io.BytesIO(), format="png")  # matplotlib is not thread-safe
@@ -174,7 +181,7 @@ def _encode_png(picture: PIL.Image.Image) -> Fields:
     return {"data": buffer.getvalue(), "width": picture.width, "height": picture.height}
 
 
-def _begin_video(frames: Any, fps: float, layout: str | None, value_range: Range) -> Later:
+def _begin_video(frames: object, fps: float, layout: str | None, value_range: Range) -> Later:
     torch_like = device.is_torch(frames)
 
     def finish(array: Array) -> Fields:
