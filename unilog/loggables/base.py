@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
@@ -13,9 +13,9 @@ from unilog.loggables.compiling import in_compiled_call, untraced
 from unilog.loggables.device import OnDevice
 from unilog.util import limits
 
-Fields = dict[str, Any]
+Fields = Mapping[str, object]
 V = TypeVar("V", bound="Value")
-NO_DATA: Any = object()
+NO_DATA = object()
 
 
 @dataclass(frozen=True)
@@ -42,31 +42,14 @@ class Value(BaseModel):
 
     if TYPE_CHECKING:
 
-        def __init__(self, **fields: Any) -> None: ...
+        def __init__(self, **fields: object) -> None: ...
 
     def _begin(self, snapshot: Callable[[], Later]) -> None:
-        (untraced(Value._take) if in_compiled_call() else Value._take)(self, snapshot)
-
-    def _take(self, snapshot: Callable[[], Later]) -> None:
-        try:
-            later = snapshot()
-        except Exception as error:
-            later = _failing(str(error))
-        for slot in ("__pydantic_extra__", "__pydantic_private__"):
-            object.__setattr__(self, slot, None)
-        object.__setattr__(self, "__pydantic_fields_set__", set())
-        object.__setattr__(self, "_later", later)
-
-    def _settle(self) -> None:
-        if (later := pending(self)) is not None:
-            fields = later.finish()
-            limits.check(len(fields.get("data", b"")), limits.VALUE_BYTES, "bytes")
-            BaseModel.__init__(self, **fields)
-            object.__setattr__(self, "_later", None)
+        (untraced(_take) if in_compiled_call() else _take)(self, snapshot)
 
     @model_serializer(mode="wrap")
-    def _serialize(self, handler: SerializerFunctionWrapHandler) -> Any:
-        self._settle()
+    def _serialize(self, handler: SerializerFunctionWrapHandler) -> object:
+        settle(self)
         return handler(self)
 
     def __eq__(self, other: object) -> bool:
@@ -79,14 +62,14 @@ class Value(BaseModel):
 
         def __getattr__(self, name):
             if name in type(self).model_fields:
-                self._settle()
+                settle(self)
                 return self.__dict__[name]
             return super().__getattr__(name)
 
 
-def _settling(method: str) -> Callable[..., Any]:
-    def settled(self: Value, *args: Any) -> Any:
-        self._settle()
+def _settling(method: str) -> Callable[..., object]:
+    def settled(self: Value, *args: object) -> object:
+        settle(self)
         return getattr(BaseModel, method)(self, *args)
 
     return settled
@@ -108,6 +91,17 @@ class Blob(Value):
         return f"media/{hashlib.sha256(self.data).hexdigest()[:32]}{self.suffix}"
 
 
+def _take(value: Value, snapshot: Callable[[], Later]) -> None:
+    try:
+        later = snapshot()
+    except Exception as error:
+        later = _failing(str(error))
+    for slot in ("__pydantic_extra__", "__pydantic_private__"):
+        object.__setattr__(value, slot, None)
+    object.__setattr__(value, "__pydantic_fields_set__", set())
+    object.__setattr__(value, "_later", later)
+
+
 def _failing(reason: str) -> Later:
     def fail() -> Fields:
         raise ValueError(reason)
@@ -116,16 +110,25 @@ def _failing(reason: str) -> Later:
 
 
 def pending(value: Value) -> Later | None:
+    """What is left of the conversion of `value`; None once it is finished."""
     later: Later | None = getattr(value, "_later", None)
     return later
 
 
 def settle(value: Value) -> None:
     """Finish the conversion now. Raises if the data was bad."""
-    value._settle()
+    later = pending(value)
+    if later is None:
+        return
+    fields = later.finish()
+    if isinstance(data := fields.get("data"), bytes):
+        limits.check(len(data), limits.VALUE_BYTES, "bytes")
+    BaseModel.__init__(value, **fields)
+    object.__setattr__(value, "_later", None)
 
 
 def lazily(kind: type[V], load: Callable[[], Fields]) -> V:
+    """A value of `kind` whose fields are loaded when they are first used."""
     value = kind.__new__(kind)
-    value._begin(lambda: Later(load))
+    _take(value, lambda: Later(load))
     return value

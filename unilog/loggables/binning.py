@@ -10,6 +10,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,12 @@ _DEVICE_CHUNK = 2**22  # few kernel launches, and temporaries of some tens of me
 
 
 def begin(values: Any, bins: int) -> Later:
+    """Bin `values` now. What is left for later is to read the result."""
     if not 1 <= bins <= MAX_BINS:
         raise ValueError(f"bins must be between 1 and {MAX_BINS}, not {bins}")
-    values, zeros = _dense_part(device.unwrap(() if values is None else values))
+    given = device.unwrap(() if values is None else values)
+    values = _stored(given)
+    zeros = 0 if values is given else math.prod(given.shape) - math.prod(values.shape)
     if not device.is_torch(values) and not device.is_jax(values):
         values = device.to_numpy(values)
     size = math.prod(values.shape) + zeros
@@ -41,15 +45,11 @@ def begin(values: Any, bins: int) -> Later:
     return Later(lambda: _fields(vector, bins, size, zeros))
 
 
-def _dense_part(values: Any) -> tuple[Any, int]:
-    """The stored values of a sparse array, and how many zeros it leaves out."""
+def _stored(values: Any) -> Any:
+    """The values without the zeros that a sparse array leaves out."""
     if device.is_torch(values) and values.layout != sys.modules["torch"].strided:
-        stored = (values.coalesce() if values.is_sparse else values).values()
-    elif hasattr(values, "tocsr"):
-        stored = values.tocsr().data
-    else:
-        return values, 0
-    return stored, math.prod(values.shape) - math.prod(stored.shape)
+        return (values.coalesce() if values.is_sparse else values).values()
+    return values.tocsr().data if hasattr(values, "tocsr") else values
 
 
 def _flat(values: Any) -> Any:
@@ -66,25 +66,48 @@ def _host_chunks(flat: Any) -> Iterator[Array]:
         yield chunk.astype(np.float32 if narrow else np.float64, copy=False)
 
 
-def _bin_host(flat: Any, bins: int, with_zero: bool) -> Array:
-    low, high, dtype = (0.0, 0.0, np.dtype(float)) if with_zero else (math.inf, -math.inf, np.dtype(float))
-    clean = []
+@dataclass
+class _Survey:
+    """What a first pass over the values finds."""
+
+    low: float
+    high: float
+    dtype: np.dtype[np.floating]
+    all_finite: list[bool]  # for each chunk
+
+
+def _survey(flat: Any, with_zero: bool) -> _Survey:
+    found = _Survey(0.0 if with_zero else math.inf, 0.0 if with_zero else -math.inf, np.dtype(np.float64), [])
     for chunk in _host_chunks(flat):
-        least, most, dtype = float(chunk.min()), float(chunk.max()), chunk.dtype
-        clean.append(math.isfinite(least) and math.isfinite(most))
-        if not clean[-1]:
+        least = float(chunk.min())
+        most = float(chunk.max())
+        found.all_finite.append(math.isfinite(least) and math.isfinite(most))
+        if not found.all_finite[-1]:
             finite = chunk[np.isfinite(chunk)]
-            least, most = float(finite.min(initial=math.inf)), float(finite.max(initial=-math.inf))
-        low, high = min(low, least), max(high, most)
+            least = float(finite.min(initial=math.inf))
+            most = float(finite.max(initial=-math.inf))
+        found.low = min(found.low, least)
+        found.high = max(found.high, most)
+        found.dtype = chunk.dtype
+    return found
+
+
+def _bin_host(flat: Any, bins: int, with_zero: bool) -> Array:
+    survey = _survey(flat, with_zero)
+    low = survey.low
+    high = survey.high
     if low > high:
         return np.zeros(_STATS + 2 * bins + 1)
     shares = np.linspace(0, 1, bins + 1)
-    edges = np.maximum.accumulate(np.clip(low * (1 - shares) + high * shares, low, high).astype(dtype))
+    edges = np.maximum.accumulate(np.clip(low * (1 - shares) + high * shares, low, high).astype(survey.dtype))
     quick = len(flat) > _FEW and 1e-15 < high - low < 1e15  # beyond these, squares would leave float32's range
+    scale = bins / (high - low) if quick else 0.0
     counts = np.zeros(bins + 1, np.int64)
-    total, squares, centre, scale = 0.0, 0.0, None, bins / (high - low) if quick else 0.0
+    total = 0.0
+    squares = 0.0
+    centre = None
     with np.errstate(all="ignore"):
-        for chunk, is_clean in zip(_host_chunks(flat), clean, strict=True):
+        for chunk, is_clean in zip(_host_chunks(flat), survey.all_finite, strict=True):
             finite = chunk if is_clean else chunk[np.isfinite(chunk)]
             if not finite.size:
                 continue
@@ -132,12 +155,15 @@ def _thresholds(number_of: Callable[[Array], Array], edges: Array) -> Array:
     def reorder(bits: Array) -> Array:  # between a float's bits and an integer of the same rank, either way
         return np.where(bits < 0, bits ^ np.iinfo(integer).max, bits)
 
-    wanted, (least, most) = np.arange(1, len(edges) - 1), reorder(edges[[0, -1]].view(integer))
-    below, above = np.full(len(wanted), least), np.full(len(wanted), most)
+    wanted = np.arange(1, len(edges) - 1)
+    least, most = reorder(edges[[0, -1]].view(integer))
+    below = np.full(len(wanted), least)
+    above = np.full(len(wanted), most)
     for _ in range((int(most) - int(least)).bit_length()):
         middle = (below >> 1) + (above >> 1) + (below & above & 1)
         reached = number_of(reorder(middle).view(edges.dtype)) >= wanted
-        below, above = np.where(reached, below, middle), np.where(reached, middle, above)
+        below = np.where(reached, below, middle)
+        above = np.where(reached, middle, above)
     return reorder(above).view(edges.dtype)
 
 
@@ -146,26 +172,39 @@ def _bin_torch(flat: Any, bins: int, with_zero: bool) -> Any:
     torch = sys.modules["torch"]
     wide = torch.float32 if flat.device.type == "mps" else torch.float64
     dtype = torch.float32 if flat.is_floating_point() and flat.element_size() <= 4 else wide
-    chunks, inf = flat.split(_DEVICE_CHUNK), math.inf
+    chunks = flat.split(_DEVICE_CHUNK)
+    inf = math.inf
     lows = [chunk.to(dtype).nan_to_num(inf, inf, inf).amin() for chunk in chunks]
     highs = [chunk.to(dtype).nan_to_num(-inf, -inf, -inf).amax() for chunk in chunks]
-    low, high = torch.stack(lows).amin().to(wide), torch.stack(highs).amax().to(wide)
+    low = torch.stack(lows).amin().to(wide)
+    high = torch.stack(highs).amax().to(wide)
     if with_zero:
-        low, high = low.clamp(max=0), high.clamp(min=0)
+        low = low.clamp(max=0)
+        high = high.clamp(min=0)
     shares = torch.linspace(0, 1, bins + 1, dtype=wide, device=flat.device)
     edges = (low * (1 - shares) + high * shares).clamp(low, high).to(dtype).cummax(0).values
-    centre, parts = low / 2 + high / 2, []
+    centre = low / 2 + high / 2
+    parts = []
     for chunk in chunks:
         chunk = chunk.to(dtype)
         finite = chunk.isfinite()
         numbers = torch.bucketize(chunk, edges[1:-1], out_int32=True, right=True).masked_fill_(~finite, -1)
-        # CUDA counts integers deterministically; the CPU counts only floats, which are exact for one chunk.
-        counts = torch.histc(numbers if flat.is_cuda else numbers.float(), bins, 0, bins)
+        counts = _count_torch(numbers, bins)
         distances = (chunk.to(wide) - centre).masked_fill_(~finite, 0)
         parts.append(torch.cat([torch.stack([distances.sum(), distances.square_().sum()]), counts.to(wide)]))
     summed = torch.stack(parts).sum(0)
     total = summed[0] + centre * summed[2:].sum()
     return torch.cat([torch.stack([low, high, total, summed[1], centre]), edges.to(wide), summed[2:]])
+
+
+def _count_torch(numbers: Any, bins: int) -> Any:
+    """How often each bin number occurs. Negative numbers are left out."""
+    torch = sys.modules["torch"]
+    if torch.are_deterministic_algorithms_enabled() and torch.__version__ < "2.8":  # these refuse histc on CUDA
+        firsts = torch.arange(bins + 1, dtype=numbers.dtype, device=numbers.device)
+        return torch.searchsorted(numbers.sort().values, firsts).diff()
+    # CUDA counts integers deterministically; the CPU counts only floats, which are exact for one chunk.
+    return torch.histc(numbers if numbers.is_cuda else numbers.float(), bins, 0, bins)
 
 
 @functools.cache
@@ -176,7 +215,8 @@ def _bin_jax() -> Any:
     def method(values: Any, bins: int, with_zero: bool) -> Any:
         flat = values.ravel().astype(jnp.promote_types(values.dtype, jnp.float32))
         finite = jnp.isfinite(flat)
-        low, high = flat.min(where=finite, initial=jnp.inf), flat.max(where=finite, initial=-jnp.inf)
+        low = flat.min(where=finite, initial=jnp.inf)
+        high = flat.max(where=finite, initial=-jnp.inf)
         shares = jnp.linspace(0, 1, bins + 1, dtype=flat.dtype)
         edges = jax.lax.cummax(jnp.clip(low * (1 - shares) + high * shares, low, high)).at[0].set(low).at[-1].set(high)
         numbers = jnp.where(finite, jnp.searchsorted(edges[1:-1], flat, side="right"), bins)
@@ -204,6 +244,8 @@ def _fields(vector: Array, bins: int, size: int, zeros: int) -> Fields:
     variance = (squares + zeros * centre * centre) / count - (mean - centre) * (mean - centre)
     if low == high:
         margin = max(0.5, abs(low) * 1e-6)
-        edges, counts, variance = np.array([low - margin, high + margin]), np.array([count]), 0.0
+        edges = np.array([low - margin, high + margin])
+        counts = np.array([count])
+        variance = 0.0
     stats = {"min": low, "max": high, "mean": mean, "std": math.sqrt(max(variance, 0.0))}
     return {"edges": edges.tolist(), "counts": counts.tolist(), "nonfinite": size - count, **stats}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
+
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def in_compiled_call() -> bool:
@@ -15,9 +18,10 @@ def in_compiled_call() -> bool:
     return True
 
 
-def untraced(function: Any) -> Any:
+def untraced(function: F) -> F:
     """The public ``torch.compiler.disable`` cannot be called from within a compiled call."""
-    return sys.modules["torch"]._disable_dynamo(function)
+    disabled: F = sys.modules["torch"]._disable_dynamo(function)
+    return disabled
 
 
 # The mark that ``torch.compiler.disable`` leaves. Tracing these two would walk sys.modules, and fail if another

@@ -1,9 +1,14 @@
-"""Brings arrays from an accelerator to the host without making the training thread or stream wait."""
+"""Brings arrays from an accelerator to the host, without making the training thread wait where the device allows.
+
+CUDA and JAX arrays are read by the collector. Other torch devices are not safe to use from a second thread (MPS
+aborts the process), so the thread that logs reads them: XLA when its step ends, and the rest at once.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import sys
 import threading
 import time
@@ -17,34 +22,72 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 HOST_DEVICES = frozenset({"cpu"})  # torch devices that can be read at once
+# Devices that trace a step before they run it, and the module with their `add_step_closure`.
+_TRACING_DEVICES = {"xla": "torch_xla.core.xla_model", "lazy": "torch._lazy.closure"}
+_until_step_end: set[OnDevice] = set()
+_POLL_SECONDS = 0.001  # synchronize() would spin on a core
 _this_thread = threading.local()
 
 
 def is_torch(value: object) -> bool:
+    """Whether it is a torch tensor. Imports nothing."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_jax(value: object) -> bool:
+    """Whether it is a JAX array. Imports nothing."""
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
 def on_device(value: Any) -> bool:
+    """Whether reading it could mean a wait."""
     return value.device.type not in HOST_DEVICES if is_torch(value) else is_jax(value)
 
 
 def unwrap(value: Any) -> Any:
-    """The plain, graph-free array inside a Keras variable, a sharded tensor or a tensor with a graph."""
+    """The plain, graph-free array inside a variable or tensor. Of a sharded array, the part that this process holds.
+
+    Nothing here starts a collective, since the other ranks may not be logging.
+    """
     if type(value).__module__.startswith("keras") and hasattr(value, "value"):
         value = value.value
     if is_torch(value):
         value = value.detach()
-        if hasattr(value, "to_local"):  # reading a DTensor would start a collective
+        if hasattr(value, "to_local"):
+            if any(placement.is_partial() for placement in _placements(value)):
+                raise ValueError("it is a Partial DTensor, one term of a sum over ranks; log its full_tensor()")
             value = value.to_local()
         if value.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
             raise ValueError("it was logged while a CUDA graph was being captured; log it after the replay")
-    elif is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer):
-        raise ValueError("it is a JAX tracer; return it from the jitted function and log it there")
+    elif is_jax(value):
+        if isinstance(value, sys.modules["jax"].core.Tracer):
+            raise ValueError("it is a JAX tracer; return it from the jitted function and log it there")
+        if not value.is_fully_addressable:
+            value = _local_part(value)
     return value
+
+
+def whole(value: Any) -> Any:
+    """As `unwrap`, but refuses an array of which this process holds only a part."""
+    array = unwrap(value)
+    if array is not value and tuple(array.shape) != tuple(value.shape):
+        gather = "full_tensor()" if is_torch(array) else "multihost_utils.process_allgather"
+        raise ValueError(f"it is sharded over several processes; gather it on all of them with {gather} first")
+    return array
+
+
+def _placements(tensor: Any) -> list[Any]:
+    """A DTensor's placements on those axes of its mesh that have several ranks."""
+    return [placement for axis, placement in enumerate(tensor.placements) if tensor.device_mesh.size(axis) > 1]
+
+
+def _local_part(array: Any) -> Any:
+    """This process's share of a JAX array, on one device, so that working on it needs no other process."""
+    jax = sys.modules["jax"]
+    parts = list({str(shard.index): shard.data for shard in array.addressable_shards}.values())  # replicas count once
+    if len(parts) == 1:
+        return parts[0]
+    return jax.numpy.concatenate([jax.device_put(part, parts[0].device).ravel() for part in parts])
 
 
 def to_numpy(value: Any) -> Array:
@@ -67,37 +110,70 @@ def to_numpy(value: Any) -> Array:
 class OnDevice:
     """A fresh array that nothing else will change, on its way to the host."""
 
-    __slots__ = ("_array", "_event", "_host")
+    __slots__ = ("_event", "_host", "array")
 
     def __init__(self, array: Any) -> None:
-        self._array = array
-        self._host: Array | None = None
+        self.array = array
+        """None once it has been read, or has failed to be."""
+        self._host: Array | Exception | None = None
         self._event = None
         if not is_torch(array):
             array.copy_to_host_async()
         elif array.is_cuda:
             self._event = sys.modules["torch"].cuda.current_stream(array.device).record_event()
+        elif array.device.type in _TRACING_DEVICES:  # reading now would run half a step, and compile it apart
+            _until_step_end.add(self)
+            importlib.import_module(_TRACING_DEVICES[array.device.type]).add_step_closure(self.read)
+        elif array.device.type != "cpu":
+            self.read()
 
     def ready(self) -> bool:
-        """Whether the device has computed it."""
+        """Whether the collector can have it without waiting."""
+        array = self.array
+        if array is None:
+            return True
         if self._event is not None:
             _allow_cuda_calls_during_capture()
-            return bool(self._event.query())
-        return is_torch(self._array) or bool(self._array.is_ready())
+            with sys.modules["torch"].cuda.device(array.device):  # a thread's own device is GPU 0 at first
+                return bool(self._event.query())
+        return array.device.type not in _TRACING_DEVICES if is_torch(array) else bool(array.is_ready())
+
+    def read(self) -> None:
+        """Bring it over by itself, on this thread. An error is kept for `get`."""
+        array = self.array
+        if array is not None:
+            try:
+                self.arrive(to_numpy(array))
+            except Exception as error:
+                self.arrive(error.with_traceback(None))
+
+    def arrive(self, host: Array | Exception) -> None:
+        """Keep the outcome of a transfer, and let go of the device's memory."""
+        self._host = host
+        self.array = None
+        _until_step_end.discard(self)
 
     def get(self) -> Array:
-        if self._host is None:
-            fetch([self])
+        """The array on the host. Waits for the device if need be."""
+        fetch([self])
+        if isinstance(self._host, Exception):
+            raise self._host
         assert self._host is not None
         return self._host
 
 
-def copy(value: Any) -> OnDevice | Array:
+def read_unfinished_step() -> None:
+    """Read what waits for the end of an XLA step. Call this before waiting for the collector, which cannot."""
+    for item in list(_until_step_end):
+        item.read()
+
+
+def copy(value: object) -> OnDevice | Array:
     """A snapshot of a whole array, taken where it lies."""
-    value = unwrap(value)
-    if on_device(value):
-        return OnDevice(value.clone() if is_torch(value) else value.copy())
-    return np.array(to_numpy(value))
+    array = whole(value)
+    if on_device(array):
+        return OnDevice(array.clone() if is_torch(array) else array.copy())
+    return np.array(to_numpy(array))
 
 
 def stack(values: Sequence[Any]) -> OnDevice:
@@ -113,39 +189,39 @@ def _jax_stack() -> Any:
 
 def fetch(arrays: Iterable[OnDevice]) -> None:
     """Bring many snapshots over. Torch tensors take one transfer for each device and type."""
-    groups: dict[object, list[OnDevice]] = defaultdict(list)
+    groups: dict[object, dict[OnDevice, Any]] = defaultdict(dict)
     for item in arrays:
-        if item._host is not None:
-            continue
-        if is_torch(item._array):
-            groups[item._array.device, item._array.dtype].append(item)
+        array = item.array
+        if is_torch(array) and array.device.type not in _TRACING_DEVICES:
+            while not item.ready():
+                time.sleep(_POLL_SECONDS)
+            groups[array.device, array.dtype][item] = array
         else:
-            item._host = to_numpy(item._array)
-    for items in groups.values():
-        flat, start = to_numpy(_transfer(items)), 0
-        for item in items:
-            end = start + item._array.numel()
-            item._host, start = flat[start:end].reshape(item._array.shape), end
+            item.read()
+    for group in groups.values():
+        flat = to_numpy(_transfer(list(group.values())))
+        start = 0
+        for item, tensor in group.items():
+            end = start + tensor.numel()
+            item.arrive(flat[start:end].reshape(tensor.shape))
+            start = end
 
 
-def _transfer(items: list[OnDevice]) -> Any:
+def _transfer(tensors: list[Any]) -> Any:
+    """Tensors that the device has computed, end to end on the host."""
     torch = sys.modules["torch"]
-    device = items[0]._array.device
+    device = tensors[0].device
     if device.type != "cuda":
-        return torch.cat([item._array.reshape(-1) for item in items]).cpu()
-    for item in items:
-        _poll(item._event)
-    with torch.cuda.stream(stream := _side_stream(device)):
-        joined = torch.cat([item._array.reshape(-1) for item in items])
-        host = torch.empty(joined.shape, dtype=joined.dtype, pin_memory=True)
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    # The device comes first: leaving a stream returns to that of the thread's device, which would open GPU 0.
+    with torch.cuda.device(device), torch.cuda.stream(stream := _side_stream(device)):
+        joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        host = torch.empty(joined.shape, dtype=joined.dtype, device="cpu", pin_memory=True)
         host.copy_(joined, non_blocking=True)
-        _poll(stream.record_event())
+        copied = stream.record_event()
+        while not copied.query():
+            time.sleep(_POLL_SECONDS)
     return host
-
-
-def _poll(event: Any) -> None:
-    while not event.query():  # synchronize() would spin on a core
-        time.sleep(0.001)
 
 
 @functools.cache

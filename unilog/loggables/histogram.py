@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import model_validator
@@ -26,7 +26,7 @@ class Histogram(Value):
     mean: float | None = None
     std: float | None = None
 
-    def __init__(self, values: Any = NO_DATA, *, bins: int = 64, **fields: Any) -> None:
+    def __init__(self, values: object = NO_DATA, *, bins: int = 64, **fields: object) -> None:
         if values is NO_DATA:
             super().__init__(**fields)
         else:

@@ -37,7 +37,7 @@ def per_class(value: object) -> object:
     shape = getattr(value, "shape", None)
     if shape is None or math.prod(shape) == 1:
         return value
-    return _of_array(device.unwrap(value))
+    return _of_array(device.whole(value))
 
 
 def _is_picture(value: object) -> bool:

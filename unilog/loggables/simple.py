@@ -12,18 +12,18 @@ from unilog.loggables.base import Value
 from unilog.util.text import encodable
 
 
-def single(value: Any) -> Any:
+def single(value: object) -> Any:
     """A float, or a 0-d array if the number lies on an accelerator. Raises if `value` is not one real number."""
     if isinstance(value, numbers.Real | Decimal):
         return float(value)
-    value = device.unwrap(value)
-    shape = getattr(value, "shape", None)
+    array = device.whole(value)
+    shape = getattr(array, "shape", None)
     if shape is None or math.prod(shape) != 1:
         what = f"a {type(value).__name__}" if shape is None else f"an array of shape {tuple(shape)}"
         raise ValueError(f"it is {what}, not a number; wrap it in unilog.Histogram, unilog.Image or unilog.Text")
-    if device.on_device(value):
-        return value.reshape(()) if len(shape) else value
-    return float(device.to_numpy(value).item())
+    if device.on_device(array):
+        return array.reshape(()) if len(shape) else array
+    return float(device.to_numpy(array).item())
 
 
 class Scalar(Value):
@@ -32,7 +32,7 @@ class Scalar(Value):
     kind: Literal["scalar"] = "scalar"
     value: float
 
-    def __init__(self, value: Any, **fields: Any) -> None:
+    def __init__(self, value: object, **fields: object) -> None:
         super().__init__(**fields, value=value if isinstance(value, float | str) else float(single(value)))
 
 
@@ -42,5 +42,5 @@ class Text(Value):
     kind: Literal["text"] = "text"
     text: str
 
-    def __init__(self, text: object, **fields: Any) -> None:
+    def __init__(self, text: object, **fields: object) -> None:
         super().__init__(**fields, text=encodable(str(text)))

@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 
 from unilog.journal.calls import Item
+from unilog.loggables import device
 from unilog.run import snapshot
 from unilog.run.outlet import Outlet
 from unilog.util.notices import Notices
@@ -39,6 +40,7 @@ class Collector:
 
     def drain(self, at_most: float | None = None) -> bool:
         """Wait until all that is queued now is in the journal. False after `timeout` seconds without progress."""
+        device.read_unfinished_step()
         done: list[None] = []
         self._items.append(lambda: done.append(None))
         began = moved = time.monotonic()

@@ -57,7 +57,7 @@ class Intake:
         Values with the same name and step are merged, by default into a mean weighted by `weight`.
         """
         if in_compiled_call():
-            return untraced(Intake.log)(self, values, step=step, phase=phase, weight=weight)  # type: ignore[no-any-return]
+            return untraced(Intake.log)(self, values, step=step, phase=phase, weight=weight)
         try:
             if step is None and phase == "train":
                 self._record(values, TRAIN, weight, None, not self._driven)
