@@ -109,6 +109,7 @@ def test_a_secret_argument_is_masked_whole(name, secret):
         ("api_keys:\n- a\n- b\nlr: 1", "api_keys:\n- ***\nlr: 1"),
         ("+  password: >\n+    abc\n+  lr: 1", "+  password: >\n+    ***\n+  lr: 1"),
         ('{"api_keys": ["a]", "b"], "password": 1234, "lr": 1}', '{"api_keys": "***", "password": "***", "lr": 1}'),
+        ("db: {password: abc, token: abc lr: 1}", "db: {password: ***, token: *** lr: 1}"),
         ("Server=a;Pwd=b,c;Port=1", "Server=a;Pwd=***;Port=1"),
         ("Client(api_key=SecretStr('abc'), auth=('me', 'pw'))", "Client(api_key=SecretStr('***'), auth=***)"),
         ('add_argument("--token", default="abc")', 'add_argument("--token", default="***")'),
@@ -138,6 +139,7 @@ def test_other_forms(text, masked):
         'api_key = os.environ["API_KEY"]', "token = tokenizer.decode(ids)", "api_key: ${oc.env:API_KEY}",
         "['user', 'password', 'email']", "ssh://git@example.org/a.git", "http://localhost:5000/#/runs/a@b",
         '{"url":"http://a:80/b","by":"ada@example.org"}', "python -u train.py", "docker run -u 1000:1000 image",
+        "load(name, token=token)", "vocab[token] = index", "    token: bool | None = None",
         "mAP@0.5:0.95 val:acc@5", "for token in tokens:\n    print(token)", "if not api_key:\n    raise Error",
     ],
 )  # fmt: skip

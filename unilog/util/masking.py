@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from unilog.util.secret_names import is_secret, may_be_secret
+from unilog.util.secret_names import HINTS, is_secret, may_be_secret
 
 __all__ = ["MASK", "is_secret", "mask_arguments", "mask_text", "without_credentials"]
 
@@ -21,7 +21,7 @@ def mask_text(text: str) -> str:
     """`text` with every secret that its form or its name gives away replaced by ``***``."""
     text = _KNOWN_FORM.sub(MASK, text)
     text = _AFTER_MARKER.sub(rf"\1{MASK}", text)
-    text = _URI.sub(_mask_uri, text)
+    text = _URI.sub(_mask_uri, text) if "@" in text else text
     return _mask_named(text)
 
 
@@ -113,13 +113,18 @@ def _host_start(scheme: str, rest: str) -> int:
 # Secrets that their name gives away
 
 _ARGUMENT_NAME = re.compile(r"[\w.+~/@\[\]-]{1,200}")
-_NAME = re.compile(r"(?:\\[nrt])?((?:(?i:api|secret|access|private) (?=[Kk]ey|KEY))?[\w.-]+)")
+_NAME = re.compile(  # may follow a spelled-out line break, and may be two words, as "API key" is
+    r"(?:\\[nrt]|(?<![\w.-]))((?:(?:api|secret|access|private) (?=key))?"
+    rf"(?=[\w.-]*?(?:{HINTS}|login|-u))[\w.-]+)",
+    re.IGNORECASE,
+)
 _TAKES_USER = frozenset({"-u", "--user", "--proxy-user"})  # curl -u name:password
 _TAKES_KEY = frozenset({"login", "--relogin"})  # wandb login KEY
 _LINK = re.compile(  # what stands between a name and its value
     r"""(?P<quote>\\{0,7}["'])?(?:
         (?P<entry> ,?[\s+]{1,80} (?P=quote)?value(?P=quote)? [ ]?[:=][ ]? )    # name: API_KEY, value: ...
-        | (?P<equals> (?:\]|:[ ]?(?:str|Optional\[str\]|str[ ]\|[ ]None))? [ \t]{0,80} (?::=|=>|=(?!=)) [ \t]{0,80} )
+        | (?P<equals> (?:(?<=["'])\]|:[ ]?(?:str|Optional\[str\]|str[ ]\|[ ]None))?
+            [ \t]{0,80} (?::=|=>|=(?!=)) [ \t]{0,80} )
         | (?P<colon> [ \t]{0,80} :(?!:|//) [ \t]{0,80} )
         | (?P<comma> (?(quote) ,\s{0,80} (?:default=)? (?=\\{0,7}["']) | (?!) ) )
         | (?P<tag> >(?=[^<\n]{1,200}</) )
@@ -129,7 +134,7 @@ _LINK = re.compile(  # what stands between a name and its value
 )
 _LINE_START = re.compile(r"(?:^|\n|\\n)[ \t+>#-]{0,100}(?:export )?[\"']?\Z")
 _SCHEME = re.compile(r"(?i:bearer|basic|token|apikey|negotiate) +(?=[^\s=:])")
-_OPENING_QUOTE = re.compile(r"""(?:[A-Z]\w{0,30}\()?[bfru]?(\\{0,7})("{3}|'{3}|["'])""")  # also SecretStr(b'
+_OPENING_QUOTE = re.compile(r"""(?:Secret\w{0,20}\()?[bfru]?(\\{0,7})("{3}|'{3}|["'])""")  # also SecretStr(b'
 _WORD = re.compile(  # punctuation belongs to a word unless it ends the word or begins the next setting
     r"""(?: [^\s,;&'"`\\)\]}] | [,;&](?![\w.-]{1,40}[=:]|[\s"']|$) | [)\]}'"`]{1,4}(?=[\w!@\#$%^*+~]) | \\(?![nr"'\\])
     )+""",
@@ -141,8 +146,11 @@ _BLOCK = re.compile(r"(?:[|>][+-]?)?[ \t]{0,80}(?=\r?\n)")
 _NEXT_LINE = re.compile(r"\r?\n(?:[+-](?= ))?([ \t]*)([^\r\n]*)")
 _IN_BRACKETS = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|[\[\](){}]""")
 _NO_VALUE = re.compile(r"(?i:none|null|nil|true|false|~|\?\?\?|str|\$\{.*|\$[A-Z_]+)|")
-_CODE = re.compile(r"(?:os|self|args|cfg|config)\.[a-z_]|(?<== )[a-z_][a-z_.]{0,80}[(\[]")
-_PROSE = re.compile(r"[A-Za-z][a-z]{0,14},? [A-Za-z]")
+_CODE = re.compile(  # says where a secret comes from, or what type it has
+    r"(?:os|self|args|kwargs|cfg|config)\.[a-z_]|(?<== )[a-z_][a-z_.]{0,80}[(\[]"
+    r"|(?:token|api_key)[,)]|bool \||Optional\["
+)
+_PROSE = re.compile(r"[A-Za-z][a-z]{0,14} (?![\w.-]{1,40}[=:])[A-Za-z]")
 _RANDOM = re.compile(r"(?=\D*\d)(?=[^A-Za-z]*[A-Za-z])[\w+=!@#$%^&*~-][\w+/=!@#$%^&*~-]{6,}")
 
 
@@ -210,7 +218,7 @@ def _quoted_secret(text: str, name: str, link: re.Match[str], opening: re.Match[
     elif len(quote) == 3:
         inside = rf"(?s:(?!{quote}).)*"
     else:
-        doubled = "'\"'\"'|''|" if quote == "'" else ""  # how a shell and YAML escape it
+        doubled = r"""\\?'"'"'|''|""" if quote == "'" else ""  # how a shell and YAML escape it
         inside = rf"(?:{doubled}[^\\\n{quote}]|\\.)*"
     return _matched(re.compile(inside), text, start)
 

@@ -7,6 +7,9 @@ import functools
 import numbers
 import re
 
+HINTS = "pass|pwd|secret|key|token|credential|auth|cookie|jwt|signature"
+"""A pattern that every name of a secret holds. It rules out most words quickly."""
+
 _SERVICES = (
     "hf|hub|huggingface|github|gh|gitlab|wandb|mlflow|databricks|comet|neptune|kaggle|openai|anthropic|gemini|aws"
     "|azure|slack|telegram|discord"
@@ -36,7 +39,6 @@ _VOCABULARY = re.compile(
     r"|last|next|per|max|min|think|query|target|task|lang|language|predicted)_token$"
 )
 _NOT_A_TOKEN = re.compile(r"<.*>|\[.*\]|-?\d{1,9}(?:\.\d+)?(?:e-?\d+)?[a-zµ]{0,2}")  # <pad>, [CLS], 512, 3.5ms
-_HINT = re.compile("pass|pwd|secret|key|token|credential|auth|cookie|jwt|signature")  # quickly rules out most words
 _LONGEST = 120  # characters at a name's end that are looked at
 
 
@@ -63,7 +65,7 @@ def is_secret(key: str, value: object) -> bool:
 
 def may_be_secret(key: str) -> bool:
     """Whether any value is a secret under the name `key`."""
-    return bool(_HINT.search(key.lower())) and _classify(key[-_LONGEST:]) is not _Holds.NONE
+    return _classify(key[-_LONGEST:]) is not _Holds.NONE
 
 
 @functools.lru_cache(maxsize=4_096)
