@@ -44,9 +44,10 @@ def on_device(value: Any) -> bool:
     return value.device.type not in HOST_DEVICES if is_torch(value) else is_jax(value)
 
 
-def unwrap(value: Any) -> Any:
-    """The plain, graph-free array inside a variable or tensor. Of a sharded array, the part that this process holds.
+def unwrap(value: Any, whole: bool = False) -> Any:
+    """The plain, graph-free array inside a variable or tensor.
 
+    Of a sharded array it is the part that this process holds, or with `whole` a ValueError.
     Nothing here starts a collective, since the other ranks may not be logging.
     """
     if type(value).__module__.startswith("keras") and hasattr(value, "value"):
@@ -54,35 +55,32 @@ def unwrap(value: Any) -> Any:
     if is_torch(value):
         value = value.detach()
         if hasattr(value, "to_local"):
-            if any(placement.is_partial() for placement in _placements(value)):
-                raise ValueError("it is a Partial DTensor, one term of a sum over ranks; log its full_tensor()")
-            value = value.to_local()
+            value = _local_tensor(value, whole)
         if value.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
             raise ValueError("it was logged while a CUDA graph was being captured; log it after the replay")
     elif is_jax(value):
         if isinstance(value, sys.modules["jax"].core.Tracer):
             raise ValueError("it is a JAX tracer; return it from the jitted function and log it there")
         if not value.is_fully_addressable:
-            value = _local_part(value)
+            value = _local_part(value, whole)
     return value
 
 
-def whole(value: Any) -> Any:
-    """As `unwrap`, but refuses an array of which this process holds only a part."""
-    array = unwrap(value)
-    if array is not value and tuple(array.shape) != tuple(value.shape):
-        gather = "full_tensor()" if is_torch(array) else "multihost_utils.process_allgather"
-        raise ValueError(f"it is sharded over several processes; gather it on all of them with {gather} first")
-    return array
+def _local_tensor(tensor: Any, whole: bool) -> Any:
+    for axis, placement in enumerate(tensor.placements):
+        if tensor.device_mesh.size(axis) == 1 or placement.is_replicate():
+            continue
+        if placement.is_partial():
+            raise ValueError("it is a Partial DTensor, one term of a sum over ranks; log its full_tensor()")
+        if whole:
+            raise ValueError("it is a DTensor that is sharded over ranks; log its full_tensor()")
+    return tensor.to_local()
 
 
-def _placements(tensor: Any) -> list[Any]:
-    """A DTensor's placements on those axes of its mesh that have several ranks."""
-    return [placement for axis, placement in enumerate(tensor.placements) if tensor.device_mesh.size(axis) > 1]
-
-
-def _local_part(array: Any) -> Any:
+def _local_part(array: Any, whole: bool) -> Any:
     """This process's share of a JAX array, on one device, so that working on it needs no other process."""
+    if whole and not array.is_fully_replicated:
+        raise ValueError("it is sharded over several processes; log what multihost_utils.process_allgather gives")
     jax = sys.modules["jax"]
     parts = list({str(shard.index): shard.data for shard in array.addressable_shards}.values())  # replicas count once
     if len(parts) == 1:
@@ -121,10 +119,14 @@ class OnDevice:
             array.copy_to_host_async()
         elif array.is_cuda:
             self._event = sys.modules["torch"].cuda.current_stream(array.device).record_event()
-        elif array.device.type in _TRACING_DEVICES:  # reading now would run half a step, and compile it apart
+        elif not array.is_cpu:
+            self._read_on_this_thread(array.device.type)
+
+    def _read_on_this_thread(self, kind: str) -> None:
+        if kind in _TRACING_DEVICES:  # reading now would run half a step, and compile it apart
             _until_step_end.add(self)
-            importlib.import_module(_TRACING_DEVICES[array.device.type]).add_step_closure(self.read)
-        elif array.device.type != "cpu":
+            importlib.import_module(_TRACING_DEVICES[kind]).add_step_closure(self.read)
+        else:
             self.read()
 
     def ready(self) -> bool:
@@ -170,7 +172,7 @@ def read_unfinished_step() -> None:
 
 def copy(value: object) -> OnDevice | Array:
     """A snapshot of a whole array, taken where it lies."""
-    array = whole(value)
+    array = unwrap(value, whole=True)
     if on_device(array):
         return OnDevice(array.clone() if is_torch(array) else array.copy())
     return np.array(to_numpy(array))

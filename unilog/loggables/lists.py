@@ -34,10 +34,12 @@ def per_class(value: object) -> object:
         return {key: per_class(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return _of_list(value)
+    if hasattr(value, "itertuples"):  # a DataFrame, whose columns have names
+        return Table(value)
     shape = getattr(value, "shape", None)
     if shape is None or math.prod(shape) == 1:
         return value
-    return _of_array(device.whole(value))
+    return _of_array(device.unwrap(value, whole=True))
 
 
 def _is_picture(value: object) -> bool:

@@ -131,7 +131,7 @@ def _join(value: object) -> object:
     if isinstance(value, list | tuple) and value and device.is_torch(value[0]):
         import torch
 
-        return torch.stack([device.whole(item) for item in value])
+        return torch.stack([device.unwrap(item, whole=True) for item in value])
     return value
 
 

@@ -16,7 +16,7 @@ def single(value: object) -> Any:
     """A float, or a 0-d array if the number lies on an accelerator. Raises if `value` is not one real number."""
     if isinstance(value, numbers.Real | Decimal):
         return float(value)
-    array = device.whole(value)
+    array = device.unwrap(value, whole=True)
     shape = getattr(array, "shape", None)
     if shape is None or math.prod(shape) != 1:
         what = f"a {type(value).__name__}" if shape is None else f"an array of shape {tuple(shape)}"
