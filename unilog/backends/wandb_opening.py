@@ -1,0 +1,170 @@
+"""Opens the W&B run: the arguments of `wandb.init`, and what the cursor remembers between sessions.
+
+That state holds the W&B ``id``, the ``name`` and ``notes`` and the names of the ``tags`` that were last sent, the
+offline file that is ``unfinished``, and the folders whose uploads are ``unconfirmed``.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unilog.backends import wandb_host as host
+from unilog.backends import wandb_target as target
+from unilog.backends.base import RunInfo
+from unilog.backends.wandb_account import Account
+from unilog.backends.wandb_process import OwnRun
+from unilog.backends.wandb_rows import Mark
+from unilog.backends.wandb_session import Past
+from unilog.backends.wandb_shared import SharedRun
+from unilog.util.masking import mask_arguments
+from unilog.util.paths import inside
+from unilog.util.text import rename
+
+if TYPE_CHECKING:
+    import wandb
+
+_ID_SETTINGS = ("run_id", "resume", "fork_from", "resume_from", "sweep_id", "sweep_param_path")
+_NOT_INHERITED = {f"WANDB_{name.upper()}" for name in (*_ID_SETTINGS, "service", "name", "notes")}
+
+
+class Opener:
+    """`options` are the user's keywords for `wandb.init`."""
+
+    def __init__(self, account: Account, options: Mapping[str, Any], info: RunInfo) -> None:
+        self.info = info
+        self._account = account
+        self._options = options
+        self._other_tags = list(options.get("tags") or account.settings.run_tags or ())
+        self._environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        self._cwd = os.getcwd()
+
+    def labels(self, tags: Mapping[str, str]) -> target.Labels:
+        """What to send for `tags`. Notes go only when they have changed, so that an edit in W&B stays."""
+        labels = target.labels(tags, self._other_tags)
+        notes = self._options.get("notes") or self._account.settings.run_notes or labels.notes
+        self.info.state["tags"] = list(tags)
+        return target.Labels(labels.tags, self._if_changed("notes", notes))
+
+    def _if_changed(self, key: str, value: str | None) -> str | None:
+        unchanged = self._account.online and self.info.state.get(key) == value
+        self.info.state[key] = value
+        return None if unchanged else value
+
+    def open_trial(self) -> wandb.Run:
+        """Open, in this process, the run that a sweep has named."""
+        import wandb
+
+        limits = {"finish_timeout": max(self.info.timeout, 5), "finish_timeout_raises": True}
+        settings = self._settings(
+            {name: value for name, value in limits.items() if name in wandb.Settings.model_fields}
+        )
+        arguments = {key: value for key, value in self._arguments().items() if key not in ("id", "project", "entity")}
+        return wandb.init(**arguments, settings=settings, reinit="default")
+
+    def open(self, info: RunInfo, run: OwnRun | SharedRun | None) -> None:
+        """Begin a session of `run`, which is None if W&B is disabled."""
+        self.info = info
+        info.link = f"{self._account.mode}, in {info.dir / 'wandb'}"
+        if run is None:
+            info.link = "disabled"
+        elif isinstance(run, SharedRun):
+            info.link = run.open(continued=bool(info.state.get("opened")))
+        elif self._account.online:
+            self._open_online(run)
+        else:
+            self._open_offline(run)
+        info.state["opened"] = True
+
+    def confirm(self) -> None:
+        """The session has finished cleanly."""
+        self.info.state.update(unfinished=None, unconfirmed=[])
+
+    def _open_online(self, run: OwnRun) -> None:
+        info = self.info
+        settings = self._account.settings
+        named = self._options.get("id") or (settings.resume_from and settings.resume_from.run)
+        look_up = functools.partial(self._account.look_up, self._options.get("entity"), self._project())
+        chosen = target.choose(info, named, settings.resume not in (None, "never"), look_up)
+        continued = bool(info.state.get("opened"))
+        if chosen.found:
+            ours = [*info.tags, *info.state.get("tags", ())]
+            self._other_tags = target.added_by_hand([*chosen.found.tags, *self._other_tags], ours)
+        how = {"resume": settings.resume, "fork_from": settings.fork_from, "resume_from": settings.resume_from}
+        if continued or not any(how.values()) or (named and chosen.id != named):
+            how = {"resume": "allow"}
+        unconfirmed = info.state.get("unconfirmed", [])
+        mark = chosen.found.mark if chosen.found else Mark()
+        past = Past(
+            None if continued and not chosen.known else mark, tuple(inside(info.dir, path) for path in unconfirmed)
+        )
+        opened = run.open(self._request(chosen.id, how, past))
+        info.link = opened.url
+        info.state["id"] = opened.id
+        if opened.file.is_relative_to(info.dir):
+            info.state["unconfirmed"] = [*unconfirmed, os.path.relpath(opened.file.parent / "files", info.dir)]
+
+    def _open_offline(self, run: OwnRun) -> None:
+        info = self.info
+        # A crash leaves a file without its tail. Its rows are written again, so it must not be uploaded.
+        crashed = info.dir / (info.state.get("unfinished") or "")
+        if crashed.suffix == ".wandb" and crashed.exists() and crashed.resolve().is_relative_to(info.dir.resolve()):
+            crashed.rename(crashed.with_suffix(".unfinished"))
+        if any(info.dir.glob("wandb/offline-run-*/*.wandb")):
+            info.link = (
+                f"{info.link}. Upload it with `unilog sync`: it is in parts, and `wandb sync` keeps only the last."
+            )
+        settings = self._account.settings
+        how = {} if info.state.get("opened") else {"fork_from": settings.fork_from, "resume_from": settings.resume_from}
+        opened = run.open(self._request(self._options.get("id") or target.plain_id(info), how, Past(Mark())))
+        info.state["unfinished"] = os.path.relpath(opened.file, info.dir)
+
+    def _request(self, id: str, how: Mapping[str, object], past: Past) -> host.Open:
+        import wandb
+
+        # The SDK would send rows every 15 s and the last ones after all files, and wait minutes between retries.
+        pace = {
+            "x_file_stream_transmit_interval": min(max(self.info.timeout / 3, 1), 15),
+            "x_file_stream_retry_wait_max_seconds": 8,
+            "x_file_transfer_retry_wait_max_seconds": 8,
+            "x_graphql_retry_wait_min_seconds": 0.5,
+            "x_graphql_retry_wait_max_seconds": 8,
+        }
+        settings = self._settings(pace).model_copy(
+            update={**dict.fromkeys((*_ID_SETTINGS, "run_name", "run_notes")), **how, "api_key": self._account.key}
+        )
+        arguments = {**self._arguments(), "id": id, "settings": settings}
+        if "config" in arguments:  # its class may be one that only the trainer can import
+            config = wandb.Config()
+            config.update(arguments["config"])
+            arguments["config"] = config.as_dict()
+        return host.Open(arguments, past, self.info.start_time, self._environment, self._cwd, mask_arguments(sys.argv))
+
+    def _settings(self, defaults: Mapping[str, object]) -> wandb.Settings:
+        """The account's settings, with `defaults` for those that the user has not set."""
+        settings = self._account.settings
+        unset = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
+        return settings.model_copy(update={"silent": True, **unset})
+
+    def _arguments(self) -> dict[str, Any]:
+        info = self.info
+        inside(info.dir, "wandb")
+        labels = self.labels(info.tags)
+        taken_care_of = ("settings", "reinit", "resume", "fork_from", "resume_from")
+        return {
+            "group": info.tags.get("group"),
+            **{option: value for option, value in self._options.items() if option not in taken_care_of},
+            "dir": Path(self._options.get("dir") or info.dir).absolute(),
+            "project": self._project(),
+            "name": self._if_changed("name", self._options.get("name") or info.name),
+            "notes": labels.notes,
+            "tags": labels.tags,
+            "mode": self._account.mode,
+        }
+
+    def _project(self) -> str:
+        return rename(self._options.get("project") or self.info.project, r"[/\\#?%:]", 128)

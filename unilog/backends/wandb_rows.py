@@ -1,0 +1,104 @@
+"""Translates records into rows for W&B: plain data, which can be handed to another process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from unilog.loggables import Audio, File, Histogram, HParams, Image, Record, Table, Text, Video
+from unilog.loggables.record import split
+from unilog.util.text import rename
+
+AXIS = "step"
+POSITION = "_unilog"
+"""In every row, so that W&B's last row tells how much it has."""
+LATEST = "_unilog_time"
+"""The latest time of any row so far. Only in a row whose own time is earlier."""
+START = "_unilog_start"
+"""In the summary: the start time of the run that writes there."""
+
+
+@dataclass(frozen=True)
+class Media:
+    """A picture, sound or video that W&B shows in a chart."""
+
+    kind: str
+    path: Path
+    sample_rate: int | None = None
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A file that becomes an artifact."""
+
+    series: str
+    path: Path
+    name: str
+
+
+Cell = str | Histogram | Table | Media | Attachment
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record, under the keys that W&B gets."""
+
+    step: int
+    time: float
+    position: int
+    numbers: dict[str, float]
+    cells: dict[str, Cell] = field(default_factory=dict)
+    config: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How far a W&B run has got."""
+
+    position: int = -1
+    time: float = 0.0
+
+    @classmethod
+    def of(cls, row: Mapping[str, object]) -> Mark:
+        """The mark in a row or summary as W&B returns it."""
+        position = row.get(POSITION)
+        times = [time for time in (row.get(LATEST), row.get("_timestamp")) if isinstance(time, int | float)]
+        return cls(position, max(times)) if isinstance(position, int) and times else cls()
+
+    def covers(self, row: Row) -> bool:
+        """The time counts too, since a journal that lost its tail gives the same positions to later records."""
+        return row.position <= self.position and row.time <= self.time + 1e-4
+
+
+def to_row(record: Record, folder: Path) -> Row:
+    """The row of a record whose media lie in `folder`."""
+    numbers, objects = split(record)
+    row = Row(record.step, record.time, record.position, {_key(name): number for name, number in numbers.items()})
+    for name, value in objects.items():
+        match value:
+            case HParams():
+                row.config.update(value.values)
+            case Text():
+                row.cells[_key(name)] = value.text
+            case Histogram():
+                row.cells[_key(name)] = value
+            case Table():
+                row.cells[_file_key(name)] = value
+            case File():
+                row.cells[_key(name)] = Attachment(name, folder / str(value.path), value.name)
+            case Audio():
+                row.cells[_file_key(name)] = Media(value.kind, folder / str(value.path), value.sample_rate)
+            case Image() | Video():
+                row.cells[_file_key(name)] = Media(value.kind, folder / str(value.path))
+    return row
+
+
+@functools.lru_cache(maxsize=2**16)
+def _key(name: str) -> str:
+    return rename(name, rf"^{AXIS}$|^_(?=(step|runtime|timestamp|wandb|unilog(_time|_start)?)$)|\*", 500, "-")
+
+
+def _file_key(name: str) -> str:
+    return rename(name, r"[^\w /.-]|^[/._]|/$|(?<=/)[/.]|^step$", 120 if name.isascii() else 50, "-")

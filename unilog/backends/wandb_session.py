@@ -1,0 +1,158 @@
+"""One stay with a run of W&B's SDK, from `wandb.init` to `finish`, in whichever process holds that run."""
+
+from __future__ import annotations
+
+import glob
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from unilog.backends.errors import Resend
+from unilog.backends.wandb_log import CoreLog
+from unilog.backends.wandb_rows import AXIS, LATEST, POSITION, START, Attachment, Cell, Mark, Media, Row
+from unilog.backends.wandb_target import Labels
+from unilog.loggables import Histogram, Table
+from unilog.util.text import folder_name, rename
+
+if TYPE_CHECKING:
+    import wandb
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier sessions have left."""
+
+    mark: Mark | None = None
+    """How far W&B has got. With None, the summary of the resumed run says it."""
+    files: tuple[Path, ...] = ()
+    """The SDK's file folders of the sessions that did not finish cleanly. Their media may be missing."""
+
+
+class Writer(Protocol):
+    """An SDK run that takes rows. Any method raises `Resend` once the SDK has lost some."""
+
+    def write(self, rows: Sequence[Row]) -> None:
+        """Hand the rows to the SDK."""
+
+    def relabel(self, labels: Labels) -> None:
+        """Replace the tags, and the notes if there are any."""
+
+    def disown(self) -> None:
+        """Leave the run free for another of ours."""
+
+    def finish(self, exit_code: int) -> None:
+        """End the run. Returns only if the service has all that was written."""
+
+
+class Session:
+    """Writes to `run`. With `shared`, others log to it too, and their metrics keep their own axis."""
+
+    def __init__(self, run: wandb.Run, past: Past, shared: bool) -> None:
+        self.run = run
+        self.log = CoreLog(Path(run.settings.log_internal))
+        self._mark = past.mark or Mark.of({key: run.summary.get(key) for key in (POSITION, LATEST, "_timestamp")})
+        self._latest = self._mark.time
+        self._named: set[str] | None = set() if shared else None
+        self._has_files = False
+        self._files_restored = bool(past.files) and all(folder.is_dir() for folder in past.files)
+        run.define_metric(AXIS)
+        if not shared:
+            run.define_metric("*", step_metric=AXIS)
+        for folder in past.files:
+            self._upload_again(folder)
+
+    def _upload_again(self, folder: Path) -> None:
+        """Rows name their media by path, so the rows that W&B has are whole once those paths are filled."""
+        takes_literal = "glob" in inspect.signature(self.run.save).parameters
+        for path in folder.glob("media/**/*"):
+            if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
+                self._has_files = True
+                if takes_literal:
+                    self.run.save(str(path), base_path=folder, policy="now", glob=False)
+                else:
+                    self.run.save(glob.escape(str(path)), base_path=glob.escape(str(folder)), policy="now")
+
+    def write(self, rows: Sequence[Row]) -> None:
+        """Hand the rows to the SDK, but for those that W&B has."""
+        self.check()
+        for row in rows:
+            if row.config:
+                self.run.config.update(row.config, allow_val_change=True)
+            if self._mark.covers(row):
+                self._complete(row)
+            else:
+                self._log(row, {**row.numbers, **{key: self._convert(cell, row) for key, cell in row.cells.items()}})
+
+    def _complete(self, row: Row) -> None:
+        """W&B has this row, but nothing has confirmed its files."""
+        again = {}
+        for key, cell in row.cells.items():
+            if isinstance(cell, Attachment):
+                self._convert(cell, row)
+            elif isinstance(cell, Table) or (isinstance(cell, Media) and not self._files_restored):
+                again[key] = self._convert(cell, row)
+        self._log(row, again)
+
+    def _log(self, row: Row, values: Mapping[str, object]) -> None:
+        if not values:
+            return
+        if self._named is not None:
+            for name in values.keys() - self._named:
+                self.run.define_metric(name, step_metric=AXIS)
+            self._named.update(values)
+        position = self._mark.position if self._mark.covers(row) else row.position
+        fields = {AXIS: row.step, "_timestamp": row.time, POSITION: position}
+        if row.time < self._latest:
+            fields[LATEST] = self._latest
+        self._latest = max(self._latest, row.time)
+        self.run.log({**values, **fields})
+
+    def _convert(self, cell: Cell, row: Row) -> object:
+        import wandb
+
+        if isinstance(cell, str):
+            return cell
+        if isinstance(cell, Histogram):
+            return wandb.Histogram(np_histogram=(list(cell.counts), list(cell.edges)))
+        self._has_files = True
+        if isinstance(cell, Table):
+            return wandb.Table(list(cell.columns), [list(cells) for cells in cell.rows], allow_mixed_types=True)
+        if isinstance(cell, Attachment):
+            artifact = wandb.Artifact(rename(f"{self.run.id}-{cell.series}", r"[^A-Za-z0-9_.-]", 120), "file")
+            artifact.add_file(str(cell.path), folder_name(cell.name))
+            self.run.log_artifact(artifact, aliases=[f"step-{row.step}"])
+            return cell.name
+        if cell.kind == "image":
+            return wandb.Image(str(cell.path))
+        if cell.kind == "audio":
+            return wandb.Audio(str(cell.path), sample_rate=cell.sample_rate)
+        return wandb.Video(str(cell.path), format=cell.path.suffix[1:])
+
+    def relabel(self, labels: Labels) -> None:
+        """Replace the tags, and the notes if there are any."""
+        self.run.tags = labels.tags
+        if labels.notes:
+            self.run.notes = labels.notes
+
+    def claim(self, start_time: float) -> None:
+        """Say in the summary which of our runs writes here."""
+        self.run.summary[START] = start_time
+
+    def disown(self) -> None:
+        """Leave the run free for another of ours."""
+        self.claim(0)
+
+    def check(self) -> None:
+        """Raise if the SDK has stopped sending rows."""
+        self.log.read()
+        if self.log.lost_rows:
+            raise Resend(f"it refused rows: {self.log.lost_rows}")
+
+    def finish(self, exit_code: int) -> None:
+        """End the run. Returns only if the service has all that was written."""
+        self.run.finish(exit_code=exit_code)
+        self.check()
+        if self.log.lost_files and self._has_files:
+            raise Resend(f"it refused a file: {self.log.lost_files}")
