@@ -35,7 +35,7 @@ def points(count):
 def test_an_outage_holds_up_nothing_and_then_every_point_arrives_once(
     fault, from_the_start, proxy, caplog, monkeypatch
 ):
-    monkeypatch.setattr("unilog.delivery.health._STALL", 1 if fault == "hang" else 60)
+    monkeypatch.setattr("unilog.delivery.lanes._STALL", 1 if fault == "hang" else 60)
     proxy.fault = fault if from_the_start else None
     with unilog.start([MLflow(tracking_uri=proxy.url, every=1, process=False), memory := Memory()]) as run:
         log(run, 20)

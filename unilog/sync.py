@@ -4,108 +4,149 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from unilog.backends import Backend, PerRun, Restorable, Rewritable, RunInfo
+from unilog.backends import Addressed, Backend, PerRun, Restorable, RunInfo
 from unilog.backends.registry import find
+from unilog.delivery import waiting
 from unilog.delivery.cursor import Cursor, is_claimed
 from unilog.delivery.destinations import Destination, first_key, prepare
-from unilog.delivery.loop import FinishOrder
-from unilog.delivery.waiting import wait
-from unilog.delivery.workers import ThreadWorker
+from unilog.delivery.loop import FinishOrder, fill_in, is_up_to_date
+from unilog.delivery.workers import ThreadWorker, Worker, start_worker
+from unilog.journal.entries import Target
 from unilog.journal.folder import find_runs, journal_size
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices, show, tell
 
 _FOLLOW_EVERY = 1.0
+_UNUSABLE = (OSError, ValueError, ImportError)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is to be sent, and how."""
+
+    timeout: float
+    to: Sequence[str] = ()
+    """Backends by name. With none, the run's own."""
+    every: int | str | None = None
+    following: bool = False
+    as_guest: bool = False
+    """From a user's process: say only what goes wrong, and use helper processes as a run does."""
 
 
 class Job:
     """One run's deliveries. They start at once, and go on while the run does, until `finish`."""
 
-    def __init__(
-        self, folder: Path, to: Sequence[str], every: int | str | None, timeout: float, following: bool
-    ) -> None:
-        self.folder, self._timeout = folder, timeout
-        self._workers: list[ThreadWorker] = []
-        summary, notices = Summary.load(folder), Notices()
+    def __init__(self, folder: Path, request: Request) -> None:
+        summary = Summary.load(folder)
         if (start := summary.start) is None:
             raise ValueError(f"The run in {folder} is empty.")
-        status, seen = summary.status(folder), set()
+        self.folder = folder
+        self._request = request
+        self._info = RunInfo(start["id"], start["name"], start["project"], folder, timeout=request.timeout)
+        fill_in(self._info, summary)
+        self._size = summary.offset
+        self._alive = summary.is_alive(folder)
+        self._notices = Notices()
+        self._workers: list[Worker] = []
         self._unreachable = False
-        for key, target in () if to else summary.backends.items():
-            if not _kind(target["type"]) and not Cursor.load(folder, key).is_complete(summary.offset, status):
-                self._unreachable = True
-                tell(
-                    logging.WARNING, f"Cannot send to {target['type']!r}: it has no `unilog.backends` entry point here."
-                )
-        for backend in list(_backends(summary, to, every)):  # all are built before any starts
-            key = first_key(backend)
-            destination = Destination(backend, key)
-            if key in seen:
-                continue
-            seen.add(key)
-            cursor = Cursor.load(folder, key)
-            info = RunInfo(
-                start["id"], start["name"], start["project"], folder, start["tags"], summary.created, timeout
-            )
-            whole = not isinstance(backend, Rewritable) or backend.still_has(replace(info, state=cursor.state))
-            if cursor.is_complete(summary.offset, status) and whole:
-                advice = backend.advice() if isinstance(backend, Restorable) else ""
-                if not following:
-                    show(f"{start['name']}: {destination.label} is up to date.{advice}")
-                continue
-            if status == "running" and not following and is_claimed(folder, key):
-                show(f"{start['name']}: {destination.label} is being sent to by another process.")
-                continue
-            show(f"{start['name']}: sending to {destination.label}")
-            if isinstance(backend, PerRun):
-                backend.enter(info, lambda: None)
-            self._workers.append(ThreadWorker(destination, info, notices))
+        destinations = self._named(summary.backends) if request.to else self._recorded(summary.backends)
+        for destination in {one.key: one for one in destinations}.values():
+            if self._needs_sending(destination):
+                self._start(destination)
+
+    def _named(self, recorded: Mapping[str, Target]) -> list[Destination]:
+        """With the settings that the run had for them. Of those with an address, the latest counts."""
+        destinations = []
+        for kind in map(find, self._request.to):
+            known = [target for target in recorded.values() if _kind(target["type"]) is kind]
+            targets: Sequence[Target | None] = known[-1:] if issubclass(kind, Addressed) else known
+            destinations += [self._restore(kind, target) for target in targets or [None]]
+        return destinations
+
+    def _recorded(self, recorded: Mapping[str, Target]) -> list[Destination]:
+        """One that cannot be built here does not keep the run from the others."""
+        destinations = []
+        for key, target in recorded.items():
+            try:
+                if (kind := _kind(target["type"])) is None:
+                    raise ImportError("it has no `unilog.backends` entry point here.")
+                destinations.append(self._restore(kind, target))
+            except _UNUSABLE as error:
+                if not Cursor.load(self.folder, key).is_complete(self._size, self._info.status):
+                    self._unreachable = True
+                    tell(logging.WARNING, f"Cannot send to {target['type']!r}: {error}")
+        return destinations
+
+    def _restore(self, kind: type[Backend], target: Target | None) -> Destination:
+        settings = dict(target["settings"]) if target else {}
+        if self._request.every:
+            settings["every"] = self._request.every
+        backend = kind.restore(settings, bool(self._request.to)) if issubclass(kind, Restorable) else kind(**settings)
+        backend = prepare(backend, None, None)
+        if target is None or isinstance(backend, Addressed):  # the environment may have given it another address
+            return Destination(backend, first_key(backend))
+        return Destination(backend, target["key"])
+
+    def _needs_sending(self, destination: Destination) -> bool:
+        cursor = Cursor.load(self.folder, destination.key)
+        following = self._request.following
+        if self._alive:
+            if not following and is_claimed(self.folder, destination.key):
+                self._say(f"{self._info.name}: {destination.label} is being sent to by another process.")
+                return False
+        elif is_up_to_date(destination, self._info, cursor, FinishOrder(self._size, self._info.status)):
+            if not following:
+                self._say(f"{self._info.name}: {destination.label} is up to date{_remarks(destination, cursor)}")
+            return False
+        return True
+
+    def _start(self, destination: Destination) -> None:
+        self._say(f"{self._info.name}: sending to {destination.label}")
+        info = replace(self._info, state={})
+        if isinstance(destination.backend, PerRun):
+            destination.backend.enter(info, lambda: None)
+        start: Callable[[Destination, RunInfo, Notices], Worker] = ThreadWorker
+        if self._request.as_guest:
+            start = start_worker
+        self._workers.append(start(destination, info, self._notices))
+
+    def _say(self, message: str) -> None:
+        if not self._request.as_guest:
+            show(message)
 
     def is_running(self) -> bool:
         for worker in self._workers:
-            worker.health.check_for_stall()
+            worker.check_for_stall()
         return Summary.load(self.folder).is_alive(self.folder)
 
     def finish(self) -> bool:
         """Whether all was delivered. A run that is still going is left open on its trackers."""
-        summary = Summary.load(self.folder)
-        status = None if summary.is_alive(self.folder) else summary.status(self.folder)
         try:
+            summary = Summary.load(self.folder)
+            order = FinishOrder(summary.offset, None if summary.is_alive(self.folder) else summary.status(self.folder))
             for worker in self._workers:
-                worker.finish(FinishOrder(summary.offset, status))
-            unsent = wait([worker.health for worker in self._workers], summary.offset, self._timeout, lambda h: h.done)
+                worker.finish(order)
+            waiting.wait(self._workers, order.limit, self._request.timeout, waiting.has_ended)
         finally:
             for worker in self._workers:
                 worker.stop()
-        for health in (worker.health for worker in self._workers):
-            if health in unsent:
-                tell(
-                    logging.WARNING,
-                    f"{health.label} has not got all of {self.folder} ({health.trouble or 'no answer'}).",
-                )
+        for worker in self._workers:
+            health = worker.health
+            if health.is_finished():
+                self._say(f"{type(worker.destination.backend).__name__}: {health.link or 'sent'}")
             else:
-                show(f"{health.label.split(' (')[0]}: {health.link or 'sent'}")
-        return not unsent and not self._unreachable
+                why = health.obstacle(order.limit).text or "no answer"
+                tell(logging.WARNING, f"{worker.destination.label} has not got all of {self.folder} ({why}).")
+        return all(worker.health.is_finished() for worker in self._workers) and not self._unreachable
 
 
-def _backends(summary: Summary, to: Sequence[str], every: int | str | None) -> Iterator[Backend]:
-    """The run's own backends; or those in `to`, with the settings that the run had for them."""
-    recorded = list(summary.backends.values())
-    wanted: list[tuple[type[Backend], dict[str, Any]]] = []
-    for name in to:
-        kind = find(name)
-        wanted.append((kind, next((one["settings"] for one in reversed(recorded) if _kind(one["type"]) is kind), {})))
-    wanted += [(known, one["settings"]) for one in recorded if not to and (known := _kind(one["type"]))]
-    for kind, settings in wanted:
-        settings = {**settings, **({"every": every} if every else {})}
-        yield prepare(
-            kind.restore(settings, bool(to)) if issubclass(kind, Restorable) else kind(**settings), None, None
-        )
+def _remarks(destination: Destination, cursor: Cursor) -> str:
+    lacking = f", but lacks what was set aside: {cursor.set_aside:,} of the run's values." if cursor.set_aside else "."
+    return lacking + (destination.backend.advice() if isinstance(destination.backend, Restorable) else "")
 
 
 def _kind(name: str) -> type[Backend] | None:
@@ -117,34 +158,59 @@ def _kind(name: str) -> type[Backend] | None:
 
 def sync(folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float) -> bool:
     """Whether every run was delivered. One that cannot be read does not keep the others from it."""
-    jobs = (_job(folder, to, every, timeout, following=False) for folder in folders)
-    return all([job is not None and job.finish() for job in jobs])  # noqa: C419 - every job must run
+    delivered = [_finish(_begin(folder, Request(timeout, to, every))) for folder in folders]
+    return all(delivered)
 
 
-def _job(folder: Path, to: Sequence[str], every: int | str | None, timeout: float, following: bool) -> Job | None:
+def deliver(folder: Path, timeout: float) -> bool:
+    """Send what is unsent to the run's own backends, and say only what goes wrong. Returns whether all arrived.
+
+    Any number of processes may call it at once: they take turns. A backend that a live run serves is left to that.
+    """
+    return _finish(_begin(folder, Request(timeout, as_guest=True)))
+
+
+def _begin(folder: Path, request: Request) -> Job | None:
     try:
-        return Job(folder, to, every, timeout, following)
-    except (OSError, ValueError, ImportError) as error:
+        return Job(folder, request)
+    except _UNUSABLE as error:
         tell(logging.ERROR, f"{folder}: {error}")
         return None
 
 
+def _finish(job: Job | None) -> bool:
+    if job is None:
+        return False
+    try:
+        return job.finish()
+    except OSError as error:
+        tell(logging.ERROR, f"{job.folder}: {error}")
+        return False
+
+
+def _is_running(job: Job | None) -> bool:
+    try:
+        return job is not None and job.is_running()
+    except OSError:  # its folder is gone, which `_finish` will say
+        return False
+
+
 def follow(roots: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float, forever: bool) -> bool:
     """Deliver runs as they are written. With `forever`, also those that turn up or are resumed later."""
-    jobs: dict[Path, Job] = {}
+    request = Request(timeout, to, every, following=True)
+    jobs: dict[Path, Job | None] = {}
     handled: dict[Path, int] = {}  # the journal's size when it was last dealt with
     delivered = True
     while True:
         for folder in (folder for root in roots for folder in find_runs(root) if folder not in jobs):
             size = journal_size(folder)
             if size and handled.get(folder) != size and (forever or folder not in handled):
-                job, handled[folder] = _job(folder, to, every, timeout, following=True), size
-                jobs |= {folder: job} if job else {}
-                delivered &= job is not None
-                if job and not job.is_running():  # one at a time, since there may be hundreds
-                    delivered &= jobs.pop(folder).finish()
-        for folder in [folder for folder, job in jobs.items() if not job.is_running()]:
-            delivered &= jobs.pop(folder).finish()
+                handled[folder] = size
+                jobs[folder] = _begin(folder, request)
+                if not _is_running(jobs[folder]):  # one at a time, since there may be hundreds
+                    delivered &= _finish(jobs.pop(folder))
+        for folder in [folder for folder, job in jobs.items() if not _is_running(job)]:
+            delivered &= _finish(jobs.pop(folder))
         if not jobs and not forever:
             return delivered
         time.sleep(_FOLLOW_EVERY)

@@ -3,7 +3,7 @@
 from unilog.backends.base import Backend, RunInfo, Traits
 from unilog.backends.console import Console
 from unilog.backends.csv import CSV
-from unilog.backends.errors import CredentialsError, PermanentError, Resend, StartOver
+from unilog.backends.errors import CredentialsError, PermanentError, QuotaError, Resend, StartOver
 from unilog.backends.mixins import (
     Addressed,
     Discardable,
@@ -13,6 +13,7 @@ from unilog.backends.mixins import (
     Rewritable,
     Supervised,
     Updatable,
+    Uploading,
 )
 from unilog.backends.mlflow import MLflow
 from unilog.backends.rerun import Rerun
@@ -30,6 +31,7 @@ __all__ = [
     "Monitored",
     "PerRun",
     "PermanentError",
+    "QuotaError",
     "Rerun",
     "Resend",
     "Restorable",
@@ -40,5 +42,6 @@ __all__ = [
     "TensorBoard",
     "Traits",
     "Updatable",
+    "Uploading",
     "WandB",
 ]

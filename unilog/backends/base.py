@@ -60,7 +60,7 @@ class Traits:
     confirms_at_close: bool = False
     """`write` only queues, so the cursor moves only once `close` has succeeded."""
     helper_process: bool = False
-    """It runs in a helper process, built there from its settings, unless it has a setting `process` that is False."""
+    """It runs in a helper process, which gets a pickled copy, unless it has a setting `process` that is False."""
     live_only: bool = False
     """It shows the present: no cursor, no catching up, no `unilog sync`."""
     windows_only: bool = False
@@ -71,7 +71,7 @@ class Backend(BaseModel):
     """Settings, and three methods. They are called off the training thread, and again if they raise.
 
     A `ValueError` or `TypeError` from `write` says that the tracker refuses some value, which is then singled out
-    and set aside. Any other error is an outage.
+    and set aside. A `PermanentError` says that waiting will not help. Any other error is an outage.
     """
 
     model_config = ConfigDict(
@@ -103,7 +103,7 @@ class Backend(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_options(cls, given: Any) -> Any:
+    def _known_options(cls, given: object) -> object:
         if isinstance(given, dict) and cls.model_config.get("extra") == "forbid":
             check_options(cls.__name__, given, [field.alias or name for name, field in cls.model_fields.items()])
         return given

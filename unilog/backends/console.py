@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from typing_extensions import Self
 
@@ -17,8 +19,13 @@ from unilog.loggables import Record, Scalar, Text, Value
 from unilog.loggables.record import split
 from unilog.util.text import printable
 
+if TYPE_CHECKING:
+    import rich.console
+
 _NOT_RESULTS = ("train/", "perf/", "gradients/", "nonfinite/", "val_batch/", "rank")
 _MAX_SHOWN = 12
+# Output that is closed or full is not worth a retry. For a broken pipe, as under `| head`, rich raises SystemExit.
+_OUTPUT_GONE = (OSError, SystemExit)
 
 
 class Console(Backend, PerRun, Addressed):
@@ -41,21 +48,31 @@ class Console(Backend, PerRun, Addressed):
         self._view = _View(run_info, self.total, self.span)
 
     def write(self, records: Sequence[Record]) -> None:
-        for record in records:
-            self._view.take(record)
-        self._view.refresh()
+        if _is_closed():
+            return
+        with suppress(*_OUTPUT_GONE):
+            for record in records:
+                self._view.take(record)
+            self._view.refresh()
 
     def close(self, status: str) -> None:
-        self._view.close(status)
+        if _is_closed():
+            return
+        with suppress(*_OUTPUT_GONE):
+            self._view.close(status)
 
 
-def _console() -> Any:
+def _console() -> rich.console.Console:
     import rich.console
 
     return rich.console.Console(markup=False, emoji=False, highlight=False)
 
 
-def _is_live(console: Any) -> bool:
+def _is_closed() -> bool:
+    return bool(getattr(sys.stdout, "closed", False))
+
+
+def _is_live(console: rich.console.Console) -> bool:
     return bool(console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal))
 
 
@@ -66,7 +83,9 @@ def _listed(values: Mapping[str, float]) -> str:
 
 class _View:
     def __init__(self, run_info: RunInfo, total: int | None, span: str) -> None:
-        self._info, self._total, self._span = run_info, total, span
+        self._info = run_info
+        self._total = total
+        self._span = span
         self._console = _console()
         self._bar: NotebookBar | TerminalBar | None = None
         self._recent: deque[Record] = deque(maxlen=20)
@@ -125,7 +144,9 @@ class _View:
         return self._total or self._info.total_steps
 
     def _progress(self) -> str:
-        first, last, total = self._recent[0], self._recent[-1], self._last_step()
+        first = self._recent[0]
+        last = self._recent[-1]
+        total = self._last_step()
         text = f"epoch {last.epoch + 1}  step {last.step}" + (f"/{total}" if total else "")
         if last.time > first.time and last.step > first.step:
             rate = (last.step - first.step) / (last.time - first.time)

@@ -9,13 +9,11 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from unilog.backends.base import Backend, RunInfo, Traits
-from unilog.backends.errors import StartOver
 from unilog.backends.files import Ledger
-from unilog.backends.mixins import Addressed, PerRun, Rewritable
-from unilog.loggables import Blob, File, Histogram, HParams, Record, Table
+from unilog.backends.mixins import Addressed, PerRun, Rewritable, Updatable
+from unilog.loggables import Blob, File, Histogram, HParams, Record, Table, Value
 from unilog.loggables.record import split
 from unilog.util.paths import inside, write_whole
 from unilog.util.text import as_csv
@@ -30,7 +28,7 @@ _HEADERS = {
 }
 
 
-class CSV(Backend, PerRun, Addressed, Rewritable):
+class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
     """Writes ``metrics.csv``, with ``hparams.csv``, ``histograms.csv``, ``media.csv`` and ``tags.csv`` beside it."""
 
     traits = Traits(never_hangs=True)
@@ -38,19 +36,24 @@ class CSV(Backend, PerRun, Addressed, Rewritable):
     _ledger: Ledger
 
     def open(self, run_info: RunInfo) -> None:
-        self._info, self._ledger = run_info, Ledger(run_info, "csv")
-        if not self._ledger.is_whole():
-            raise StartOver
+        self._info = run_info
+        self._ledger = Ledger(run_info, "csv")
+        self._ledger.check()
         self._ledger.append(
             {name: b"" if name in self._ledger.sizes else _lines([row]) for name, row in _HEADERS.items()}
         )
-        write_whole(self._ledger.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
+        self.update(run_info)
         run_info.link = str(self._ledger.folder / "metrics.csv")
+
+    def update(self, run_info: RunInfo) -> None:
+        self._ledger.check()
+        write_whole(self._ledger.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
 
     def still_has(self, run_info: RunInfo) -> bool:
         return Ledger(run_info, "csv").is_whole()
 
     def write(self, records: Sequence[Record]) -> None:
+        self._ledger.check()
         hparams = self._info.state.get("hparams", {}).copy()
         self._ledger.append(self._render(records, hparams))
         self._info.state["hparams"] = hparams
@@ -63,7 +66,7 @@ class CSV(Backend, PerRun, Addressed, Rewritable):
 
     def _render(self, records: Sequence[Record], hparams: dict[str, str]) -> dict[str, bytes]:
         metrics: list[str] = []
-        rows: dict[str, list[Sequence[Any]]] = defaultdict(list)
+        rows: dict[str, list[Sequence[object]]] = defaultdict(list)
         for record in records:
             numbers, objects = split(record)
             place = f"{record.step},{record.epoch},{record.time:.6f},"
@@ -80,13 +83,14 @@ class CSV(Backend, PerRun, Addressed, Rewritable):
                     rows["media.csv"].append((*where, value.kind, self._save(value), text))
         return {"metrics.csv": "".join(metrics).encode(), **{name: _lines(lines) for name, lines in rows.items()}}
 
-    def _save(self, value: Any) -> str:
+    def _save(self, value: Value) -> str:
         """Put the value's file under ``csv/``, so that the folder can be handed on by itself."""
         if isinstance(value, Table):
             data = value.to_csv().encode()
             relative = f"media/{hashlib.sha256(data).hexdigest()[:32]}.csv"
         elif isinstance(value, Blob):
-            data, relative = value.data, value.path
+            data = value.data
+            relative = value.path
         else:
             return ""
         path = inside(self._ledger.folder, relative)
@@ -99,14 +103,14 @@ class CSV(Backend, PerRun, Addressed, Rewritable):
         return relative
 
 
-def _changed(hparams: HParams, written: dict[str, str]) -> list[tuple[str, Any]]:
+def _changed(hparams: HParams, written: dict[str, str]) -> list[tuple[str, object]]:
     digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:12] for name, value in hparams.values.items()}
     rows = [(name, value) for name, value in hparams.values.items() if written.get(name) != digests[name]]
     written.update(digests)
     return [(name, "None" if value is None else value) for name, value in rows]
 
 
-def _lines(rows: Iterable[Sequence[Any]]) -> bytes:
+def _lines(rows: Iterable[Sequence[object]]) -> bytes:
     return as_csv(rows).encode()
 
 

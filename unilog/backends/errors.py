@@ -12,6 +12,13 @@ class CredentialsError(PermanentError):
     """The tracker refused the credentials. The message says where to correct them."""
 
 
+class QuotaError(PermanentError):
+    """The tracker has no room for more of something.
+
+    Raised by `write`, it sets aside the series that no longer fit, and the others go on.
+    """
+
+
 class StartOver(Exception):
     """The tracker no longer has what it was sent. It is opened again with an empty `state`, and gets the whole run."""
 

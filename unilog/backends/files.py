@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from unilog.backends.base import RunInfo
+from unilog.backends.errors import StartOver
 from unilog.util.paths import inside
 
 
@@ -20,6 +21,11 @@ class Ledger:
     def is_whole(self) -> bool:
         paths = {inside(self.folder, name): size for name, size in self.sizes.items()}
         return all(path.exists() and path.stat().st_size >= size for path, size in paths.items())
+
+    def check(self) -> None:
+        """Raise `StartOver` if a file was deleted or cut short."""
+        if not self.is_whole():
+            raise StartOver
 
     def append(self, additions: Mapping[str, bytes]) -> None:
         sizes = {}

@@ -90,7 +90,7 @@ class Updatable(ABC):
 
     @abstractmethod
     def update(self, run_info: RunInfo) -> None:
-        """The run's `tags` or `status` have changed since `open`, or since the last call."""
+        """The run's `tags`, `status` or `adopted` have changed since `open`, or since the last call."""
 
 
 class Supervised(ABC):
@@ -103,6 +103,18 @@ class Supervised(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """Delivery has ended or was given up, perhaps in the middle of a call. End what still runs, and return soon."""
+
+
+class Uploading(ABC):
+    """Sends files apart from scalars, so that a slow or failing file store never holds back the curves."""
+
+    @abstractmethod
+    def upload(self, records: Sequence[Record]) -> None:
+        """Store the files of values other than scalars: one value, or one step's histograms.
+
+        `write` gets these values too, and leaves their files alone. This runs on a thread of its own, at the same
+        time as `write`, and may go on after `close`.
+        """
 
 
 def plain_settings(backend: Backend) -> dict[str, Any]:

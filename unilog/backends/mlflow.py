@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import getpass
-import hashlib
-import json
+import importlib
 import os
-import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from typing_extensions import Self
 
+from unilog.backends import mlflow_files, mlflow_runs
 from unilog.backends import mlflow_target as target
 from unilog.backends.base import Backend, RunInfo, Traits
-from unilog.backends.errors import StartOver
-from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable
-from unilog.backends.mlflow_writer import RunWriter, key, translated
+from unilog.backends.errors import PermanentError, StartOver
+from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
+from unilog.backends.mlflow_errors import artifact_store, translated
+from unilog.backends.mlflow_writer import RunWriter, key
 from unilog.backends.settings import Every
 from unilog.loggables import Record
-from unilog.util.text import folder_name, shorten
+from unilog.util.masking import without_credentials
+from unilog.util.text import shorten
 
-_ID_TAG = "unilog.id"
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 
-class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable):
+class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Updatable, Uploading):
     """Sends to the tracking URI that MLflow itself would use, from a helper process unless ``process=False``.
 
     A run that the user has active, or that `run_id` or ``MLFLOW_RUN_ID`` names, is joined and left open.
@@ -36,108 +40,152 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable):
     tracking_uri: str | Path | None = None
     experiment: str | None = None
     run_id: str | None = None
+    workspace: str | None = None
     process: bool = True
 
     traits = Traits(sdk="mlflow", remote=True, helper_process=True)
+    _info: RunInfo
+    _run: Run  # as it was when it was opened
     _writer: RunWriter
+    _was_adopted: bool = False
 
     def for_run(self, project: str | None, name: str | None) -> Self:
         resolved = super().for_run(project, name)
-        resolved.tracking_uri = target.absolute(self.tracking_uri or target.configured_uri() or target.default_uri())
-        elsewhere = resolved.tracking_uri != target.absolute(target.configured_uri() or target.default_uri())
-        resolved.run_id = self.run_id or (os.environ.get("MLFLOW_RUN_ID") if elsewhere else target.users_run())
+        usual = target.absolute(target.configured_uri() or target.default_uri())
+        uri = target.absolute(self.tracking_uri) if self.tracking_uri else usual
+        resolved.tracking_uri = uri
+        resolved.run_id = self.run_id or (target.users_run() if uri == usual else os.environ.get("MLFLOW_RUN_ID"))
+        if self.workspace is None:
+            resolved.workspace = os.environ.get("MLFLOW_WORKSPACE", "").strip()
         if not self.experiment:
-            by_id = None if elsewhere else os.environ.get("MLFLOW_EXPERIMENT_ID")
-            resolved.experiment = project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or (by_id and f"id:{by_id}")
+            by_id = os.environ.get("MLFLOW_EXPERIMENT_ID") if uri == usual else None
+            by_name = project or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            resolved.experiment = by_name or (by_id and target.BY_ID + by_id)
+        if target.is_databricks(uri) and not resolved.run_id:
+            resolved.experiment = target.databricks_experiment(resolved.experiment)
+        if target.is_databricks(uri) and target.runs_on_databricks():  # a notebook's token is only in its own process
+            resolved.process = False
         return resolved
 
+    def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
+        if not self.process:  # once the program is exiting, these can no longer be imported
+            importlib.import_module("concurrent.futures.thread")
+            importlib.import_module("concurrent.futures.process")
+            importlib.import_module("mlflow")
+
     def destination(self) -> str:
-        return target.without_credentials(str(self.tracking_uri)) + (f", run {self.run_id}" if self.run_id else "")
+        workspace = f", workspace {self.workspace}" if self.workspace else ""
+        return self._public_uri + workspace + (f", run {self.run_id}" if self.run_id else "")
+
+    @property
+    def _public_uri(self) -> str:
+        return without_credentials(str(self.tracking_uri))
 
     def stored(self) -> dict[str, Any]:
-        return {**super().stored(), "tracking_uri": target.without_credentials(str(self.tracking_uri))}
+        return {**super().stored(), "tracking_uri": self._public_uri}
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
-        stored, configured = settings.get("tracking_uri"), target.configured_uri()
-        if configured and target.without_credentials(target.absolute(configured)) == stored:
+        stored = settings.get("tracking_uri")
+        configured = target.configured_uri()
+        if named and os.environ.get("MLFLOW_WORKSPACE"):
+            settings = {**settings, "workspace": None}
+        if configured and without_credentials(target.absolute(configured)) == stored:
             return cls(**{**settings, "tracking_uri": configured})  # it may hold the password that was not stored
         if stored and not (named and configured) and not target.is_foreign(stored):
             return cls(**settings)
-        moved = {**settings, "tracking_uri": None, "run_id": None}
-        by_id = str(moved.get("experiment")).startswith("id:")
+        moved = {**settings, "tracking_uri": None, "run_id": None, "workspace": None}
+        by_id = str(moved.get("experiment")).startswith(target.BY_ID)
         return cls.model_validate({**moved, "experiment": None} if by_id else moved)
 
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(translated())
+            if (self.workspace or "") != os.environ.get("MLFLOW_WORKSPACE", "").strip():
+                # Unlike mlflow.set_workspace, this holds for one thread, and leaves the environment alone.
+                context = importlib.import_module("mlflow.utils.workspace_context")
+                stack.enter_context(context.ServerWorkspaceContext(self.workspace or "default"))
+            yield
+
     def open(self, run_info: RunInfo) -> None:
-        uri = str(self.tracking_uri)
-        with translated():
-            client = _connect(uri)
-            run = self._find(client, run_info)
-            run_id = run_info.state["run_id"] = run.info.run_id
-            if not self.run_id and run.info.status != "RUNNING":
-                client.update_run(run_id, status="RUNNING")
-            self._writer = RunWriter(client, run)
-            self._writer.set_tags({key(name): shorten(value, 5_000) for name, value in run_info.tags.items()})
-        if uri.startswith("http"):
-            run_info.link = f"{target.without_credentials(uri)}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
-        else:
-            run_info.link = f"mlflow ui --backend-store-uri {target.without_credentials(uri)}"
+        self._info = run_info
+        self._was_adopted = run_info.adopted
+        with self._calling():
+            client = mlflow_runs.connect(str(self.tracking_uri))
+            self._run = self._find(client, run_info)
+            self._writer = RunWriter(client, self._run)
+            run_info.state["run_id"] = self._writer.run_id
+            self._describe(run_info)
+        run_info.link = self._link()
 
-    def _find(self, client: Any, run_info: RunInfo) -> Any:
+    def _find(self, client: MlflowClient, run_info: RunInfo) -> Run:
         if self.run_id:
-            return client.get_run(self.run_id)
-        if run_id := run_info.state.get("run_id"):
-            with translated(missing=StartOver):
-                run = client.get_run(run_id)
+            run = client.get_run(self.run_id)
             if run.info.lifecycle_stage != "active":
-                raise StartOver
+                raise PermanentError(f"the run {self.run_id} was deleted in MLflow")
             return run
-        experiment = self._experiment(client, self.experiment or run_info.project)
-        marker = folder_name(run_info.id).replace("'", "_")
-        # Looking first also finds a run whose creation succeeded but was never answered.
-        for run in client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{marker}'", max_results=1):
-            return run
-        tags = {_ID_TAG: marker}
-        with suppress(KeyError, OSError):
-            tags["mlflow.user"] = getpass.getuser()
-        if commit := run_info.tags.get("git_commit"):
-            tags["mlflow.source.git.commit"] = commit
-        return client.create_run(experiment, round(run_info.start_time * 1000), tags, shorten(run_info.name, 250))
+        if run_id := run_info.state.get("run_id"):
+            return mlflow_runs.known_run(client, run_id)
+        experiment = mlflow_runs.experiment_id(client, str(self.tracking_uri), self.experiment or run_info.project)
+        return mlflow_runs.find_or_create(client, experiment, run_info)
 
-    def _experiment(self, client: Any, name: str) -> str:
-        if name.startswith("id:"):
-            return name.removeprefix("id:")
-        if (found := client.get_experiment_by_name(name)) is not None:
-            return str(found.experiment_id)
-        database = target.sqlite_file(str(self.tracking_uri))  # artifacts would otherwise follow the working folder
-        location = (database.parent / "mlruns" / folder_name(name)).as_uri() if database else None
-        # Without this tag, the web app shows the experiment in its layout for language-model traces.
-        return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
+    def _link(self) -> str:
+        query = {"workflowType": "machine_learning"}  # the web app otherwise opens in its layout for language models
+        if self.workspace:
+            query["workspace"] = self.workspace
+        page = f"#/experiments/{self._run.info.experiment_id}/runs/{self._writer.run_id}?{urlencode(query)}"
+        uri = self._public_uri
+        if uri.startswith("http"):
+            return f"{uri}/{page}"
+        if target.is_databricks(uri) or uri.startswith(("arn:", "azureml:")):
+            return f"run {self._writer.run_id} in experiment {self._run.info.experiment_id} of {uri}"
+        return f"http://127.0.0.1:5000/{page} after: mlflow ui --backend-store-uri {shlex.quote(uri)}"
+
+    def _describe(self, run_info: RunInfo) -> None:
+        tags = {key(name): shorten(value, 5_000) for name, value in run_info.tags.items()}
+        if not self.run_id:
+            tags |= mlflow_runs.source_tags(run_info)
+            if run_info.status == "running":
+                self._writer.reopen()
+        self._writer.set_tags(tags)
+
+    @property
+    def _is_open(self) -> bool:
+        """False in a subclass whose own `open`, `write` and `close` replace these."""
+        return hasattr(self, "_writer")
+
+    def update(self, run_info: RunInfo) -> None:
+        if not self._is_open:
+            return
+        with self._calling():
+            if run_info.adopted and not self._was_adopted and not self.run_id:
+                others = mlflow_runs.namesakes(self._writer.client, self._run.info.experiment_id, run_info)
+                if any(other.info.start_time < self._run.info.start_time for other in others):
+                    self.discard()
+                    raise StartOver("a checkpoint has named the run to continue")
+            self._describe(run_info)
 
     def write(self, records: Sequence[Record]) -> None:
-        with translated():
+        with self._calling():
             self._writer.write(records)
 
+    def upload(self, records: Sequence[Record]) -> None:
+        if self._is_open:
+            with self._calling(), artifact_store():
+                for record in records:
+                    mlflow_files.upload(self._writer.client, self._writer.run_id, record)
+
     def probe(self) -> None:
-        with translated():
+        with self._calling():
             self._writer.probe()
 
     def close(self, status: str) -> None:
         if not self.run_id:
-            with translated():
-                self._writer.end(status.upper())
+            with self._calling():
+                self._writer.end(status.upper(), self._info.end_time)
 
     def discard(self) -> None:
-        if not self.run_id:
-            self._writer.client.delete_run(self._writer.run_id)
-
-
-def _connect(uri: str) -> Any:
-    import filelock
-    from mlflow import MlflowClient
-
-    with ExitStack() as stack:
-        if database := target.sqlite_file(uri):  # two processes creating one database would break its migrations
-            digest = hashlib.sha256(json.dumps([str(database), str(Path.home())]).encode()).hexdigest()[:16]
-            stack.enter_context(filelock.FileLock(Path(tempfile.gettempdir(), f"unilog-mlflow-{digest}.lock")))
-        return MlflowClient(uri)
+        if not self.run_id and mlflow_runs.began_with(self._run, self._info):
+            with self._calling():
+                self._writer.client.delete_run(self._writer.run_id)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+BY_ID = "id:"  # before an experiment that is given by its id
 _SQLITE = "sqlite:///"
 
 
@@ -27,7 +28,7 @@ def absolute(uri: str | Path) -> str:
     uri = str(uri)
     if (database := sqlite_file(uri)) is not None:
         return _SQLITE + re.sub(r"[%?]", lambda match: quote(match[0]), str(database)) + "".join(uri.partition("?")[1:])
-    if "://" in uri or uri.startswith(("databricks", "file:")):
+    if re.match(r"[A-Za-z][\w+.-]+:", uri) or is_databricks(uri):  # one letter is a drive, and no scheme
         return uri.rstrip("/")
     path = Path(uri).expanduser().resolve()
     return absolute(_SQLITE + quote(str(path))) if path.suffix in (".db", ".sqlite") else path.as_uri()
@@ -37,8 +38,29 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).resolve() if uri.startswith(_SQLITE) else None
 
 
-def without_credentials(uri: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", uri).partition("?")[0]
+def is_databricks(uri: str) -> bool:
+    return re.fullmatch(r"databricks(-uc)?(://.*)?", uri) is not None
+
+
+def runs_on_databricks() -> bool:
+    return bool(os.environ.get("DATABRICKS_RUNTIME_VERSION") or os.environ.get("DATABRICKS_ENV_VERSION"))
+
+
+def databricks_experiment(wanted: str | None) -> str:
+    """There, an experiment is an absolute path in the workspace, which a project's name is not."""
+    by_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
+    for name in (wanted, os.environ.get("MLFLOW_EXPERIMENT_NAME"), by_id and BY_ID + by_id):
+        if name and name.startswith(("/", BY_ID)):
+            return name
+    if runs_on_databricks():
+        from mlflow.tracking.default_experiment import DEFAULT_EXPERIMENT_ID, registry
+
+        if (notebooks := registry.get_experiment_id()) not in (None, DEFAULT_EXPERIMENT_ID):
+            return f"{BY_ID}{notebooks}"
+    raise ValueError(
+        "On Databricks, an experiment is an absolute path. "
+        "Give MLflow(experiment='/Users/<you>/<name>'), or set MLFLOW_EXPERIMENT_NAME."
+    )
 
 
 def is_foreign(uri: str) -> bool:

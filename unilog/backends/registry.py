@@ -46,25 +46,26 @@ def name_of(kind: type[Backend]) -> str:
     return kind.__name__.lower()
 
 
-def build(given: Any) -> list[Backend]:
+def build(given: object) -> list[Backend]:
     """Backends from instances, classes, names or dicts with a ``type``; one of them or a list."""
     if isinstance(given, str):
-        given = re.findall(r"[^,\s]+", given)
-    elif isinstance(given, Backend | Mapping | type) or not isinstance(given, Iterable):
-        given = [given]
+        return [_build_one(name) for name in re.findall(r"[^,\s]+", given)]
+    if isinstance(given, Backend | Mapping | type) or not isinstance(given, Iterable):
+        return [_build_one(given)]
     return [_build_one(item) for item in given]
 
 
-def _build_one(given: Any) -> Backend:
+def _build_one(given: object) -> Backend:
     if isinstance(given, Backend):
         return given
-    settings: dict[str, Any]
+    settings: dict[str, Any] = {}
     if isinstance(given, str):
-        kind, settings = find(given), {}
+        kind = find(given)
     elif isinstance(given, type) and issubclass(given, Backend):
-        kind, settings = given, {}
+        kind = given
     elif isinstance(given, Mapping) and "type" in given:
-        kind, settings = find(str(given["type"])), {key: given[key] for key in given if key != "type"}
+        kind = find(str(given["type"]))
+        settings = {key: given[key] for key in given if key != "type"}
     else:
         raise TypeError(
             "A backend is a name such as 'csv', a dict such as {'type': 'csv', 'every': 10} or a unilog.Backend, "

@@ -33,7 +33,7 @@ def lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _globs(value: Any) -> Any:
+def _globs(value: object) -> object:
     return (value,) if isinstance(value, str) else value
 
 

@@ -6,16 +6,15 @@ import itertools
 import struct
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from unilog.backends.base import Backend, RunInfo, Traits
-from unilog.backends.errors import StartOver
 from unilog.backends.fallbacks import as_code, as_markdown, as_pointer
 from unilog.backends.files import Ledger
 from unilog.backends.mixins import Addressed, PerRun, Rewritable
-from unilog.loggables import Audio, Histogram, HParams, Image, Record, Table, Text, Video
+from unilog.loggables import Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Video
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
 
@@ -31,9 +30,9 @@ class TensorBoard(Backend, PerRun, Addressed, Rewritable):
     _ledger: Ledger
 
     def open(self, run_info: RunInfo) -> None:
-        self._info, self._ledger = run_info, Ledger(run_info, "tensorboard")
-        if not self._ledger.is_whole():
-            raise StartOver
+        self._info = run_info
+        self._ledger = Ledger(run_info, "tensorboard")
+        self._ledger.check()
         if not self._ledger.sizes:
             for stale in self._ledger.folder.glob("events.out.tfevents.*.unilog"):
                 stale.unlink()
@@ -44,6 +43,7 @@ class TensorBoard(Backend, PerRun, Addressed, Rewritable):
         return Ledger(run_info, "tensorboard").is_whole()
 
     def write(self, records: Sequence[Record]) -> None:
+        self._ledger.check()
         self._ledger.append({next(iter(self._ledger.sizes)): self._render(records)})
 
     def replace(self, batches: Iterable[Sequence[Record]]) -> None:
@@ -57,13 +57,15 @@ class TensorBoard(Backend, PerRun, Addressed, Rewritable):
         frames = []
         for record in records:
             numbers, objects = split(record)
-            values = [{"tag": self._tag(name, "scalar"), "simple_value": value} for name, value in numbers.items()]
+            values: list[dict[str, object]] = [
+                {"tag": self._tag(name, "scalar"), "simple_value": value} for name, value in numbers.items()
+            ]
             for name, value in objects.items():
                 if isinstance(value, HParams):
                     self._write_hparams(value)
                 else:
-                    plugin, content = _content(value)
-                    values.append({"tag": self._tag(name, plugin), **content})
+                    content = _content(value)
+                    values.append({"tag": self._tag(name, content.plugin), **content.fields})
             if values:
                 frames.append(_frame(wall_time=record.time, step=record.step, summary={"value": values}))
         return b"".join(frames)
@@ -86,14 +88,23 @@ def _new_name() -> str:
     return f"events.out.tfevents.{time.time():.6f}.unilog"
 
 
-def _content(value: Any) -> tuple[str, dict[str, Any]]:
+@dataclass(frozen=True)
+class _Content:
+    """The fields of a summary value, and the dashboard that shows them."""
+
+    plugin: str
+    fields: dict[str, object]
+
+
+def _content(value: Histogram | Table | Text | Blob) -> _Content:
     if isinstance(value, Image):
-        return "image", {"image": {"height": value.height, "width": value.width, "encoded_image_string": value.data}}
+        image = {"height": value.height, "width": value.width, "encoded_image_string": value.data}
+        return _Content("image", {"image": image})
     if isinstance(value, Video) and value.suffix == ".gif":
-        return "image", {"image": {"encoded_image_string": value.data}}
+        return _Content("image", {"image": {"encoded_image_string": value.data}})
     if isinstance(value, Audio):
         audio = {"sample_rate": value.sample_rate, "content_type": "audio/wav", "encoded_audio_string": value.data}
-        return "audio", {"audio": audio}
+        return _Content("audio", {"audio": audio})
     if isinstance(value, Histogram):  # as a tensor, since readers move the outer edges of a HistogramProto
         rows = np.column_stack([value.edges[:-1], value.edges[1:], value.counts])
         shape = {"dim": [{"size": size} for size in rows.shape]}
@@ -105,11 +116,11 @@ def _content(value: Any) -> tuple[str, dict[str, Any]]:
     return _tensor("text", {"dtype": "DT_STRING", "string_val": [text.encode()]})
 
 
-def _tensor(plugin: str, tensor: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    return plugin, {"metadata": {"plugin_data": {"plugin_name": plugin}}, "tensor": tensor}
+def _tensor(plugin: str, tensor: dict[str, object]) -> _Content:
+    return _Content(plugin, {"metadata": {"plugin_data": {"plugin_name": plugin}}, "tensor": tensor})
 
 
-def _frame(**event: Any) -> bytes:
+def _frame(**event: object) -> bytes:
     """One event in the TFRecord framing. TensorBoard's own writer would add a thread and hide its errors."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from unilog.backends import Backend, PerRun, RunInfo
 from unilog.backends.base import traits_of
@@ -38,7 +40,7 @@ class Deliveries:
         self._notices = notices
         self._info: RunInfo  # from `start` on
         self._workers: tuple[Worker, ...] = ()
-        self._linked: set[Health] = set()
+        self._linked: set[Worker] = set()
 
     def enter(self, info: RunInfo, flush: Callable[[], None]) -> None:
         """Let the backends do what must happen on the opener's thread."""
@@ -68,28 +70,42 @@ class Deliveries:
     def look_after(self) -> None:
         """Report calls that hang, and show each backend's link once."""
         for worker in self._workers:
-            health = worker.health
-            health.check_for_stall()
-            if health.link and health not in self._linked:
-                self._linked.add(health)
-                show(f"{type(worker.destination.backend).__name__}: {health.link}")
+            worker.check_for_stall()
+            if worker.health.link and worker not in self._linked:
+                self._linked.add(worker)
+                show(f"{type(worker.destination.backend).__name__}: {worker.health.link}")
 
     def wait(self, size: int, step: int, at_most: float | None, patient: bool) -> None:
         """Wait until every backend has `size` bytes of the journal; unless `patient`, not for one known to be down."""
+
+        def is_excused(health: Health) -> bool:
+            return health.has(size) or (bool(health.obstacle(size)) and not patient)
+
+        def is_over(health: Health) -> bool:
+            return is_excused(health) or health.obstacle(size).lasting
+
         for worker in self._workers:
             worker.wake()
-        self._wait(lambda health: health.offset >= size or bool(health.trouble and not patient), size, step, at_most)
+        try:
+            self._wait(is_over, size, at_most)
+        finally:  # also after Ctrl-C
+            self._report(is_excused, size, step)
 
     def finish(self, order: FinishOrder, step: int, at_most: float | None) -> None:
         """Deliver what is left, end the run on every backend, and stop the workers."""
-        for worker in self._workers:
-            worker.finish(order)
         discarding = order.status == DISCARD
+
+        def is_over(health: Health) -> bool:
+            return waiting.has_ended(health) or (discarding and bool(health.writes))
+
         try:
-            self._wait(lambda health: health.done or bool(health.trouble and discarding), order.limit, step, at_most)
+            for worker in self._workers:
+                worker.finish(order)
+            self._wait(is_over, order.limit, at_most)
         finally:
             for worker in self._awaited():
                 worker.stop()
+            self._report(lambda health: discarding or health.is_finished(), order.limit, step)
 
     def _awaited(self) -> list[Worker]:
         """A subscriber that flushes or closes waits neither for itself nor for another, which may be doing the same."""
@@ -97,30 +113,37 @@ class Deliveries:
             return list(self._workers)
         return [worker for worker in self._workers if not worker.is_calling() and not _is_subscriber(worker)]
 
-    def _wait(self, arrived: Callable[[Health], bool], size: int, step: int, at_most: float | None) -> None:
-        workers = self._awaited()
-        if not workers:
-            return
-        try:
-            waiting.wait([worker.health for worker in workers], size, self._info.timeout, arrived, at_most)
-        finally:  # also after Ctrl-C
-            self.look_after()
-            for worker in workers:
-                if not arrived(worker.health) and not traits_of(worker.destination.backend).live_only:
-                    self._report_unsent(worker.health, size, step)
+    def _wait(self, is_over: Callable[[Health], bool], size: int, at_most: float | None) -> None:
+        if workers := self._awaited():
+            waiting.wait(workers, size, self._info.timeout, is_over, at_most)
 
-    def _report_unsent(self, health: Health, size: int, step: int) -> None:
+    def _report(self, is_excused: Callable[[Health], bool], size: int, step: int) -> None:
+        self.look_after()
+        for worker in self._awaited():
+            if not is_excused(worker.health) and not traits_of(worker.destination.backend).live_only:
+                self._report_unsent(worker, size, step)
+
+    def _report_unsent(self, worker: Worker, size: int, step: int) -> None:
+        health = worker.health
         if health.offset < size:
             what = f"about {max(1 - health.offset / size, 0.01):.0%} of the run, now at step {step:,}, is"
+        elif health.uploading:
+            what = "the curves have arrived, but some of the run's files are"
         else:
             what = "the end of the run is"
-        why = f" ({health.trouble})" if health.trouble else ""
-        message = f"{health.label}: {what} unsent{why}. It is safe on disk. To send it, run: "
-        message += f"unilog sync {shlex.quote(str(self._info.dir))}"
+        why = f" ({obstacle.text})" if (obstacle := health.obstacle(size)) else ""
+        message = f"{worker.destination.label}: {what} unsent{why}. {_way_out(self._info.dir, size)}"
         if self._notices.strict:
             self._notices.problem(None, message)
         else:
             self._notices.emit(logging.WARNING, message)
+
+
+def _way_out(folder: Path, size: int) -> str:
+    with suppress(OSError):
+        if journal_size(folder) >= size:
+            return f"It is safe on disk. To send it, run: unilog sync {shlex.quote(str(folder))}"
+    return f"It cannot be sent from {folder}, which no longer holds the run."
 
 
 def _is_subscriber(worker: Worker) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import importlib.util
 import itertools
@@ -22,7 +23,7 @@ class Destination:
     backend: Backend
     key: str
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         """What messages call it."""
         return _label(self.backend)

@@ -1,9 +1,10 @@
-"""The helper process: MLflow's delivery loop, away from the trainer's GIL. It outlives a killed trainer."""
+"""The helper process: one backend's delivery loop, away from the trainer's GIL. It outlives a killed trainer."""
 
 from __future__ import annotations
 
-import json
+import logging
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -11,20 +12,18 @@ import time
 from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from unilog.backends import MLflow, RunInfo
-from unilog.delivery.destinations import Destination
 from unilog.delivery.loop import Delivery, FinishOrder
-from unilog.delivery.workers import ThreadWorker
+from unilog.delivery.workers import HelperJob, HelperNews, ThreadWorker
 from unilog.journal.summary import Summary
-from unilog.util.notices import Notices
+from unilog.util.notices import Notices, describe, logger
+from unilog.util.text import encodable
 
 _TICK = 0.1
-_SHARED = ("offset", "trouble", "hopeless", "done", "link")
+_START_UP = 300.0  # seconds for which a busy processor counts as progress
 
 
-class _Parent(Notices):
+class _Parent(logging.Handler):
     """Passes all that there is to say to the trainer's process."""
 
     def __init__(self) -> None:
@@ -33,59 +32,88 @@ class _Parent(Notices):
         os.dup2(2, 1)  # whatever the SDK prints must not reach the pipe
         self._writing = threading.Lock()
 
-    def send(self, message: dict[str, Any]) -> None:
+    def send(self, line: str) -> None:
         with self._writing, suppress(OSError):
-            os.write(self._pipe, json.dumps(message).encode() + b"\n")
+            os.write(self._pipe, line.encode() + b"\n")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(HelperNews(text=encodable(record.getMessage()), level=record.levelno).model_dump_json())
+
+
+class _ParentsNotices(Notices):
+    """Only the parent knows whether a problem is to be raised."""
+
+    def __init__(self, parent: _Parent) -> None:
+        super().__init__()
+        self._parent = parent
 
     def problem(self, cause: Hashable | None, message: str) -> None:
-        self.send({"problem": message, "cause": cause and repr(cause)})
-
-    def emit(self, level: int, message: str) -> None:
-        self.send({"log": message, "level": level})
+        parts = cause if isinstance(cause, tuple) else (cause,)
+        news = HelperNews(text=encodable(message), cause=None if cause is None else tuple(map(ascii, parts)))
+        self._parent.send(news.model_dump_json())
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # a scheduler signals every process of the job; we end after the trainer
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of the job
     if hasattr(os, "nice"):
         os.nice(5)
-    parent, job = _Parent(), json.loads(sys.stdin.buffer.readline())
-    info = RunInfo(**{**job["info"], "dir": Path(job["info"]["dir"])})
-    delivery = ThreadWorker(Destination(MLflow(**job["settings"]), job["key"]), info, parent)
+    parent = _Parent()
+    logger.addHandler(parent)
+    job: HelperJob = pickle.load(sys.stdin.buffer)
+    try:
+        destination = pickle.loads(job.destination)
+    except Exception as error:
+        parent.send(HelperNews(unable=describe(error)).model_dump_json())
+        return
+    delivery = ThreadWorker(destination, job.info, _ParentsNotices(parent))
+    try:
+        _watch(delivery, job, parent)
+    finally:
+        delivery.stop()
+        os._exit(0)  # an SDK's exit hook could hang
+
+
+def _watch(delivery: Delivery, job: HelperJob, parent: _Parent) -> None:
+    """Tell the parent how it goes, until the delivery is done, or gets nowhere with no parent left."""
     listener = threading.Thread(target=_listen, args=(delivery,), daemon=True)
     listener.start()
     health = delivery.health
-    sent: dict[str, Any] = {}
-    orphaned, progress, moved, busy = False, 0, time.monotonic(), time.process_time()
+    began = time.monotonic()
+    moved = began
+    progress = health.progress
+    sent = ""
+    orphaned = False
     while True:
-        time.sleep(_TICK)
-        # Importing MLflow and creating its database take seconds, and are progress too.
-        starting = health.link is None and health.trouble is None and time.process_time() - busy > 0.01
-        progressed = starting or health.progress != progress
-        if progressed:
-            progress, moved = health.progress, time.monotonic()
         busy = time.process_time()
-        if starting and health.calling_since:
-            health.calling_since = time.monotonic()
-        health.check_for_stall()
-        state = {name: getattr(health, name) for name in _SHARED}
-        if progressed or state != sent:
-            parent.send({**(sent := state), "progressed": progressed})
+        time.sleep(_TICK)
+        now = time.monotonic()
+        starting = not health.offset and not health.writes and now - began < _START_UP
+        if starting and time.process_time() - busy > 0.01:  # importing an SDK, or creating its database
+            delivery.lane.advanced()
+        if health.progress != progress:
+            progress = health.progress
+            moved = now
+        delivery.check_for_stall()
+        done = health.done
+        if (line := HelperNews(health=health).model_dump_json()) != sent:
+            parent.send(line)
+            sent = line
         # Forked workers of the trainer can hold our stdin open after its death, so the parent's id is watched too.
-        if not orphaned and (not listener.is_alive() or (os.name == "posix" and os.getppid() != job["parent"])):
-            orphaned, moved = True, time.monotonic()
-            _finish_alone(delivery, info.dir)
-        if state["done"] or (orphaned and time.monotonic() - moved > info.timeout):
-            os._exit(0)
+        if not orphaned and (not listener.is_alive() or (os.name == "posix" and os.getppid() != job.parent)):
+            orphaned = True
+            moved = now
+            _finish_alone(delivery, job.info.dir)
+        if done or (orphaned and (health.writes.lasting or now - moved > job.info.timeout)):
+            return
 
 
 def _listen(delivery: Delivery) -> None:
-    for line in sys.stdin.buffer:
-        if order := json.loads(line):
-            delivery.finish(FinishOrder(**order))
-        else:
-            delivery.wake()
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            if order := pickle.load(sys.stdin.buffer):
+                delivery.finish(order)
+            else:
+                delivery.wake()
 
 
 def _finish_alone(delivery: Delivery, folder: Path) -> None:

@@ -1,0 +1,44 @@
+"""Stores values as the artifacts of one MLflow run."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from unilog.backends.mlflow_writer import PATH_RULES, milliseconds
+from unilog.loggables import Blob, File, Histogram, HParams, Image, Record, Table, Text
+from unilog.util.text import folder_name, rename
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+
+def upload(client: MlflowClient, run_id: str, record: Record) -> None:
+    stem = f"step-{record.step:08d}-{record.position:x}"  # one step can have several
+
+    def store(folder: str | None, name: str, data: bytes) -> None:
+        with tempfile.TemporaryDirectory() as directory:
+            (path := Path(directory, name)).write_bytes(data)
+            client.log_artifact(run_id, str(path), folder)
+
+    histograms = {name: value.model_dump() for name, value in record.values.items() if isinstance(value, Histogram)}
+    if histograms:
+        store("histograms", f"{stem}.json", json.dumps(histograms).encode())
+    for name, value in record.values.items():
+        key = rename(name, rf"[^A-Za-z0-9_ ./-]|{PATH_RULES}", 120)
+        folder = f"{value.kind}/{key}"
+        if isinstance(value, HParams):
+            store(None, "hparams.json", json.dumps(value.values, indent=2, ensure_ascii=False).encode())
+        elif isinstance(value, Image):
+            stamp = milliseconds(record.time)
+            client.log_image(run_id, value.to_pil(), key=key, step=record.step, timestamp=stamp, synchronous=True)
+        elif isinstance(value, Text):
+            store(folder, f"{stem}.txt", value.text.encode())
+        elif isinstance(value, Table):
+            store(folder, f"{stem}.csv", value.to_csv().encode())
+        elif isinstance(value, File):
+            store(f"{folder}/{stem}", folder_name(value.name), value.data)
+        elif isinstance(value, Blob):
+            store(folder, stem + value.suffix, value.data)

@@ -1,0 +1,125 @@
+"""Sends files on a thread of their own, so that scalars never wait behind them."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from unilog.backends import Backend
+from unilog.delivery.cursor import Bookmark
+from unilog.delivery.lanes import Lane, Stopped, UploadLane
+from unilog.delivery.records import RecordReader
+from unilog.delivery.sender import Sender
+from unilog.journal.summary import Summary
+from unilog.loggables import Histogram, Record
+from unilog.loggables.record import Values, split
+from unilog.util.threads import start_thread
+
+
+class Uploader:
+    """Follows the writes through the journal with a reader of its own, so a backlog takes no memory.
+
+    It reads only as far as the writes have met files.
+    """
+
+    def __init__(
+        self, backend: Backend, upload: Callable[[Sequence[Record]], None], writes: Lane, bookmark: Bookmark
+    ) -> None:
+        self._backend = backend
+        self._lane = UploadLane.beside(writes)
+        self._sender = Sender(backend, self._lane, upload)
+        self._bookmark = bookmark
+        self._marks = bookmark.cursor.uploads
+        self._limit = bookmark.cursor.offset
+        self._flushed = bookmark.cursor.flushed
+        self._reader: RecordReader | None = None
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lane.health.uploading = self._marks.pending
+        self._thread = start_thread("uploads", self._run)
+
+    def expect(self, records: Sequence[Record], limit: int, flushed: bool) -> None:
+        """Take note of the files in `records`, which the journal gives up to `limit`."""
+        positions = [record.position for record in records if split(record)[1]]
+        if not positions:
+            return
+        with self._bookmark.lock:
+            if not self._marks.pending:
+                self._marks.reach(positions[0])
+            self._marks.due = max(self._marks.due, positions[-1] + 1)
+            self._limit = limit
+            self._flushed = flushed
+            self._lane.health.uploading = self._marks.pending
+        self._wakeups.put(None)
+
+    def finish(self) -> None:
+        """Return once all is uploaded, or cannot be."""
+        if self._thread is None:  # Python starts none at exit
+            self._catch_up()
+        while self._lane.health.uploading and not self._lane.trouble.lasting:
+            self._lane.sleep(0.01)
+
+    def stop(self) -> None:
+        with self._bookmark.lock:
+            self._lane.ended = True
+        self._wakeups.put(None)
+
+    def _run(self) -> None:
+        with suppress(Stopped):
+            while not self._lane.ended:
+                self._catch_up()
+                self._wakeups.get()
+
+    def _catch_up(self) -> None:
+        for failures in itertools.count():
+            try:
+                while self._marks.pending:
+                    self._upload_what_is_due()
+                return
+            except Exception as error:
+                self._reader = None
+                self._lane.failed(error, failures)
+
+    def _upload_what_is_due(self) -> None:
+        lane = self._lane
+        with self._bookmark.lock:
+            due = self._marks.due
+            limit = self._limit
+            flushed = self._flushed
+        if self._reader is None or self._reader.outdated:
+            self._reader = RecordReader(lane.folder, self._backend, Summary.load(lane.folder).rewinds, lane.notices)
+        for records in self._reader.batches(limit, flushed):
+            lane.sleep(0)
+            lane.health.progressed()
+            for record in records:
+                if record.position >= self._marks.position and split(record)[1] and not self._reader.outdated:
+                    self._upload(record)
+        if not self._reader.outdated:
+            self._mark(due, 0)
+
+    def _upload(self, record: Record) -> None:
+        done = self._marks.parts if record.position == self._marks.position else 0
+        parts = _parts(record)
+        split(record)[1].clear()  # so that each file leaves memory once it is sent
+        for number, part in enumerate(parts[done:], done + 1):
+            self._sender.send(self._bookmark.cursor.for_backend([part]))
+            self._mark(record.position, number)
+
+    def _mark(self, position: int, parts: int) -> None:
+        with self._bookmark.lock:
+            self._lane.sleep(0)  # once stopped, the cursor may be another process's
+            self._marks.reach(position)
+            if position == self._marks.position:
+                self._marks.parts = parts
+            self._bookmark.save_uploads()
+            self._lane.health.uploading = self._marks.pending
+
+
+def _parts(record: Record) -> list[Record]:
+    """A step's histograms together, and each other value alone."""
+    objects = split(record)[1]
+    histograms = {name: value for name, value in objects.items() if isinstance(value, Histogram)}
+    groups = [histograms, *({name: value} for name, value in objects.items() if name not in histograms)]
+    return [replace(record, values=Values({}, group)) for group in groups if group]
