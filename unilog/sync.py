@@ -12,7 +12,7 @@ from unilog.backends import Addressed, Backend, PerRun, Restorable, RunInfo
 from unilog.backends.registry import find
 from unilog.delivery import waiting
 from unilog.delivery.cursor import Cursor, is_claimed
-from unilog.delivery.destinations import Destination, first_key, prepare
+from unilog.delivery.destinations import Destination, assign_keys, first_key, prepare
 from unilog.delivery.loop import FinishOrder, fill_in, is_up_to_date
 from unilog.delivery.workers import ThreadWorker, Worker, start_worker
 from unilog.journal.entries import Target
@@ -31,6 +31,8 @@ class Request:
     timeout: float
     to: Sequence[str] = ()
     """Backends by name. With none, the run's own."""
+    backends: Sequence[Backend] = ()
+    """Backends that are built already, in place of those."""
     every: int | str | None = None
     following: bool = False
     as_guest: bool = False
@@ -53,10 +55,14 @@ class Job:
         self._notices = Notices()
         self._workers: list[Worker] = []
         self._unreachable = False
-        destinations = self._named(summary.backends) if request.to else self._recorded(summary.backends)
-        for destination in {one.key: one for one in destinations}.values():
+        for destination in {one.key: one for one in self._destinations(summary.backends)}.values():
             if self._needs_sending(destination):
                 self._start(destination)
+
+    def _destinations(self, recorded: Mapping[str, Target]) -> list[Destination]:
+        if self._request.backends:
+            return assign_keys([prepare(backend, None, None) for backend in self._request.backends], recorded)
+        return self._named(recorded) if self._request.to else self._recorded(recorded)
 
     def _named(self, recorded: Mapping[str, Target]) -> list[Destination]:
         """With the settings that the run had for them. Of those with an address, the latest counts."""
@@ -158,7 +164,7 @@ def _kind(name: str) -> type[Backend] | None:
 
 def sync(folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float) -> bool:
     """Whether every run was delivered. One that cannot be read does not keep the others from it."""
-    delivered = [_finish(_begin(folder, Request(timeout, to, every))) for folder in folders]
+    delivered = [_finish(_begin(folder, Request(timeout, to, every=every))) for folder in folders]
     return all(delivered)
 
 
@@ -197,7 +203,7 @@ def _is_running(job: Job | None) -> bool:
 
 def follow(roots: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float, forever: bool) -> bool:
     """Deliver runs as they are written. With `forever`, also those that turn up or are resumed later."""
-    request = Request(timeout, to, every, following=True)
+    request = Request(timeout, to, every=every, following=True)
     jobs: dict[Path, Job | None] = {}
     handled: dict[Path, int] = {}  # the journal's size when it was last dealt with
     delivered = True

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from pydantic import Field
 
 import unilog
 from unilog import Backend, Record, Run, RunInfo, Scalar
+from unilog.backends import Addressed, Restorable, Rewritable
+from unilog.backends.base import traits_of
+from unilog.delivery.destinations import prepare
+from unilog.sync import Job, Request
 
 __all__ = ["BackendContract", "Memory"]
 
@@ -58,6 +65,25 @@ class BackendContract:
 
     def _start(self, folder: Path, every: int = 1, **options: Any) -> Run:
         return unilog.start([self.make(folder, every=every)], dir=folder / "runs", project="contract", **options)
+
+    @contextmanager
+    def _start_with_fault(self, folder: Path, fault: Callable[[Sequence[Record]], None]) -> Iterator[Run]:
+        """A run in which `fault` comes before each `write`, and may raise."""
+        backend = self.make(folder, every=1)
+        kind = type(backend)
+        write = kind.write
+
+        def faulty(instance: Backend, records: Sequence[Record]) -> None:
+            fault(records)
+            write(instance, records)
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(kind, "write", faulty))
+            if traits_of(backend).helper_process:  # the fault is only in this one
+                stack.enter_context(
+                    mock.patch.object(kind, "traits", replace(traits_of(backend), helper_process=False))
+                )
+            yield stack.enter_context(unilog.start([backend], dir=folder / "runs", project="contract"))
 
     def _curve(self, run: Run, name: str) -> list[tuple[int, float]]:
         return sorted(self.read_scalars(run).get(name, []))
@@ -121,11 +147,80 @@ class BackendContract:
         assert self._curve(run, "train/loss") == [(1, 1), (2, 2)]
 
     def test_a_failed_run_keeps_its_steps(self, tmp_path: Path) -> None:
-        run = self._start(tmp_path)
-        run.log({"loss": 1})
-        run.__exit__(RuntimeError, RuntimeError("out of memory"), None)
+        with suppress(MemoryError), self._start(tmp_path) as run:
+            run.log({"loss": 1})
+            raise MemoryError
         assert self._curve(run, "train/loss") == [(1, 1)]
         assert self.read_status(run) in (None, "failed")
+
+    def test_every_point_arrives_once_after_an_outage(self, tmp_path: Path) -> None:
+        errors = [ConnectionError("the tracker is down") for _ in range(2)]
+
+        def outage(records: Sequence[Record]) -> None:
+            if errors and any(record.step > 2 for record in records):
+                raise errors.pop()
+
+        with self._start_with_fault(tmp_path, outage) as run:
+            for step in range(1, 5):
+                run.log({"loss": step})
+                if step == 2:
+                    run.flush()
+        assert errors == []
+        assert self._curve(run, "train/loss") == [(step, step) for step in range(1, 5)]
+
+    def test_a_refused_value_is_set_aside_and_the_rest_arrives(self, tmp_path: Path) -> None:
+        def refuse(records: Sequence[Record]) -> None:
+            if any(record.step == 2 and "train/odd" in record.values for record in records):
+                raise ValueError("the tracker will never take this")
+
+        with _warnings() as warnings, self._start_with_fault(tmp_path, refuse) as run:
+            for step in (1, 2, 3):
+                run.log({"loss": step, "odd": -step})
+        assert self._curve(run, "train/loss") == [(1, 1), (2, 2), (3, 3)]
+        assert self._curve(run, "train/odd") == [(1, -1), (3, -3)]
+        assert sum("refuses 'train/odd' at step 2" in warning for warning in warnings) == 1
+
+    def test_sync_sends_an_ended_run_once_and_later_only_what_is_new(self, tmp_path: Path) -> None:
+        for value in (1, 2):
+            with unilog.start([], dir=tmp_path / "runs", project="contract", id=f"sync-{tmp_path.name}") as run:
+                run.log({"loss": value})
+            for _ in range(2):
+                assert Job(run.dir, Request(timeout=60, backends=[self.make(tmp_path, every=1)])).finish()
+        assert self._curve(run, "train/loss") == [(1, 1), (2, 2)]
+        assert self.read_status(run) in (None, "finished")
+        backend = prepare(self.make(tmp_path), None, None)
+        if isinstance(backend, Restorable) and isinstance(backend, Addressed):
+            restored = prepare(backend.restore(json.loads(json.dumps(backend.stored())), named=False), None, None)
+            assert isinstance(restored, Addressed) and restored.destination() == backend.destination()
+
+    def test_after_a_rewind_the_new_points_arrive(self, tmp_path: Path) -> None:
+        with self._start(tmp_path, id=f"rewind-{tmp_path.name}") as run:
+            run.log({"loss": 1})
+            checkpoint = run.state_dict()
+            run.log({"loss": 98})
+            run.log({"loss": 99})
+        with self._start(tmp_path, id=run.id) as run:
+            run.load_state_dict(checkpoint)
+            run.log({"loss": 2})
+        curve = self._curve(run, "train/loss")
+        if not isinstance(self.make(tmp_path), Rewritable):  # it may keep the points that were taken back
+            curve = [point for point in curve if point not in ((2, 98), (3, 99))]
+        assert curve == [(1, 1), (2, 2)]
+
+    def test_two_instances_in_one_run_are_both_served_or_refused_at_the_start(self, tmp_path: Path) -> None:
+        first = self.make(tmp_path, every=1, include="train/a")
+        second = self.make(tmp_path, every=1, include="train/b")
+        if first is second:  # this store is the instance itself, so there cannot be two
+            return
+        try:
+            run = unilog.start([first, second], dir=tmp_path / "runs", project="contract")
+        except ValueError as refusal:
+            assert isinstance(first, Addressed) and "twice" in str(refusal)
+            return
+        with run:
+            run.log({"a": 1, "b": 2})
+        assert self._curve(run, "train/a") == [(1, 1)]
+        assert self._curve(run, "train/b") == [(1, 2)]
 
 
 @contextmanager

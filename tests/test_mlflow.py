@@ -1,0 +1,182 @@
+"""MLflow's own ways: which run is whose, what hosted servers refuse, and how a run looks in the web app."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mlflow import MlflowClient
+from mlflow.exceptions import RestException
+from support import stores
+from support.processes import script
+
+import unilog
+from unilog import sync
+from unilog.backends import MLflow
+from unilog.delivery import sender
+
+
+@pytest.fixture(autouse=True)
+def quick_refusals(monkeypatch):
+    monkeypatch.setattr(sender, "_PATIENCE", (0,))
+
+
+def start(**options):
+    return unilog.start(MLflow(process=False), **{"project": "lab", **options})
+
+
+def train(values, **options):
+    with start(**options) as run:
+        for value in values:
+            run.log({"loss": value})
+    return run
+
+
+def curves(database):
+    client = MlflowClient(database)
+    histories = (client.get_metric_history(run.info.run_id, "train/loss") for run in stores.mlflow_runs(database))
+    return sorted(sorted((point.step, point.value) for point in history) for history in histories)
+
+
+def refuse(monkeypatch, code, when):
+    """Answer as a hosted server does, for each request in which `when(metrics, params, tags)` holds."""
+    log_batch = MlflowClient.log_batch
+
+    def limited(client, run_id, metrics=(), params=(), tags=(), synchronous=None):
+        if when(metrics, params, tags):
+            raise RestException({"error_code": code, "message": "over the limit"})
+        return log_batch(client, run_id, metrics, params, tags, synchronous)
+
+    monkeypatch.setattr(MlflowClient, "log_batch", limited)
+
+
+def test_a_new_run_with_an_old_id_is_a_new_run_but_a_lost_cursor_is_not(database):
+    shutil.rmtree(train([1, 1], id="debug").dir)
+    run = train([2], id="debug")
+    shutil.rmtree(run.dir / "delivery")
+    assert sync.sync([run.dir], (), None, 60)
+    assert curves(database) == [[(1, 1), (2, 1)], [(1, 2)]]
+
+
+def test_a_replayed_run_ends_when_it_ended_and_shows_its_source(database, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["my scripts/train.py", "--lr", "1"])
+    with unilog.start([], tags={"git_commit": "abc123"}) as run:
+        run.log({"loss": 1})
+    ended = json.loads((run.dir / "journal.jsonl").read_text().splitlines()[-1])["time"]
+    assert sync.sync([run.dir], ["mlflow"], None, 60)
+    found = stores.mlflow_run(database)
+    assert (found.info.status, found.info.end_time) == ("FINISHED", round(ended * 1000))
+    source = {name.removeprefix("mlflow.source."): tag for name, tag in found.data.tags.items() if "source" in name}
+    assert source == {"name": "my scripts/train.py", "type": "LOCAL", "git.commit": "abc123"}
+
+
+def test_the_link_opens_a_training_run_and_the_loss_is_listed_before_histograms(database, capsys):
+    with start() as run:
+        run.log({"loss": 3})
+        run.log({"loss": 0.5}, phase="val")
+        run.flush()
+        assert sorted(stores.mlflow_scalars(database)) == ["train/loss", "val/loss"]
+        run.log({"gradients/w": unilog.Histogram(np.arange(9))}, phase=None)
+        run.log({"loss": 2})
+    found = stores.mlflow_scalars(database)
+    assert sorted(found)[:3] == ["_loss/train", "_loss/val", "gradients/w/max"]
+    assert (found["_loss/train"], found["_loss/val"]) == (found["train/loss"], found["val/loss"])
+    assert f"/runs/{stores.mlflow_run(database).info.run_id}?workflowType=machine_learning" in capsys.readouterr().err
+
+
+def test_an_unusable_artifact_store_holds_back_nothing_and_gets_its_files_by_sync(database, warnings):
+    Path("volume").write_text("not a folder")
+    MlflowClient(database).create_experiment("lab", Path("volume/artifacts").absolute().as_uri())
+    run = train([1, 2], hparams={"lr": 0.1}, timeout=1e6)
+    found = stores.mlflow_run(database)
+    assert (found.info.status, found.data.params, curves(database)) == ("FINISHED", {"lr": "0.1"}, [[(1, 1), (2, 2)]])
+    assert "file store" in warnings()[0] and "unilog sync" in warnings()[1]
+    Path("volume").unlink()
+    assert sync.sync([run.dir], (), None, 60) and list(stores.mlflow_files(database)) == ["hparams.json"]
+
+
+@pytest.mark.parametrize("what", ["run", "experiment"])
+def test_what_was_deleted_in_mlflow_is_named_and_not_waited_for(what, database, warnings):
+    client = MlflowClient(database)
+    with start(timeout=1e6) as run:
+        run.log({"loss": 1})
+        run.flush()
+        info = stores.mlflow_run(database).info
+        client.delete_run(info.run_id) if what == "run" else client.delete_experiment(info.experiment_id)
+        run.log({"loss": 2})
+    assert "was deleted" in warnings()[0] and len(warnings()) == 2
+    assert sync.sync([run.dir], (), None, 1e6) == (what == "run")
+    assert curves(database) == ([[(1, 1), (2, 2)]] if what == "run" else [])
+
+
+@pytest.mark.parametrize("settings", [{"run_id": "mistyped"}, {"experiment": "id:99"}, {"tracking_uri": "arn:made:up"}])
+def test_a_wrong_address_is_named_and_not_waited_for(settings, database, warnings):
+    unilog.start(MLflow(process=False, **settings), timeout=1e6).close()
+    assert "cannot go on" in warnings()[0] and not list(Path().glob("arn*"))
+
+
+@pytest.mark.parametrize("code", ["INVALID_PARAMETER_VALUE", "QUOTA_EXCEEDED"])
+def test_params_beyond_a_servers_limit_are_counted_and_kept_in_the_artifact(code, database, monkeypatch, warnings):
+    refuse(monkeypatch, code, lambda metrics, params, tags: any(int(param.value) >= 45 for param in params))
+    config = {f"p{number}": number for number in range(100)}
+    train([1], hparams=config)
+    assert len(stores.mlflow_run(database).data.params) == 45 and curves(database) == [[(1, 1)]]
+    assert json.loads(stores.mlflow_files(database)["hparams.json"].read_text()) == config
+    assert len(warnings()) == 1 and "55 of 100 were left out" in warnings()[0]
+
+
+def test_a_quota_on_tags_or_series_lets_the_rest_go_on(database, monkeypatch, warnings):
+    def is_extra(metrics, params, tags):
+        return any("extra" in item.key for item in [*metrics, *tags])
+
+    refuse(monkeypatch, "RESOURCE_LIMIT_EXCEEDED", is_extra)
+    with start(tags={"extra": 1, "team": "a"}) as run:
+        run.log({"loss": 1, "extra": 2})
+    found = stores.mlflow_run(database)
+    assert (found.info.status, found.data.metrics, found.data.tags["team"]) == ("FINISHED", {"train/loss": 1}, "a")
+    tags, series = warnings()
+    assert "'extra'" in tags and "quota" in series
+
+
+def test_sync_goes_to_the_workspace_that_the_run_was_meant_for(database, monkeypatch):
+    context = pytest.importorskip("mlflow.utils.workspace_context")
+    seen = []
+
+    def unreachable(uri):
+        seen.append(context.get_request_workspace())
+        raise unilog.backends.PermanentError
+
+    monkeypatch.setattr("unilog.backends.mlflow_runs.connect", unreachable)
+    without = train([1])
+    monkeypatch.setenv("MLFLOW_WORKSPACE", "team")
+    within = train([1])
+    monkeypatch.setenv("MLFLOW_WORKSPACE", "other")
+    sync.sync([without.dir, within.dir], (), None, 60)
+    sync.sync([within.dir], ["mlflow"], None, 60)
+    assert seen == [None, "team", "default", "team", "other"] and os.environ["MLFLOW_WORKSPACE"] == "other"
+
+
+def test_on_databricks_the_experiment_is_a_path_and_a_notebook_sends_from_a_thread(monkeypatch):
+    backend = MLflow(tracking_uri="databricks")
+    with pytest.raises(ValueError, match="absolute path"):
+        backend.for_run("lab", None)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Users/me/lab")
+    outside = backend.for_run("lab", None)
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    monkeypatch.setattr("mlflow.tracking.default_experiment.registry.get_experiment_id", lambda: "77")
+    monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "17.3")
+    inside = backend.for_run("lab", None)
+    assert [(one.experiment, one.process) for one in (outside, inside)] == [("/Users/me/lab", True), ("id:77", False)]
+
+
+def test_a_password_with_a_slash_is_neither_stored_nor_shown():
+    backend = MLflow(tracking_uri="postgresql://me:ab/hunter2@db.invalid/mlflow").for_run(None, None)
+    assert backend.destination() == backend.stored()["tracking_uri"] == "postgresql://db.invalid/mlflow"
+
+
+def test_a_short_script_that_never_closes_arrives_from_a_thread(database):
+    script("import unilog; unilog.start({'type': 'mlflow', 'process': False}, hparams={'a': 1}).log({'loss': 1})")
+    assert curves(database) == [[(1, 1)]] and "hparams.json" in stores.mlflow_files(database)
