@@ -82,6 +82,7 @@ class Cursor(BaseModel):
         self.ahead = True
         self.closed = None
         self.flushed = False
+        self.rewinds = 0
         end = size * _POSITIONS_PER_BYTE
         if self.uploads.position >= end:
             self.uploads = Uploads()

@@ -36,6 +36,7 @@ class Uploader:
         self._limit = bookmark.cursor.offset
         self._flushed = bookmark.cursor.flushed
         self._reader: RecordReader | None = None
+        self._rewinds = 0  # that the reader knows of
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lane.health.uploading = self._marks.pending
         self._thread = start_thread("uploads", self._run)
@@ -88,16 +89,24 @@ class Uploader:
             due = self._marks.due
             limit = self._limit
             flushed = self._flushed
-        if self._reader is None or self._reader.outdated:
-            self._reader = RecordReader(lane.folder, self._backend, Summary.load(lane.folder).rewinds, lane.notices)
+        if self._reader is None or self._is_outdated(self._reader):
+            rewinds = Summary.load(lane.folder).rewinds
+            self._rewinds = len(rewinds)
+            self._reader = RecordReader(lane.folder, self._backend, rewinds, lane.notices)
         for records in self._reader.batches(limit, flushed):
             lane.sleep(0)
             lane.health.progressed()
             for record in records:
-                if record.position >= self._marks.position and split(record)[1] and not self._reader.outdated:
+                if self._is_outdated(self._reader):
+                    return
+                if record.position >= self._marks.position and split(record)[1]:
                     self._upload(record)
         if not self._reader.outdated:
             self._mark(due, 0)
+
+    def _is_outdated(self, reader: RecordReader) -> bool:
+        """Whether there was a rewind that it does not know of. What that took back need not be sent."""
+        return reader.outdated or self._bookmark.cursor.rewinds > self._rewinds
 
     def _upload(self, record: Record) -> None:
         done = self._marks.parts if record.position == self._marks.position else 0
