@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import statistics
+import threading
 import time
 
 from timing import TEN, Row, child
@@ -15,20 +16,21 @@ def others(port, size, rate, steps, ready):
 
     from unilog.distributed.channel import connect
     from unilog.distributed.launch import Group
+    from unilog.distributed.messages import Wish
     from unilog.distributed.roles import Follower, find_leader
-    from unilog.journal.calls import TRAIN
+    from unilog.journal.calls import TRAIN, Barrier, Call, End
     from unilog.util.notices import Notices
 
-    store, wish = connect(dist.TCPStore("127.0.0.1", port)), {"id": None, "name": None}
-    channels = {rank: find_leader(store, rank, wish, True)[0] for rank in range(1, size)}
+    store, wish = connect(dist.TCPStore("127.0.0.1", port)), Wish(None, None)
+    channels = {rank: find_leader(store, rank, wish, True) for rank in range(1, size)}
     followers = [Follower(channel, Group(rank, size, None), Notices()) for rank, channel in channels.items()]
     ready.wait()
     began, done = time.monotonic(), 0
     while done < steps:
         time.sleep(0.2)
         reached = min(int((time.monotonic() - began) * rate), steps)
-        calls = [(step, step, 0, 0.0, TRAIN, 1, TEN, None, 0) for step in range(done + 1, reached + 1)]
-        done, ending = reached, [{"t": "end", "status": "finished"}, int] * (reached == steps)
+        calls = [Call(step, step, 0, 0.0, TRAIN, 1, TEN, None, 0) for step in range(done + 1, reached + 1)]
+        done, ending = reached, [End(steps, 0, 0.0), Barrier(int)] * (reached == steps)
         for follower in followers:
             follower.write(calls + ending)
 
@@ -45,7 +47,9 @@ def job(size, rate, seconds):
     rest = context.Process(target=others, args=(store.port, size, rate, steps, ready))
     rest.start()
     ready.wait()
-    clock = time.pthread_getcpuclockid(run._collector._thread.ident)
+    clock = time.pthread_getcpuclockid(
+        next(one.ident for one in threading.enumerate() if one.name == "unilog-collector")
+    )
     began, merging, times, keys = time.monotonic(), time.clock_gettime(clock), [], []
     for step in range(1, steps + 1):
         while time.monotonic() < began + step / rate:
@@ -55,7 +59,7 @@ def job(size, rate, seconds):
         times.append(time.perf_counter() - before)
         keys.append(store.num_keys())
     rest.join()
-    run._collector.drain()
+    run.state_dict()
     merging = time.clock_gettime(clock) - merging
     run.close()
     assert len(unilog.read(run.dir).scalars("metric0")) == steps

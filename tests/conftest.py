@@ -35,12 +35,11 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    from unilog.run import lifetime
+    from unilog.run import exits
 
     monkeypatch.chdir(tmp_path)
     yield
-    for run in list(lifetime._open):
-        run._close("finished", at_most=1, unused_ok=True)
+    exits.close_all(at_most=1)
 
 
 @pytest.fixture

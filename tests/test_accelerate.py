@@ -9,7 +9,7 @@ def test_existing_calls_arrive_and_saved_state_resumes_the_run():
     def build():
         accelerator = Accelerator(cpu=True)
         model, optimizer = accelerator.prepare(model := known.Model(), known.sgd(model))
-        unilog.attach(accelerator)
+        unilog.attach(accelerator, fork=False)
         accelerator.init_trackers("theirs", {"width": 8})
         return accelerator, optimizer
 

@@ -42,14 +42,14 @@ def test_log_returns_while_the_device_is_still_busy():
     assert unilog.read(run.dir).scalars("y") == [(1, 2), (2, 2)]
 
 
-def test_a_calls_tensors_take_one_kernel():
+def test_a_calls_tensors_take_one_kernel(monkeypatch):
     values = {f"x{number}": torch.rand((), device="cuda") for number in range(10)}
     with unilog.start([]) as run:
-        run._collector.stop()  # its transfer is not to be counted
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        with monkeypatch.context() as patch, profiler as profile:
+            patch.setattr("unilog.run.snapshot.is_ready", lambda values: False)  # the transfer is not to be counted
             run.log(values)
             torch.cuda.synchronize()
-        run._collector = type(run._collector)(run._items, run._outlet, run._notices, 30)
     assert len([event for event in profile.events() if event.device_type.name == "CUDA"]) == 1
 
 
@@ -84,7 +84,7 @@ def test_capturing_a_cuda_graph_is_not_disturbed():
             run.log({"x": x})
         with torch.cuda.graph(graph):
             x += 1
-            run._collector.drain()
+            run.state_dict()
         graph.replay()
         run.log({"x": x})
     assert unilog.read(run.dir).scalars("x")[4:] == [(5, 0), (6, 1)]

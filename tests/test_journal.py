@@ -84,7 +84,7 @@ def test_a_full_disk_is_reported_counted_and_outlasted():
                 resource.setrlimit(resource.RLIMIT_FSIZE, (limit or size, -1))
                 for _ in range(10):
                     run.log({"x": run.step + 1})
-                run._collector.drain()
+                run.state_dict()
     """)
     assert done.stderr.count("Cannot write to") == 1 and "10 values were lost" in done.stderr
     expected = [(step, step) for step in (*range(1, 11), *range(21, 31))]
@@ -113,7 +113,7 @@ def test_a_folder_and_a_checkpoint_of_format_1_open_whole():
     assert history.scalars("train/loss") == [(1, 4), (2, 2), (3, 1.5), (4, 1)]
     assert history.scalars("train_epoch/loss") == [(2, 3), (4, 1.25)]
     assert history.media("picture")[0][1].to_pil().size == (2, 2) and history.media("spread")[0][1].counts == (1, 2)
-    with unilog.start() as run:
+    with unilog.start(id="old", project="stored") as run:
         run.load_state_dict(json.loads((folder / "state.json").read_text()))
         run.log({"loss": 0.5})
     assert stores.csv_scalars(folder)["train/loss"] == [(1, 4), (2, 2), (3, 0.5)]

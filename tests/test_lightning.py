@@ -216,7 +216,7 @@ def test_testing_a_checkpoint_joins_its_run_and_takes_nothing_back():
     )
     with unilog.attach(trainer := L.Trainer(**QUIET)):
         trainer.test(Module(), loader(VAL), ckpt_path="ckpt/epoch=0.ckpt", verbose=False)
-    assert_curves(curves(only_run()), known.expected() | {"test/loss": [(6, known.expected()["val/loss"][0][1])]})
+    assert_curves(curves(only_run()), known.expected() | {"test/loss": known.expected()["val/loss"][:1]})
 
 
 def test_sigterm_marks_the_run_killed_and_leaves_lightning_its_say():

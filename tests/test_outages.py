@@ -152,7 +152,7 @@ def test_memory_stays_flat_while_a_backend_hangs():
         tracemalloc.start()
         for _ in range(4):
             log(run, 10_000)
-            run._collector.drain()
+            run.state_dict()
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
         released.set()

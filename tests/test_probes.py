@@ -87,7 +87,7 @@ def test_steps_that_are_not_due_bin_nothing_and_include_selects(monkeypatch):
         for _ in range(25):
             run.log({"loss": update(optimizer, model(X).mean())})
     assert len(binned) == 2 * 5
-    assert sorted(unilog.read(run.dir)._read(1) and {name for name in unilog.read(run.dir).names if "4" in name}) == [
+    assert sorted({name for name in unilog.read(run.dir).names if "4" in name}) == [
         "activations/4", "gradients/4.bias", "gradients/4.weight", "weights/4.bias", "weights/4.weight",
     ]  # fmt: skip
 

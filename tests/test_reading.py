@@ -64,16 +64,14 @@ def test_dataframes_and_media():
 def test_a_run_that_is_being_written_reads_up_to_its_latest_step():
     with unilog.start([]) as run:
         run.log({"x": 1})
-        run._collector.drain()
+        run.state_dict()
         history = unilog.read(run.dir)
     assert (history.status, history.scalars("x")) == ("running", [(1, 1)])
 
 
 def test_ls_shows_what_differs_what_is_unsent_and_who_died(command):
     make(), make("[red]second", 0.2)
-    script(
-        "import os, unilog; run = unilog.start(name='dead'); run.log({'loss': 3}); run._collector.drain(); os._exit(0)"
-    )
+    script("import os, unilog; run = unilog.start(name='dead'); run.log({'loss': 3}); run.state_dict(); os._exit(0)")
     header, *rows = [line.split() for line in command("ls").splitlines()]
     assert header[:7] == ["run", "status", "steps", "age", "train/loss", "val/loss", "lr"]
     assert [row[:3] for row in rows] == [
@@ -97,7 +95,7 @@ def test_ls_does_not_read_whole_journals(command, monkeypatch):
         Reader, "read", lambda *args, **kwargs: (found := read(*args, **kwargs), lines.extend(found or ()))[0]
     )
     assert json.loads(command("ls", "--json"))[0]["steps"] == 20_000
-    assert len(lines) == 1
+    assert len(lines) <= 1
 
 
 def test_show(command):

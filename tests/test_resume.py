@@ -39,7 +39,7 @@ def test_a_rewind_shows_one_clean_curve_and_drops_no_new_point(database):
         train(run, 100)
         torch.save(run.state_dict(), checkpoint := io.BytesIO())
         train(run, 150)
-    with unilog.start(backends) as resumed:
+    with unilog.start(backends, fork=False) as resumed:
         resumed.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True))
         assert (resumed.id, resumed.step, resumed.epoch) == (run.id, 100, 2)
         train(resumed, 130, offset=1000)

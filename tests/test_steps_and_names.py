@@ -12,7 +12,7 @@ def logged(*calls, **options):
         for values, arguments in (call if isinstance(call, tuple) else (call, {}) for call in calls):
             run.log(values, **arguments)
     history = unilog.read(run.dir)
-    return {name: history.scalars(name) for name in history._read(1) if not name.startswith("perf/")}
+    return {name: history.scalars(name) for name in history.contents.curves() if not name.startswith("perf/")}
 
 
 def test_a_training_call_with_a_number_is_the_next_step():
@@ -139,7 +139,7 @@ def test_validation_batches_are_a_curve_of_their_own_on_request():
 
 def test_speed_is_steps_and_samples_over_training_time(monkeypatch):
     clock = [1_000.0]
-    monkeypatch.setattr("unilog.run.intake._now", lambda: clock[0])
+    monkeypatch.setattr("unilog.run.recorder._now", lambda: clock[0])
     with unilog.start([]) as run:
         for step in range(40):
             clock[0] += 0.125

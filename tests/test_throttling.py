@@ -41,7 +41,7 @@ def test_span_epoch_covers_the_epoch_so_far():
 
 def test_a_timed_window_ends_with_the_first_step_that_late(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("unilog.run.intake._now", lambda: clock[0])
+    monkeypatch.setattr("unilog.run.recorder._now", lambda: clock[0])
     train(memory := Memory(every="5s"), epochs=1, steps=10, each=lambda run: clock.__setitem__(0, run.step * 2.0))
     assert memory.scalars("train/loss") == [(4, 2.5), (7, 6), (10, 9)]
 

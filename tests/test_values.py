@@ -148,12 +148,11 @@ def test_series_past_the_limit_are_refused_and_earlier_ones_go_on(warnings, monk
 
 
 def test_a_loop_faster_than_the_collector_waits_and_loses_nothing(monkeypatch):
-    for module in ("intake", "recorder"):
-        monkeypatch.setattr(f"unilog.run.{module}.BUDGET", 100_000)
+    monkeypatch.setattr("unilog.run.inbox.BUDGET", 100_000)
     longest = 0
     with unilog.start([]) as run:
         for step in range(20_000):
             run.log({"x": float(step)})
-            longest = max(longest, len(run._items))
+            longest = max(longest, len(run._recorder.inbox))
     assert longest < 300
     assert unilog.read(run.dir).scalars("x") == [(step + 1, step) for step in range(20_000)]

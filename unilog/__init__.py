@@ -1,13 +1,15 @@
 """Log model training to any tracker: ``unilog.attach(trainer, backends=["mlflow", "wandb"])``."""
 
 from unilog import backends
-from unilog.api import Run, start
+from unilog.api import Run, join, start
 from unilog.backends import Backend, RunInfo
 from unilog.frameworks import attach
-from unilog.history import History, read
+from unilog.journal.attempts import Attempt
 from unilog.loggables import Audio, File, Histogram, HParams, Image, Loggable, Record, Scalar, Table, Text, Video
+from unilog.reading.history import History, read
 
 __all__ = [
+    "Attempt",
     "Audio",
     "Backend",
     "File",
@@ -25,6 +27,7 @@ __all__ = [
     "Video",
     "attach",
     "backends",
+    "join",
     "read",
     "start",
 ]

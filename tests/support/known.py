@@ -40,7 +40,7 @@ def assert_curves(found, wanted, tolerance=1e-5):
 
 def curves(folder):
     history = unilog.read(folder)
-    return {name: history.scalars(name) for name in history._read(1) if not name.startswith("perf/")}
+    return {name: history.scalars(name) for name in history.contents.curves() if not name.startswith("perf/")}
 
 
 class Model(torch.nn.Module):

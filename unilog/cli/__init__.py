@@ -14,9 +14,9 @@ from unilog.backends.registry import find
 from unilog.backends.settings import cadence
 from unilog.cli import facts, tables
 from unilog.delivery.workers import OWN_PROCESS_DEFAULTS
-from unilog.history import History, locate
 from unilog.journal.folder import find_runs, is_run
-from unilog.run.options import root_folder
+from unilog.journal.locate import locate, root_folder
+from unilog.reading.history import History
 from unilog.util.text import as_csv, for_stdout, printable
 
 app = typer.Typer(
@@ -100,7 +100,7 @@ def export(
     root: Root = None,
 ) -> None:
     """Write a run's scalars as a CSV with a row for each step and a column for each series."""
-    columns, rows = History(locate(run, root))._wide(cadence(every or 1))
+    columns, rows = History(locate(run, root)).contents.wide(cadence(every or 1))
     if output is None and sys.stdout.isatty():
         print(as_csv([map(for_stdout, columns), *rows]), end="")
         return

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 from pathlib import Path
 from typing import Any
 
 from unilog.delivery.cursor import Cursor
-from unilog.history import History
 from unilog.journal.folder import find_runs
 from unilog.journal.summary import Summary
+from unilog.reading.history import History
 from unilog.util.notices import tell
 
 Facts = dict[str, Any]
@@ -29,19 +30,22 @@ def of_all(root: Path) -> list[Facts]:
 
 
 def _of(folder: Path, summary: Summary) -> Facts:
-    start: Any = summary.start or {"id": folder.name, "name": folder.name, "project": folder.parent.name, "tags": {}}
+    start: Any = summary.start or {"id": folder.name, "name": folder.name, "project": folder.parent.name}
     status = summary.status(folder)
     backends = _backends(folder, summary, status)
     return {
-        **{field: start[field] for field in ("id", "name", "project", "tags")},
+        **{field: start[field] for field in ("id", "name", "project")},
+        "tags": summary.tags,
+        "group": summary.tags.get("group"),
+        "parent": summary.label.parent and summary.label.parent._asdict(),
         "dir": str(folder),
         "status": status,
         "steps": summary.step,
-        "total_steps": summary.total_steps,
+        "total_steps": summary.axis.total_steps,
         "epochs": summary.epoch,
         "created": summary.created,
         "updated": summary.updated,
-        "metrics": summary.latest(),
+        "metrics": summary.last_values(folder),
         "hparams": summary.hparams,
         "backends": backends,
         "unsent": [backend["type"] for backend in backends if backend["state"] in ("unsent", "offline")],
@@ -66,14 +70,18 @@ def _backends(folder: Path, summary: Summary, status: str) -> list[Facts]:
 
 def in_detail(history: History) -> Facts:
     series = {}
-    for name, curve in sorted(history._read(1).items()):
-        values = [row[3] for row in curve.rows()]
+    for name, curve in sorted(history.contents.curves().items()):
+        values = [point.value for point in curve.points()]
         finite = [value for value in values if math.isfinite(value)]
         extremes = {"min": min(finite, default=None), "max": max(finite, default=None)}
         series[name] = {"last": values[-1], **extremes, "points": len(values), "curve": _thinned(values)}
     # The class gives the kind, since using a value would read its file.
-    media = {name: {"kind": type(all_[-1][1]).__name__, "count": len(all_)} for name, all_ in history._media.items()}
-    return {**_of(history.dir, history._summary), "series": series, "media": media}
+    media = {
+        name: {"kind": type(all_[-1][1]).__name__, "count": len(all_)}
+        for name, all_ in history.contents.media().items()
+    }
+    attempts = list(map(dataclasses.asdict, history.attempts))
+    return {**_of(history.dir, history.contents.summary), "attempts": attempts, "series": series, "media": media}
 
 
 def _thinned(values: list[float]) -> list[float]:

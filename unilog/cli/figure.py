@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from unilog.history import History
 from unilog.loggables.device import Array
+from unilog.reading.history import History
 from unilog.util.text import matches, printable
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def panels(histories: Sequence[History], globs: Sequence[str], every: int | str)
     """The curves of each metric: the loss first, then those that were validated."""
     found = defaultdict(list)
     for number, history in enumerate(histories):
-        for series in history._read(every):
+        for series in history.contents.curves(every):
             if _is_wanted(series, globs):
                 phase, _, name = series.partition("/")
                 if phase in _STYLES and name:

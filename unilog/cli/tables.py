@@ -6,7 +6,7 @@ import math
 import shlex
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +112,11 @@ def print_runs(runs: Sequence[Facts], root: Path) -> None:
         _Column("steps", [Text(f"{run['steps']:,}") for run in runs]),
         _Column("age", [Text(_age(run["created"])) for run in runs]),
     ]
+    if any(run["group"] for run in runs):
+        first.append(_Column("group", [_text(run["group"], 24) for run in runs]))
+    if any(run["parent"] for run in runs):
+        names = {run["id"]: run["name"] for run in runs}
+        first.append(_Column("parent", [_text(_parent(run["parent"], names), 40) for run in runs]))
     optional = [_Column(name, [_text(run["metrics"].get(name)) for run in runs]) for name in _main_metrics(runs)]
     for name in differing[:_MAX_HPARAMS]:
         optional.append(_Column(name, [_text(str(run["hparams"].get(name, "")), 24) for run in runs]))
@@ -124,6 +129,24 @@ def print_runs(runs: Sequence[Facts], root: Path) -> None:
     console.print(_table(headers, zip(*(column.cells for column in columns), strict=True), whole=len(headers)))
     if hidden := [name for name in differing if name not in headers]:
         console.print(_text(f"Also differing: {', '.join(hidden)}"), style="dim")
+
+
+def _parent(parent: Facts | None, names: Mapping[str, str]) -> str | None:
+    return None if parent is None else f"{names.get(parent['id'], parent['id'])}@{parent['step']}"
+
+
+def _attempts(attempts: Sequence[Facts]) -> list[Sequence[object]]:
+    return [
+        (
+            number,
+            _state(one["status"]),
+            " to ".join(f"{step:,}" for step in dict.fromkeys((one["first_step"], one["last_step"]))),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(one["start_time"])),
+            one["host"],
+            one["command"],
+        )
+        for number, one in enumerate(attempts, 1)
+    ]
 
 
 def _fitting(columns: Iterable[_Column], room: int) -> Iterator[_Column]:
@@ -155,6 +178,10 @@ def _details(run: Facts, console: Console) -> Group:
         Text.assemble((for_stdout(run["name"]), "bold"), "  ", _state(run["status"]), head),
         _text(run["dir"], 2_000),
     ]
+    if run["parent"]:
+        parts.append(_text(f"parent: {run['parent']['id']} at step {run['parent']['step']:,}"))
+    if run["group"]:
+        parts.append(_text(f"group: {run['group']}"))
     bars = _BARS if _can_print(_BARS) else "_.,-~=*#"
     length = max(min(console.width - 38 - max(map(len, run["series"]), default=0), 40), 10)
     series = [
@@ -170,6 +197,7 @@ def _details(run: Facts, console: Console) -> Group:
         for one in run["backends"]
     ]
     for headers, rows in (
+        (("attempt", "status", "steps", "started", "host", "command"), _attempts(run["attempts"])),
         (("hyperparameter", "value"), [(name, _text(str(value))) for name, value in run["hparams"].items()]),
         (("media", "kind", "count"), [(name, one["kind"], one["count"]) for name, one in run["media"].items()]),
         (("series", "last", "lowest", "highest", ""), series),
@@ -177,7 +205,7 @@ def _details(run: Facts, console: Console) -> Group:
     ):
         parts += ["", _table(headers, rows)] if rows else []
     if run["lost"]:
-        parts += ["", f"{run['lost']:,} values were lost while the disk was full."]
+        parts += ["", f"{run['lost']:,} values could not be written, and are lost."]
     if run["unsent"]:
         parts += ["", _text(f"To send what is unsent, run: unilog sync {shlex.quote(run['dir'])}", 2_000)]
     return Group(*parts)

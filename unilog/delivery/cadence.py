@@ -17,7 +17,8 @@ class Cadence:
         self._auto = every == "auto"
         self._seconds = _AUTO_SECONDS if self._auto else seconds(str(every))
         self._began: float | None = None
-        self._seen = self._held = 0
+        self._seen = 0
+        self._held = 0
 
     def ends_between(self, last: int, step: int) -> bool:
         """Whether a boundary lies on or after the window's `last` step and before `step`."""
@@ -36,5 +37,20 @@ class Cadence:
         if self._auto:
             due = self._seen <= _AUTO_EVERY_STEP or (due and self._held * _AUTO_THINNING >= self._seen)
         if due:
-            self._began, self._held = time, 0
+            self._begin(time)
         return due
+
+    def ends_in_pause(self, time: float) -> bool:
+        """Whether the window ends at `time`, although no step has come."""
+        if self._seconds is None or self._began is None or time - self._began < self._seconds:
+            return False
+        self._begin(time)
+        return True
+
+    def is_outlasted(self, steps: int, seconds: float) -> bool:
+        """Whether a gap of this many steps and seconds is a whole window long."""
+        return 0 < self._steps <= steps or (self._seconds is not None and seconds >= self._seconds)
+
+    def _begin(self, time: float) -> None:
+        self._began = time
+        self._held = 0

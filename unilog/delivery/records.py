@@ -9,25 +9,30 @@ from pathlib import Path
 from unilog.backends import Backend
 from unilog.delivery.throttle import Throttle
 from unilog.journal import media
+from unilog.journal.entries import Entry
 from unilog.journal.reader import Reader
-from unilog.journal.rewinds import Rewind, surviving
+from unilog.journal.rewinds import Rewind, applying_to, surviving
 from unilog.loggables import Record
 from unilog.util.notices import Notices
 
+_TELLING_STEPS = 3  # after this many steps of an attempt, its first training step is in the journal
+
 
 class RecordReader:
-    """Always starts at the journal's beginning, leaving out what `cuts` took back.
+    """Always starts at the journal's beginning, leaving out what `rewinds` took back.
 
-    It stops at a rewind that is not among `cuts`, and adds it. A new feed must then take over.
+    It stops at a rewind that is not among `rewinds`, and is then `outdated`: a new reader must take over.
     """
 
-    def __init__(self, folder: Path, settings: Backend, cuts: Sequence[Rewind], notices: Notices) -> None:
-        self.cuts = list(cuts)
+    def __init__(self, folder: Path, settings: Backend, rewinds: Sequence[Rewind], notices: Notices) -> None:
         self.outdated = False
-        self.restated = 0  # rises with each line that may have changed the run's tags or status
+        self.restated = 0
+        """Rises with each line that may have changed the run's tags or status."""
+        self._rewinds = list(rewinds)
         self._reader = Reader(folder, notices=notices)
         self._throttle = Throttle(settings, functools.partial(media.load, folder))
         self._step = 0
+        self._steps_to_tell = 0
 
     @property
     def offset(self) -> int:
@@ -43,39 +48,43 @@ class RecordReader:
         if found is None:
             return None
         records: list[Record] = []
-        feed, cuts = self._throttle.feed, self.cuts
+        known_until = self._rewinds[-1].offset if self._rewinds else -1
         for offset, entry in found:
-            if entry["t"] == "scalars" and "at" not in entry:
-                self._step = entry["step"]
-            elif entry["t"] in ("start", "seek", "end"):
-                self.restated += 1
-            elif entry["t"] == "rewind" and not (cuts and offset <= cuts[-1].offset):
-                cuts.append(Rewind.of(offset, entry))
-                self.outdated, self._reader.offset = True, offset
+            if entry["t"] == "scalars":
+                if "at" not in entry:
+                    if self._steps_to_tell and entry["step"] != self._step:
+                        self._steps_to_tell -= 1
+                        self.restated += 1
+                    self._step = entry["step"]
+            elif offset > known_until and Rewind.of(offset, entry) is not None:
+                self.outdated = True
+                self._reader.offset = offset
                 break
-            if cuts:
-                self._feed_surviving(offset, entry, records)
+            elif entry["t"] in ("start", "seek", "rewind", "end"):
+                self._steps_to_tell = _TELLING_STEPS
+                self.restated += 1
+            if offset > known_until:
+                self._throttle.feed(offset, entry, records)
             else:
-                feed(offset, entry, records)
+                self._feed_surviving(offset, entry, records)
         return records
 
-    def _feed_surviving(self, offset: int, entry: object, records: list[Record]) -> None:
-        kept = surviving(self.cuts, offset, entry)
-        assert isinstance(entry, dict)
-        if kept is None or (kept["t"] == "start" and surviving(self.cuts, offset, {**kept, "t": "flush"}) is None):
-            if entry["t"] == "media" and "at" not in entry and entry["step"] <= self._step:
-                return  # taken back by name, from a step that stands
-            kept = {"t": "undone", "step": entry.get("at", entry["step"]), "epoch": 0, "time": 0.0}
-        self._throttle.feed(offset, kept, records)
+    def _feed_surviving(self, offset: int, entry: Entry, records: list[Record]) -> None:
+        left = surviving(self._rewinds, offset, entry)
+        if entry["t"] == "start" and any(one.takes_step(entry["step"]) for one in applying_to(self._rewinds, offset)):
+            left = None  # it must not cut the windows of steps that stand
+        if left is not None:
+            self._throttle.feed(offset, left, records)
+        elif entry["t"] != "series":
+            step = entry.get("at", entry["step"])
+            assert isinstance(step, int)
+            if entry["t"] != "media" or step > self._step:  # else it was taken back by name, from a step that stands
+                self._throttle.pass_over(offset, step, records)
 
     def flush(self) -> list[Record]:
-        """What a ``flush`` line at this offset would give. For a run that died, or is still going."""
+        """What an ``end`` line at this offset would give. For a run that died, or is still going."""
         records: list[Record] = []
-        line = {"t": "flush", "step": self._step, "epoch": 0, "time": 0.0}
-        if self.cuts:
-            self._feed_surviving(self.offset, line, records)
-        else:
-            self._throttle.feed(self.offset, line, records)
+        self._feed_surviving(self.offset, {"t": "end", "step": self._step, "epoch": 0, "time": 0.0}, records)
         return records
 
     def batches(self, limit: int, flush: bool) -> Iterator[list[Record]]:

@@ -2,212 +2,197 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
 
 from unilog.backends import Backend
-from unilog.backends.base import traits_of
-from unilog.delivery.windows import MediaWindow, Place, ScalarWindow
-from unilog.journal.accumulator import NONFINITE, Accumulator
-from unilog.loggables import HParams, Record, Value
-from unilog.loggables.record import Values
-from unilog.util.text import selects
+from unilog.delivery.outbox import LoadMedia, Outbox
+from unilog.delivery.series import EpochValues, SeriesTable
+from unilog.delivery.windows import MediaWindow, Moment, ScalarWindows
+from unilog.journal.accumulator import Accumulator
+from unilog.journal.entries import Entry, EpochLine, FlushLine, Line, Media, Scalars
+from unilog.loggables import HParams, Record
+from unilog.loggables.hparams import Leaf
 
-_RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
+
+@dataclass(slots=True)
+class _Pass:
+    """The points of one evaluation."""
+
+    moment: Moment
+    values: Accumulator
 
 
+@dataclass(slots=True)
 class _Step:
     """A step that is not complete yet."""
 
-    __slots__ = ("epoch", "media", "points", "time", "training")
+    moment: Moment
+    training: Accumulator | None = None
+    passes: dict[int, _Pass] = field(default_factory=dict)
+    media: list[Media] = field(default_factory=list)
+    counted: bool = False  # by the window of media
 
-    def __init__(self, epoch: int, time: float) -> None:
-        self.epoch, self.time = epoch, time
-        self.training: Accumulator | None = None
-        self.points: Accumulator | None = None
-        self.media: list[tuple[str, Any]] = []
+
+_Steps = dict[int, _Step]
 
 
 class Throttle:
-    def __init__(self, settings: Backend, load: Callable[[dict[str, Any]], Value]) -> None:
+    """Holds a step's lines until the step is complete, and then passes it to the windows.
+
+    Lines come in streams that complete their steps apart: the run's own axis; its values on other steps, which the
+    next step of the axis completes; and each writer's, which only that writer completes.
+    """
+
+    def __init__(self, settings: Backend, load: LoadMedia) -> None:
         self.total_steps: int | None = None
-        self._load = load
-        self._wanted = _filter(settings)
-        self._windows_only = traits_of(settings).windows_only
-        self._reducers: dict[str, str] = {}
-        self._roles: dict[str, str] = {}
-        self._epoch_names: dict[str, str] = {}
-        self._routes: dict[tuple[str, ...], frozenset[str]] = {}
-        self._steps: dict[int, _Step] = {}
-        self._aside: dict[int, _Step] = {}  # steps of some other count, which complete no training step
-        self._scalars = ScalarWindow(settings.every, settings.span, self._reducers, self._emit_window)
-        self._media = MediaWindow(settings.media_every, self._emit_object)
-        self._aside_media = MediaWindow(settings.media_every, self._emit_object)
-        self._epoch = Accumulator(self._reducers)
-        self._given: set[str] = set()  # epoch values that the framework supplied itself
-        self._hparams: dict[str, Any] = {}
-        self._due: list[tuple[Place, dict[str, float], dict[str, Any]]] = []
-        self._window_steps: set[int] = set()
+        self._outbox = Outbox(settings, load)
+        self._table = SeriesTable()
+        self._epoch = EpochValues(self._table)
+        self._hparams: dict[str, Leaf] = {}
+        self._axis: _Steps = {}
+        self._aside: _Steps = {}
+        self._writers: dict[str, _Steps] = {}
+        self._scalars = ScalarWindows(settings.every, settings.span, self._table.reducers, self._outbox.add_window)
+        self._media = MediaWindow(settings.media_every, self._outbox.add_media)
+        self._aside_media = MediaWindow(settings.media_every, self._outbox.add_media)
 
-    def feed(self, offset: int, entry: Any, records: list[Record]) -> None:
+    def feed(self, offset: int, entry: Entry, records: list[Record]) -> None:
         """Take the line at `offset`, and append the records that it makes due."""
-        kind = entry["t"]
-        if kind == "scalars":
+        if entry["t"] == "scalars":
             self._add_scalars(entry)
-        elif kind == "media":
+        elif entry["t"] == "media":
             self._add_media(entry)
-        elif kind == "series":
-            self._declare(entry)
-        else:
-            self._event(kind, entry, (entry["step"], entry["epoch"], entry["time"]))
-        if self._due:
-            for number, ((step, epoch, time), numbers, objects) in enumerate(self._due):
-                if not self._windows_only or step in self._window_steps:
-                    position = offset * _RECORDS_PER_LINE + min(number, _RECORDS_PER_LINE - 1)
-                    records.append(Record(step, epoch, time, Values(numbers, objects), position))
-            self._due.clear()
-            self._window_steps.clear()
-
-    def _declare(self, series: Any) -> None:
-        name = series["name"]
-        self._reducers[name], self._roles[name] = series["reduce"], series["role"]
-        if series["role"] == "train":
-            self._epoch_names[name] = series.get("epoch_name", f"train_epoch/{name}")
-        self._routes.clear()
-
-    def _event(self, kind: str, entry: Any, place: Place) -> None:
-        if kind == "hparams":
+        elif entry["t"] == "series":
+            self._table.declare(entry)
+        elif entry["t"] == "hparams":
             self._hparams.update(entry["values"])
-            if not self._windows_only:
-                self._due.append((place, {}, {"hparams": HParams(values=self._hparams)}))
-        elif kind == "plan":
+            self._outbox.add_hparams(_moment(entry), HParams(values=self._hparams))
+        elif entry["t"] == "plan":
             self.total_steps = entry["count"]
-        elif kind == "undone":  # a line that a rewind took back had still completed the steps before it
-            self._complete(self._steps, None)
-            self._scalars.reach(entry["step"])
-        elif kind in ("epoch", "flush", "end", "start"):
-            self._complete(self._steps, None)
-            if kind == "epoch":
-                self._end_epoch(place)
-            else:
-                self._scalars.flush()
-                self._media.flush()
-                self._aside_media.flush()
+        elif entry["t"] == "epoch":
+            self._end_epoch(entry)
+        elif entry["t"] == "flush" and entry.get("quiet"):
+            self._pause(entry)
+        elif entry["t"] in ("flush", "end", "start"):
+            self._flush(guests_too=entry["t"] != "flush")
+        if self._outbox.due:
+            self._outbox.empty_into(records, offset)
 
-    def _step_of(self, entry: Any) -> _Step:
-        steps = self._aside if "at" in entry else self._steps
-        found = steps.get(entry["step"])
+    def pass_over(self, offset: int, step: int, records: list[Record]) -> None:
+        """Take a line that a rewind took back. It had still completed the steps before it."""
+        self._complete(self._axis)
+        self._scalars.reach(step)
+        self._outbox.empty_into(records, offset)
+
+    def _step_of(self, line: Scalars | Media) -> _Step:
+        if "at" not in line:
+            steps = self._axis
+        elif "writer" in line:
+            steps = self._writers.setdefault(line["writer"], {})
+        else:
+            steps = self._aside
+        found = steps.get(line["step"])
         if found is None:
-            self._complete(steps, entry["step"])
-            found = steps[entry["step"]] = _Step(entry["epoch"], entry["time"])
+            self._complete(steps, before=line["step"])
+            found = _Step(_moment(line))
+            steps[line["step"]] = found
         return found
 
-    def _add_scalars(self, entry: Any) -> None:
-        step, values, weight = self._step_of(entry), entry["values"], entry.get("weight", 1.0)
-        names = tuple(values)
-        points = self._routes.get(names)
-        if points is None:
-            points = self._route(names)
-        if points:
-            step.points = step.points or Accumulator(self._reducers)
-            step.points.add({name: value for name, value in values.items() if name in points}, weight)
-            self._given |= points
+    def _add_scalars(self, line: Scalars) -> None:
+        if "done" in line:
+            self._complete(self._writers.pop(line.get("writer", ""), {}))
+            if line.get("writer"):  # a guest has no other way to flush
+                self._scalars.flush_late()
+                self._aside_media.flush()
+            return
+        step = self._step_of(line)
+        values = line["values"]
+        weight = line.get("weight", 1.0)
+        if points := self._table.points_among(tuple(values)):
+            number = line.get("evaluation", 0)
+            if number not in step.passes:
+                step.passes[number] = _Pass(_moment(line), Accumulator(self._table.reducers))
+            step.passes[number].values.add({name: value for name, value in values.items() if name in points}, weight)
+            self._epoch.given |= points
             values = {name: value for name, value in values.items() if name not in points}
         if values:
             if step.training is None:
-                step.training, step.epoch, step.time = Accumulator(self._reducers), entry["epoch"], entry["time"]
+                step.training = Accumulator(self._table.reducers)
+                if step.moment.time != line["time"]:
+                    step.moment = _moment(line)
             step.training.add(values, weight)
 
-    def _route(self, names: tuple[str, ...]) -> frozenset[str]:
-        """Which of `names` are never throttled."""
-        for name in names:
-            if name not in self._roles:  # its declaration was damaged
-                role, bare = ("train", name[6:]) if name.startswith("train/") else ("point", name)
-                self._declare({"name": name, "role": role, "reduce": "mean", "epoch_name": f"train_epoch/{bare}"})
-        if len(self._routes) > 1_000:
-            self._routes.clear()
-        self._routes[names] = frozenset(name for name in names if self._roles[name] == "point")
-        return self._routes[names]
+    def _add_media(self, line: Media) -> None:
+        if "late" in line:
+            self._aside_media.add(_moment(line), [line])
+            return
+        step = self._step_of(line)
+        if self._table.reducers.get(line["name"]) == "last":
+            step.media = [earlier for earlier in step.media if earlier["name"] != line["name"]]
+        step.media.append(line)
 
-    def _add_media(self, entry: Any) -> None:
-        name, step = entry["name"], self._step_of(entry)
-        if self._reducers.get(name) == "last":
-            step.media = [pair for pair in step.media if pair[0] != name]
-        step.media.append((name, entry))
-
-    def _complete(self, steps: dict[int, _Step], before: int | None) -> None:
-        if self._aside and steps is self._steps:
-            self._complete(self._aside, None)
+    def _complete(self, steps: _Steps, before: int | None = None) -> None:
+        if self._aside and steps is self._axis:
+            self._complete(self._aside)
         for number in sorted(steps):
             if before is not None and number >= before:
                 return
             step = steps.pop(number)
-            place = (number, step.epoch, step.time)
-            if step.training is not None:
-                self._epoch.merge(step.training)
-                self._scalars.add(place, step.training)
-            if step.points is not None:
-                self._emit(place, step.points.result())
-            throttled = []
-            for name, entry in step.media:
-                if entry["value"].get("kind") == "text":
-                    self._emit_object((number, entry["epoch"], entry["time"]), name, entry)
-                else:
-                    throttled.append((name, entry))
-            if steps is self._steps:
-                self._media.add(place, throttled)
-            elif throttled:
-                self._aside_media.add(place, throttled)
+            self._send_training(step, steps)
+            for one in step.passes.values():
+                self._outbox.add_numbers(one.moment, one.values.result())
+            self._send_media(step, steps)
 
-    def _end_epoch(self, place: Place) -> None:
+    def _send_training(self, step: _Step, steps: _Steps) -> None:
+        if step.training is None:
+            return
+        if steps is self._axis or steps is self._aside:
+            self._epoch.so_far.merge(step.training)
+        if steps is self._axis:
+            self._scalars.add(step.moment, step.training)
+        else:
+            self._scalars.add_late(step.moment, step.training)
+        step.training = None
+
+    def _send_media(self, step: _Step, steps: _Steps) -> None:
+        throttled = []
+        for line in step.media:
+            if line["value"].get("kind") == "text":
+                self._outbox.add_media(_moment(line), line)
+            else:
+                throttled.append(line)
+        if steps is self._axis and (throttled or not step.counted):
+            self._media.add(step.moment, throttled)
+        elif throttled:
+            self._aside_media.add(step.moment, throttled)
+        step.media = []
+        step.counted = True
+
+    def _pause(self, line: FlushLine) -> None:
+        """Training has gone quiet after a step. An evaluation may be under way, so points stay where they are."""
+        for steps in (self._aside, self._axis):
+            for number in sorted(steps):
+                if number <= line["step"]:
+                    self._send_training(steps[number], steps)
+                    self._send_media(steps[number], steps)
+        self._scalars.pause(line["time"])
+
+    def _flush(self, guests_too: bool) -> None:
+        self._complete(self._axis)
+        for writer in list(self._writers):
+            if guests_too or not writer:
+                self._complete(self._writers.pop(writer))
+        self._scalars.flush()
+        self._media.flush()
+        self._aside_media.flush()
+
+    def _end_epoch(self, line: EpochLine) -> None:
+        self._complete(self._axis)
         self._scalars.end_epoch()
         self._media.end_epoch()
         self._aside_media.end_epoch()
-        values = {}
-        for name, value in self._epoch.result().items():
-            series = name if name in self._roles else name.removeprefix(NONFINITE)
-            if series in self._epoch_names and self._epoch_names[series] not in self._given:
-                values[name.removesuffix(series) + self._epoch_names[series]] = value
-        if "epoch" not in self._roles:
-            values["epoch"] = float(place[1] + 1)
-        self._emit(place, values)
-        self._epoch, self._given = Accumulator(self._reducers), set()
-
-    def _emit_window(self, place: Place, numbers: dict[str, float]) -> None:
-        self._window_steps.add(place[0])
-        self._emit(place, numbers)
-
-    def _emit_object(self, place: Place, name: str, entry: Any) -> None:
-        if self._wanted is None or self._wanted(name):
-            self._join(place, {}, {name: self._load(entry["value"])})
-
-    def _emit(self, place: Place, numbers: dict[str, float]) -> None:
-        if self._wanted is not None:
-            numbers = {name: value for name, value in numbers.items() if self._wanted(name)}
-        if numbers:
-            self._join(place, numbers, {})
-
-    def _join(self, place: Place, numbers: dict[str, float], objects: dict[str, Any]) -> None:
-        """What falls due together for one step is one record, unless a name would occur twice."""
-        for due_place, due_numbers, due_objects in self._due[-2:]:
-            if due_place[0] == place[0] and not any(n in due_numbers or n in due_objects for n in numbers or objects):
-                due_numbers.update(numbers)
-                due_objects.update(objects)
-                return
-        self._due.append((place, numbers, objects))
+        self._outbox.add_numbers(_moment(line), self._epoch.end(line["epoch"], line.get("skips", ())))
 
 
-def _filter(settings: Backend) -> Callable[[str], bool] | None:
-    include, exclude = settings.include, settings.exclude or ()
-    if include is None and not exclude:
-        return None
-
-    @functools.cache
-    def wanted(name: str) -> bool:
-        names = {name, name.removeprefix(NONFINITE)}  # a count follows its series
-        if any(selects(one, glob) for one in names for glob in exclude):
-            return False
-        return include is None or any(selects(one, glob) for one in names for glob in include)
-
-    return wanted
+def _moment(line: Line) -> Moment:
+    return Moment(line["step"], line["epoch"], line["time"])

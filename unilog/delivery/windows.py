@@ -2,84 +2,154 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 from unilog.delivery.cadence import Cadence
 from unilog.journal.accumulator import NONFINITE, Accumulator
+from unilog.journal.entries import Media
 
-Place = tuple[int, int, float]
-"""Step, epoch and time."""
+
+class Moment(NamedTuple):
+    step: int
+    epoch: int
+    time: float
+
+
+EmitNumbers = Callable[[Moment, dict[str, float]], None]
 
 
 class ScalarWindow:
-    def __init__(
-        self, every: int | str, span: str, reducers: Mapping[str, str], emit: Callable[[Place, dict[str, float]], None]
-    ) -> None:
-        self._cadence = Cadence(every)
-        self._reducers, self._emit = reducers, emit
-        self._tally: Accumulator | None = None
-        self._last: Place = (0, 0, 0.0)
+    def __init__(self, every: int | str, span: str, reducers: Mapping[str, str], emit: EmitNumbers) -> None:
+        self.cadence = Cadence(every)
+        self.last = Moment(0, 0, 0.0)
+        self._reducers = reducers
+        self._emit = emit
+        self._held: Accumulator | None = None
         self._so_far = Accumulator(reducers) if span == "epoch" else None
         self._new_epoch = False
 
-    def add(self, place: Place, tally: Accumulator) -> None:
-        if place[0] < self._last[0]:  # late, so it is not of this window
-            self._emit(place, tally.result())
-            return
-        self.reach(place[0])
+    def add(self, moment: Moment, values: Accumulator) -> None:
+        if moment.step < self.last.step:
+            self.flush()
+        self.reach(moment.step)
         if self._so_far is not None:
             if self._new_epoch:
-                self._so_far, self._new_epoch = Accumulator(self._reducers), False
-            self._so_far.merge(tally)
-        if self._tally is None:
-            self._tally = tally
+                self._so_far = Accumulator(self._reducers)
+                self._new_epoch = False
+            self._so_far.merge(values)
+        if self._held is None:
+            self._held = values
         else:
-            self._tally.merge(tally)
-        self._last = place
-        if self._cadence.ends_with(place[0], place[2]):
+            self._held.merge(values)
+        self.last = moment
+        if self.cadence.ends_with(moment.step, moment.time):
             self.flush()
 
     def reach(self, step: int) -> None:
-        if self._tally is not None and self._cadence.ends_between(self._last[0], step):
+        if self._held is not None and self.cadence.ends_between(self.last.step, step):
+            self.flush()
+
+    def pause(self, time: float) -> None:
+        if self._held is not None and self.cadence.ends_in_pause(time):
             self.flush()
 
     def end_epoch(self) -> None:
         self._new_epoch = True
-        if self._cadence.per_epoch:
+        if self.cadence.per_epoch:
             self.flush()
 
     def flush(self) -> None:
-        if self._tally is None:
+        if self._held is None:
             return
-        values, self._tally = self._tally.result(), None
+        values = self._held.result()
+        self._held = None
         if self._so_far is not None:
             so_far = self._so_far.result()
             names = [*values, *(NONFINITE + name for name in values if NONFINITE + name in so_far)]
             values = {name: so_far[name] if name in so_far else values[name] for name in names}
-        self._emit(self._last, values)
+        self._emit(self.last, values)
+
+
+class ScalarWindows:
+    """The run's own window, and one for each series whose steps lag behind the run's or count something else.
+
+    Such a series' window ends at its own steps' boundaries, or once the run has gone a whole window without it.
+    """
+
+    def __init__(self, every: int | str, span: str, reducers: Mapping[str, str], emit: EmitNumbers) -> None:
+        self._new = functools.partial(ScalarWindow, every, span, reducers, emit)
+        self._own = self._new()
+        self._late: dict[str, ScalarWindow] = {}
+        self._heard_at: dict[str, int] = {}  # the run's step at each waiting late series' last value
+
+    def add(self, moment: Moment, values: Accumulator) -> None:
+        if moment.step < self._own.last.step:
+            self.add_late(moment, values)
+            return
+        self._own.add(moment, values)
+        if self._heard_at:
+            self._flush_outlasted(moment)
+
+    def add_late(self, moment: Moment, values: Accumulator) -> None:
+        for name, own in values.split().items():
+            if name not in self._late:
+                self._late[name] = self._new()
+            self._late[name].add(moment, own)
+            self._heard_at[name] = self._own.last.step
+
+    def _flush_outlasted(self, now: Moment) -> None:
+        for name, step in list(self._heard_at.items()):
+            window = self._late[name]
+            if window.cadence.is_outlasted(now.step - step, now.time - window.last.time):
+                window.flush()
+                del self._heard_at[name]
+
+    def reach(self, step: int) -> None:
+        self._own.reach(step)
+
+    def pause(self, time: float) -> None:
+        for window in self._all():
+            window.pause(time)
+
+    def end_epoch(self) -> None:
+        for window in self._all():
+            window.end_epoch()
+
+    def flush(self) -> None:
+        self._own.flush()
+        self.flush_late()
+
+    def flush_late(self) -> None:
+        for name in self._heard_at:
+            self._late[name].flush()
+        self._heard_at.clear()
+
+    def _all(self) -> list[ScalarWindow]:
+        return [self._own, *self._late.values()]
 
 
 class MediaWindow:
     """Keeps each series' latest value in the window, with the step that it was logged at."""
 
-    def __init__(self, every: int | str, emit: Callable[[Place, str, Any], None]) -> None:
+    def __init__(self, every: int | str, emit: Callable[[Moment, Media], None]) -> None:
         self._cadence = None if every == 1 else Cadence(every)
         self._emit = emit
-        self._held: dict[str, tuple[Place, Any]] = {}
+        self._held: dict[str, tuple[Moment, Media]] = {}
         self._last = 0
 
-    def add(self, place: Place, media: list[tuple[str, Any]]) -> None:
+    def add(self, moment: Moment, media: list[Media]) -> None:
         """Called for every step, with or without media, since steps are what ends a window."""
         if self._cadence is None:
-            for name, value in media:
-                self._emit(place, name, value)
+            for line in media:
+                self._emit(moment, line)
             return
-        if self._cadence.ends_between(self._last, place[0]):
+        if self._cadence.ends_between(self._last, moment.step):
             self.flush()
-        self._last = max(self._last, place[0])
-        self._held.update({name: (place, value) for name, value in media})
-        if self._cadence.ends_with(place[0], place[2]):
+        self._last = max(self._last, moment.step)
+        self._held.update({line["name"]: (moment, line) for line in media})
+        if self._cadence.ends_with(moment.step, moment.time):
             self.flush()
 
     def end_epoch(self) -> None:
@@ -87,6 +157,6 @@ class MediaWindow:
             self.flush()
 
     def flush(self) -> None:
-        for name, (place, value) in sorted(self._held.items(), key=lambda item: item[1][0]):
-            self._emit(place, name, value)
+        for moment, line in sorted(self._held.values(), key=lambda held: held[0]):
+            self._emit(moment, line)
         self._held.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -15,10 +15,20 @@ _VARIABLES = (
 )
 
 
+class Store(Protocol):
+    """The part of torch.distributed's key-value store that the ranks use."""
+
+    def set(self, key: str, value: bytes | str) -> None: ...
+    def get(self, key: str) -> bytes: ...
+    def add(self, key: str, amount: int) -> int: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def delete_key(self, key: str) -> bool: ...
+
+
 class Group(NamedTuple):
     rank: int
     size: int
-    store: Any
+    store: Store
 
 
 def current_group() -> Group | None:
@@ -27,7 +37,8 @@ def current_group() -> Group | None:
     if not hasattr(dist, "is_initialized") or not dist.is_initialized() or dist.get_world_size() < 2:
         return None
     # Private, but the only way to the Store of a group that someone else has created.
-    return Group(dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store())
+    store = dist.distributed_c10d._get_default_store()  # noqa: SLF001
+    return Group(dist.get_rank(), dist.get_world_size(), store)
 
 
 def _announced() -> tuple[int, int]:

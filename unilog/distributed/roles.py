@@ -1,132 +1,136 @@
-"""Rank 0 leads: it reads the others' messages and writes the run. Every other rank follows."""
+"""Rank 0 leads: it reads the others' reports and writes the run. Every other rank follows."""
 
 from __future__ import annotations
 
-import functools
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
 
 from unilog.distributed.channel import Channel, connect, period
-from unilog.distributed.launch import Group
-from unilog.distributed.merger import Merger, Position, advance
-from unilog.journal.calls import Item, Scope
+from unilog.distributed.launch import Group, Store
+from unilog.distributed.merger import Merger, ReducerOf
+from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance
+from unilog.journal.calls import Barrier, Call, End, Event, Flush, Item
+from unilog.journal.entries import Status
 from unilog.util.notices import Notices, describe
 
-_VALUES_PER_MESSAGE = 20_000
+_VALUES_PER_REPORT = 20_000
 _BACKLOG = 200_000  # calls that a rank keeps while rank 0 reads nothing
-_scope = functools.cache(Scope)
 
 
 class Leader:
-    def __init__(
-        self, size: int, timeout: float, per_rank: bool, reducer_of: Callable[[Scope, str], str], notices: Notices
-    ) -> None:
+    def __init__(self, size: int, timeout: float, per_rank: bool, reducer_of: ReducerOf, notices: Notices) -> None:
         def report(rank: int, what: str) -> None:
             message = f"Rank {rank} {what}. The curves go on without it; what it sends later becomes extra points."
             notices.warn(("rank", rank), message)
 
-        self.merger = Merger(size, timeout, per_rank, reducer_of, report)
-        self.channel: Channel | None = None
+        self._merger = Merger(size, timeout, per_rank, reducer_of, report)
+        self._channel: Channel | None = None
         self._notices = notices
         self._polled = 0.0
 
-    def announce(self, group: Group, hello: dict[str, Any]) -> None:
-        self.channel = Channel.announce(connect(group.store), hello)
-        self.merger.resize(group.size)
+    @property
+    def holds_values(self) -> bool:
+        return bool(self._merger)
+
+    def announce(self, group: Group, hello: Hello) -> None:
+        """Tell the other ranks which run this is: at first, and again after each checkpoint."""
+        if self._channel is None:
+            self._channel = Channel.create(connect(group.store))
+            self._merger.resize(group.size)
+        self._channel.announce(hello)
 
     def merge(self, items: list[Item]) -> list[Item]:
         now = time.monotonic()
-        self.merger.add_own(items, now)
-        events = {item["t"] for item in items if isinstance(item, dict)}
-        if self.channel is not None and (now - self._polled >= period(len(self.merger.ranks)) or events):
+        self._merger.add_own(items, now)
+        events = [item for item in items if not isinstance(item, Call)]
+        if self._channel is not None and (now - self._polled >= period(self._merger.size) or events):
             self._polled = now
             try:
-                self._poll(self.channel, now)
+                self._poll(self._channel, now)
             except RuntimeError as error:
-                self._notices.problem(
-                    "store", f"Lost the other ranks, and goes on with rank 0 alone: {describe(error)}"
-                )
-                self.channel = None
+                message = f"Lost the other ranks, and goes on with rank 0 alone: {describe(error)}"
+                self._notices.problem("store", message)
+                self._channel = None
         # With no process group, nobody can be coming when the run is flushed or closed.
-        return list(self.merger.release(now, wait=self.channel is not None or not events & {"flush", "end"}))
+        alone = self._channel is None and any(isinstance(event, Flush | End) for event in events)
+        return list(self._merger.release(now, wait=not alone))
 
     def _poll(self, channel: Channel, now: float) -> None:
-        add = self.merger.add
-        for rank in range(1, len(self.merger.ranks)):
-            for message in channel.collect(rank):
-                for mark, step, at, epoch, when, scope, weight, numbers, samples in message["calls"]:
-                    add(rank, (at, mark), (step, at, epoch, when, _scope(*scope), weight, numbers, None, samples), now)
-                self.merger.heard(rank, message["position"] and tuple(message["position"]), message["status"], now)
+        for rank in range(1, self._merger.size):
+            for report in channel.collect(rank):
+                for sent in report.calls:
+                    self._merger.add(rank, sent.position, sent.call(), now)
+                self._merger.heard(rank, report.position, report.status, now)
 
     def close(self) -> None:
-        if self.channel is not None:
-            self.channel.close()
+        if self._channel is not None:
+            self._channel.close()
 
 
-def find_leader(store: Any, rank: int, wish: dict[str, Any], exact: bool) -> tuple[Channel, dict[str, Any]] | None:
+def find_leader(store: Store, rank: int, wish: Wish, exact: bool) -> Channel | None:
     """The earliest run on rank 0 that this rank has not joined: of the same name if `exact`, else of any."""
-    for channel, hello in Channel.announced(store):
-        theirs = hello["wish"]
-        clash = wish["id"] and theirs["id"] and wish["id"] != theirs["id"]
+    for channel in Channel.open_ones(store):
+        theirs = channel.hello().wish
+        clash = wish.id and theirs.id and wish.id != theirs.id
         if not clash and (wish == theirs or not exact) and channel.join(rank):
-            return channel, hello
+            return channel
     return None
 
 
 class Follower:
     def __init__(self, channel: Channel, group: Group, notices: Notices) -> None:
-        self._channel: Channel | None = channel
-        self._rank, self._period, self._notices = group.rank, period(group.size), notices
-        self._position: Position = (-1, 0)
-        self._calls: deque[tuple[Any, ...]] = deque(maxlen=_BACKLOG)
-        self._status: str | None = None
+        self.channel = channel
+        self._given_up = False
+        self._rank = group.rank
+        self._period = period(group.size)
+        self._notices = notices
+        self._position = START
+        self._calls: deque[SentCall] = deque(maxlen=_BACKLOG)
+        self._status: Status | None = None
         self._news = True
         self._posted = 0.0
 
     def write(self, items: list[Item]) -> None:
-        actions = []
+        barriers = []
         for item in items:
-            self._position, self._news = advance(self._position, item), True
-            if isinstance(item, tuple):
-                step, at, epoch, when, scope, weight, numbers, _, samples = item
-                if len(self._calls) == _BACKLOG:
-                    self._notices.problem(
-                        "backlog", f"Rank 0 reads nothing, so rank {self._rank} drops its oldest values."
-                    )
-                if not scope.shared and (numbers or samples is not None):
-                    self._calls.append((self._position[1], step, at, epoch, when, scope, weight, numbers, samples))
-            elif isinstance(item, dict):
-                self._status = item["status"] if item["t"] == "end" else None
-            else:
-                actions.append(item)
-        if self._channel is not None and self._news and (actions or time.monotonic() - self._posted >= self._period):
+            self._position = advance(self._position, item)
+            self._news = True
+            if isinstance(item, Call):
+                self._keep(item)
+            elif isinstance(item, Event):
+                self._status = item.status if isinstance(item, End) else None
+            elif isinstance(item, Barrier):
+                barriers.append(item)
+        if not self._given_up and self._news and (barriers or time.monotonic() - self._posted >= self._period):
             try:
-                self._post(self._channel, force=bool(actions))
+                self._post(force=bool(barriers))
             except RuntimeError as error:
                 self._give_up(f"cannot reach rank 0 ({describe(error)})")
-        if self._channel is None:
+        if self._given_up:
             self._calls.clear()
-        for action in actions:
-            action()
+        for barrier in barriers:
+            barrier.reached()
 
-    def _post(self, channel: Channel, force: bool) -> None:
+    def _keep(self, call: Call) -> None:
+        if call.scope.shared or (not call.numbers and call.samples is None):
+            return
+        if len(self._calls) == _BACKLOG:
+            self._notices.problem("backlog", f"Rank 0 reads nothing, so rank {self._rank} drops its oldest values.")
+        self._calls.append(SentCall.of(call, self._position.mark))
+
+    def _post(self, force: bool) -> None:
         self._posted = time.monotonic()
-        if self._calls and channel.is_closed():
+        if self._calls and self.channel.is_closed():
             self._give_up("is still logging after rank 0 has closed the run")
             return
         while self._news:
-            calls, size = [], 0
-            while self._calls and size < _VALUES_PER_MESSAGE:
+            calls = []
+            size = 0
+            while self._calls and size < _VALUES_PER_REPORT:
                 calls.append(self._calls.popleft())
-                size += len(calls[-1][7]) + 5
-            position: Position | None
-            if self._calls:
-                position, status = (calls[-1][2], calls[-1][0]), None
-            else:
-                position, status = None if self._status else self._position, self._status
-            if not channel.post(self._rank, {"calls": calls, "position": position, "status": status}, force):
+                size += len(calls[-1].numbers) + 5
+            report = Report(calls, calls[-1].position) if self._calls else Report(calls, self._position, self._status)
+            if not self.channel.post(self._rank, report, force):
                 self._calls.extendleft(reversed(calls))
                 return
             self._news = bool(self._calls)
@@ -134,4 +138,4 @@ class Follower:
     def _give_up(self, why: str) -> None:
         if self._calls:
             self._notices.problem("store", f"Rank {self._rank} {why}. Its further values are left out.")
-        self._channel = None
+        self._given_up = True

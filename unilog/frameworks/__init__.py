@@ -1,28 +1,40 @@
-"""`attach`, and one thin file for each framework. Importing this imports none of them."""
+"""`attach`, and one thin adapter for each framework. Importing this imports none of them."""
 
 from __future__ import annotations
 
 import importlib
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from unilog.api import Run
-from unilog.frameworks.driver import Setup
-from unilog.run.options import Options
+from unilog.driver import Driver, Setup
 
-# Module, class, our file, and the arguments that only some frameworks take. A Keras model can be a torch module too.
+
+@dataclass(frozen=True)
+class _Framework:
+    module: str
+    class_name: str
+    adapter: str
+    """The file here whose ``hook(target, driver, **extras)`` attaches."""
+    extras: tuple[str, ...] = ()
+    """The arguments of `attach` that only some frameworks take."""
+
+
+# A Keras model can be a torch module too, so the order counts.
 _FRAMEWORKS = (
-    ("lightning.pytorch", "Trainer", "lightning", ()),
-    ("pytorch_lightning", "Trainer", "pytorch_lightning", ()),
-    ("keras", "Model", "keras", ()),
-    ("transformers.trainer", "Trainer", "transformers", ()),
-    ("ignite.engine", "Engine", "ignite", ("optimizer", "model", "evaluator", "output")),
-    ("accelerate", "Accelerator", "accelerate", ()),
-    ("torch.nn", "Module", "torch", ("optimizer",)),
+    _Framework("lightning.pytorch", "Trainer", "lightning"),
+    _Framework("pytorch_lightning", "Trainer", "pytorch_lightning"),
+    _Framework("keras", "Model", "keras"),
+    _Framework("transformers.trainer", "Trainer", "transformers"),
+    _Framework("ignite.engine", "Engine", "ignite", ("optimizer", "model", "evaluator", "output")),
+    _Framework("accelerate", "Accelerator", "accelerate"),
+    _Framework("torch.nn", "Module", "torch", ("optimizer",)),
 )
-_attached: dict[int, Run] = {}  # by the id of the target, which the run keeps alive until it is closed
+_attached: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionary()  # by the id of the target
 
 
 def attach(
@@ -35,6 +47,8 @@ def attach(
     id: str | None = None,
     dir: str | os.PathLike[str] | None = None,
     tags: Mapping[str, Any] | Iterable[str] | None = None,
+    group: str | None = None,
+    fork: bool | None = None,
     reduce: Mapping[str, str] | None = None,
     timeout: float = 30,
     per_rank: bool = False,
@@ -49,38 +63,39 @@ def attach(
     function, or to a function and its `every`. A torch module also takes ``optimizer=``; an Ignite engine takes
     ``model=``, ``optimizer=``, ``evaluator=`` and ``output=``.
     """
-    file, known = _framework_of(target)
+    framework = _framework_of(target)
     extras = {option: value for option, value in extras.items() if value is not None}
-    for option in extras.keys() - known:
+    for option in extras.keys() - framework.extras:
         raise TypeError(f"attach takes no {option}= for a {type(target).__name__}.")
-    options = Options.parse(
-        backends, project=project, name=name, id=id, dir=dir, tags=tags, reduce=reduce, timeout=timeout,
-        per_rank=per_rank, val_batches=val_batches,
+    setup = Setup.of(
+        backends, hparams, watch, traces, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork,
+        reduce=reduce, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
     )  # fmt: skip
-    return _attach(file, target, Setup(options, hparams, watch, traces), extras)
+    return _attach(framework, target, setup, extras)
 
 
-def _attach(file: str, target: Any, setup: Setup, extras: dict[str, Any]) -> Run:
+def _attach(framework: _Framework, target: object, setup: Setup, extras: Mapping[str, object]) -> Run:
     if (earlier := _attached.get(id(target))) is not None:
-        earlier._close("finished", unused_ok=True)
-    run = setup.run
-    if not run._disabled:
+        earlier.abandon()
+    driver = Driver(setup)
+    if driver.is_active:
         try:
-            importlib.import_module(f"{__name__}.{file}").hook(target, setup, **extras)
-        except BaseException:
-            run._close("failed", unused_ok=True)
+            importlib.import_module(f"{__name__}.{framework.adapter}").hook(target, driver, **extras)
+        except BaseException as error:
+            driver.abandon(error)
             raise
-        _attached[id(target)] = run
-        run._on_close.append(lambda: _attached.pop(id(target), None))
-    return run
+        _attached[id(target)] = driver
+        # While the run is open, this keeps the driver alive with its `Run`, and the target's id from being reused.
+        driver.on_close(lambda: _attached.pop(id(target), driver))
+    return driver.run
 
 
-def _framework_of(target: Any) -> tuple[str, tuple[str, ...]]:
-    for module, kind, file, known in _FRAMEWORKS:
-        if isinstance(target, getattr(sys.modules.get(module), kind, ())):
+def _framework_of(target: object) -> _Framework:
+    for framework in _FRAMEWORKS:
+        if isinstance(target, getattr(sys.modules.get(framework.module), framework.class_name, ())):
             if any(base.__name__ == "LightningModule" for base in type(target).__mro__):
                 raise TypeError("attach takes Lightning's Trainer, not the LightningModule.")
-            return file, known
+            return framework
     raise TypeError(
         f"Cannot attach to a {type(target).__name__}. attach takes a Lightning or Hugging Face Trainer, a Keras "
         "model, an Ignite Engine, an Accelerator or a torch module. For any other loop, use unilog.start."

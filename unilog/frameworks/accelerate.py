@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from unilog.frameworks.driver import Setup, guarded, note_hparams, patch
-from unilog.frameworks.torch import as_optimizers, follow
+from unilog.driver import Driver, guarded
 
 _FILE = "unilog.json"
 _ARGUMENTS = ("gradient_accumulation_steps", "mixed_precision", "num_processes")
@@ -18,55 +17,59 @@ _ARGUMENTS = ("gradient_accumulation_steps", "mixed_precision", "num_processes")
 class _Hooks:
     """These wrap the methods themselves, since a tracker hears only from the main process."""
 
-    def __init__(self, accelerator: Any, setup: Setup) -> None:
-        self.run, self._setup, self._accelerator = setup.run, setup, accelerator
-        self._watched: Any = None
+    def __init__(self, accelerator: Any, driver: Driver) -> None:
+        self.driver = driver
+        self._accelerator = accelerator
 
     @guarded
-    def prepared(self, *_: Any, **__: Any) -> None:
-        models = self._accelerator._models  # private, but the only record of what was prepared before `attach`
-        model = self._accelerator.unwrap_model(models[0]) if models else None
-        follow(self.run, model, as_optimizers(self._accelerator._optimizers))
-        if model is not self._watched:
-            self._watched = model
-            self._setup.add_watch(model)
+    def follow_prepared(self) -> None:
+        # Private, but the only record of what was prepared before `attach`.
+        models = self._accelerator._models  # noqa: SLF001
+        optimizers = self._accelerator._optimizers  # noqa: SLF001
+        self.driver.follow(self._accelerator.unwrap_model(models[0]) if models else None, optimizers)
 
-    def log(self, values: Any, step: int | None = None, log_kwargs: Any = None) -> None:
-        self.run.log(values, step=step)
+    def prepare(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        prepared = original(*args, **kwargs)
+        self.follow_prepared()
+        return prepared
+
+    def log(self, values: Mapping[str, object], step: int | None = None, log_kwargs: object = None) -> None:
+        self.driver.run.log(values, step=step)
 
     @guarded
-    def init_trackers(self, project_name: str, config: Any = None, init_kwargs: Any = None) -> None:
-        note_hparams(self.run, config or {})
+    def init_trackers(self, project_name: str, config: object = None, init_kwargs: object = None) -> None:
+        self.driver.hparams(config or {})
 
     def end_training(self) -> None:
-        self.run.close()
+        self.driver.run.close()
 
     @guarded
-    def save(self, models: Any, weights: Any, folder: str) -> None:
+    def save(self, models: object, weights: object, folder: str) -> None:
         if self._accelerator.is_local_main_process:
-            Path(folder, _FILE).write_text(json.dumps(self.run.state_dict()))
+            Path(folder, _FILE).write_text(json.dumps(self.driver.run.state_dict()))
 
     @guarded
-    def load(self, models: Any, folder: str) -> None:
+    def load(self, models: object, folder: str) -> None:
         if Path(folder, _FILE).exists():
-            self.run.load_state_dict(json.loads(Path(folder, _FILE).read_bytes()))
+            self.driver.run.load_state_dict(json.loads(Path(folder, _FILE).read_bytes()))
 
 
-def _then(first: Callable[..., Any], second: Callable[..., Any], returned: int) -> Callable[..., Any]:
-    def both(*args: Any, **kwargs: Any) -> Any:
-        return (first(*args, **kwargs), second(*args, **kwargs))[returned]
+def _ahead_of(original: Callable[..., object], ours: Callable[..., None]) -> Callable[..., object]:
+    @functools.wraps(original)
+    def both(*args: object, **kwargs: object) -> object:
+        ours(*args, **kwargs)
+        return original(*args, **kwargs)
 
-    return functools.wraps((first, second)[returned])(both)
+    return both
 
 
-def hook(accelerator: Any, setup: Setup) -> None:
-    run, ours = setup.run, _Hooks(accelerator, setup)
-    run._start()
-    note_hparams(run, {"trainer": {name: getattr(accelerator, name) for name in _ARGUMENTS}})
-    setup.add_traces()
-    ours.prepared()
-    patch(run, accelerator, "prepare", _then(accelerator.prepare, ours.prepared, returned=0))
+def hook(accelerator: Any, driver: Driver) -> None:
+    ours = _Hooks(accelerator, driver)
+    driver.start()
+    driver.hparams({"trainer": {name: getattr(accelerator, name) for name in _ARGUMENTS}})
+    ours.follow_prepared()
+    driver.patch(accelerator, "prepare", functools.partial(ours.prepare, accelerator.prepare))
     for name in ("log", "init_trackers", "end_training"):
-        patch(run, accelerator, name, _then(getattr(ours, name), getattr(accelerator, name), returned=1))
-    run._on_close.append(accelerator.register_save_state_pre_hook(ours.save).remove)
-    run._on_close.append(accelerator.register_load_state_pre_hook(ours.load).remove)
+        driver.patch(accelerator, name, _ahead_of(getattr(accelerator, name), getattr(ours, name)))
+    driver.on_close(accelerator.register_save_state_pre_hook(ours.save).remove)
+    driver.on_close(accelerator.register_load_state_pre_hook(ours.load).remove)

@@ -5,162 +5,194 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
 
-from unilog.frameworks.driver import EPOCH, Driver, Setup, batch_size, guarded, note_hparams, patch
-from unilog.frameworks.torch import as_optimizers, follow
-from unilog.journal.calls import TRAIN, Scope
+from unilog.driver import EPOCH, TRAIN, Driver, Scope, as_optimizers, batch_size, guarded
 
 _KEY = "unilog"
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
 
 
-def _numbers_in(output: Any) -> Any:
+def _numbers_in(output: Mapping[str, object]) -> dict[str, object]:
+    kept = {key: one for key, one in output.items() if isinstance(one, Mapping) or _is_number(one)}
+    return {key: _numbers_in(one) if isinstance(one, Mapping) else one for key, one in kept.items()}
+
+
+def _values_of(output: object) -> Mapping[str, object] | None:
     if isinstance(output, Mapping):
-        return {key: _numbers_in(one) if isinstance(one, Mapping) else one for key, one in output.items()
-                if isinstance(one, Mapping) or _is_number(one)}  # fmt: skip
+        return _numbers_in(output)
     return {"loss": output} if _is_number(output) else None
 
 
-class _Handlers:
-    def __init__(self, engine: Any, setup: Setup, model: Any, optimizer: Any, output: Any) -> None:
-        self.run, self.driver = setup.run, Driver(setup, counts_updates=True)
+def _add_first(engine: Engine, event: Events, handler: Callable[[Engine], None]) -> Callable[[], None]:
+    """Ahead of the user's checkpoints and validation, which Ignite has no public way to say. Returns its undoing."""
+    remove: Callable[[], None] = engine.add_event_handler(event, handler).remove
+    handlers = engine._event_handlers[event]  # noqa: SLF001
+    handlers.insert(0, handlers.pop())
+    return remove
+
+
+@dataclass(frozen=True)
+class _Extras:
+    model: object
+    optimizer: object
+    output: Callable[[object], object] | None
+
+
+class _Training:
+    def __init__(self, driver: Driver, extras: _Extras) -> None:
+        self.driver = driver
         self.saved: Mapping[str, Any] | None = None
-        self.training = False
-        self._engine, self._model, self._optimizers, self._output = engine, model, as_optimizers(optimizer), output
-        self._loaders: tuple[int, list[Any]] = (0, [])  # a step, and the data that was evaluated on it
-        self._before: dict[str, Any] = {}
-        self._validated_on: set[int] = set()
-
-    def add(self, engine: Any, event: Any, handler: Callable[[Any], None], first: bool) -> Any:
-        handle = engine.add_event_handler(event, handler)
-        if first:  # ahead of the user's checkpoints and validation; Ignite has no public way to say so
-            engine._event_handlers[event].insert(0, engine._event_handlers[event].pop())
-        return handle
+        self.running = False
+        self._extras = extras
+        self._metrics_before: dict[str, object] = {}
+        self._unplanned_since: int | None = None  # an iteration, until it shows how many of them make a step
 
     @guarded
-    def started(self, engine: Any) -> None:
-        state, saved, self.saved = engine.state, self.saved, None
-        self.driver.begin(state.epoch, saved, 0 if self.run._has_values else state.iteration)
-        note_hparams(self.run, {"trainer": {"max_epochs": state.max_epochs, "epoch_length": state.epoch_length}})
-        if self._model is not None or self._optimizers:
-            follow(self.run, self._model, self._optimizers)
-        if self._model is not None:
-            self.driver.watch(self._model)
-        self._total = getattr(state, "max_iters", None) or (state.max_epochs or 0) * (state.epoch_length or 0)
-        self._planned_from: int | None = state.iteration
+    def started(self, engine: Engine) -> None:
+        state = engine.state
+        saved = self.saved
+        self.saved = None
+        self.driver.begin(state.epoch, saved, 0 if self.driver.has_values else state.iteration)
+        self.driver.hparams({"trainer": {"max_epochs": state.max_epochs, "epoch_length": state.epoch_length}})
+        if self._extras.model is not None or self._extras.optimizer is not None:
+            self.driver.follow(self._extras.model, self._extras.optimizer)
+        self._unplanned_since = state.iteration
 
     @guarded
-    def iteration_started(self, engine: Any) -> None:
+    def iteration_started(self, engine: Engine) -> None:
         self.driver.begin_batch()
 
     @guarded
-    def iteration_completed(self, engine: Any) -> None:
+    def iteration_completed(self, engine: Engine) -> None:
         state = engine.state
         size = batch_size(state.batch)
-        output = self._output(state.output) if self._output else state.output
-        values = output if self._output and isinstance(output, Mapping) else _numbers_in(output)
+        pick = self._extras.output
+        output = pick(state.output) if pick else state.output
+        values = output if pick and isinstance(output, Mapping) else _values_of(output)
         if values is not None:
-            self.run._record(values, TRAIN, size or 1)
+            self.driver.record(values, TRAIN, size or 1)
         elif output is not None:
             message = (
                 f"The engine's output is a {type(output).__name__}. Give attach an output= that picks the numbers."
             )
-            self.run._notices.problem("output", message)
+            self.driver.notices.problem("output", message)
         updated = self.driver.has_updated()
         self.driver.end_batch(size, int(updated), state.batch, state.output)
-        if updated and self._planned_from is not None:  # now it shows how many iterations make a step
-            self.driver.plan((self._total - state.iteration) // (state.iteration - self._planned_from))
-            self._planned_from = None
+        if updated and self._unplanned_since is not None:
+            total = getattr(state, "max_iters", None) or (state.max_epochs or 0) * (state.epoch_length or 0)
+            self.driver.plan((total - state.iteration) // (state.iteration - self._unplanned_since))
+            self._unplanned_since = None
 
     @guarded
-    def epoch_completing(self, engine: Any) -> None:
+    def epoch_completing(self, engine: Engine) -> None:
         self.driver.leave_step()
-        self._before = dict(engine.state.metrics)
+        self._metrics_before = dict(engine.state.metrics)
 
     @guarded
-    def epoch_completed(self, engine: Any) -> None:
+    def epoch_completed(self, engine: Engine) -> None:
         """Running averages are no epoch values, so only what was computed for this event counts."""
-        fresh = {key: value for key, value in engine.state.metrics.items() if self._before.get(key) is not value}
-        self.run._record(_numbers_in(fresh), EPOCH)
-        self.driver.end_epoch()
+        fresh = {key: one for key, one in engine.state.metrics.items() if self._metrics_before.get(key) is not one}
+        self.driver.end_epoch([(_numbers_in(fresh), EPOCH, 1)])
+
+
+class _Evaluations:
+    def __init__(self, trainer: Engine, training: _Training) -> None:
+        self.driver = training.driver
+        self._trainer = trainer
+        self._training = training
+        self._iteration = 0
+        self._loaders: list[object] = []  # that were evaluated on that iteration
+        self._validated_on: set[int] = set()
 
     @guarded
-    def evaluated(self, phase: str | None, evaluator: Any) -> None:
+    def completed(self, phase: str | None, evaluator: Engine) -> None:
         data = evaluator.state.dataloader
-        if phase is None and data is not None and data is self._engine.state.dataloader:
-            phase = "train_eval"
-        elif phase is None and self.training:
-            self._validated_on.add(id(data))
-        elif phase is None and self._validated_on and id(data) not in self._validated_on:
-            phase = "test"
+        phase = phase or self._phase_of(data)
         values = _numbers_in(evaluator.state.metrics)
         if phase is None and (number := self._loader_number(data)):
             values = {f"{key}/dataloader_idx_{number}": value for key, value in values.items()}
         self.driver.evaluated(values, Scope(phase or "val", "point", shared=True))
-        if not self.training:
+        self.driver.end_evaluation()
+        if not self._training.running:
             self.driver.finish()
 
-    def _loader_number(self, data: Any) -> int:
-        """Results on different data must not be merged into one point."""
-        if self._loaders[0] != self._engine.state.iteration:
-            self._loaders = (self._engine.state.iteration, [])
-        seen = self._loaders[1]
-        if not any(data is other for other in seen):
-            seen.append(data)
-        return next(number for number, other in enumerate(seen) if other is data)
+    def _phase_of(self, data: object) -> str | None:
+        """None for validation."""
+        if data is not None and data is self._trainer.state.dataloader:
+            return "train_eval"
+        if self._training.running:
+            self._validated_on.add(id(data))
+        return "test" if self._validated_on and id(data) not in self._validated_on else None
+
+    def _loader_number(self, data: object) -> int:
+        """Results on different data are different series."""
+        if self._iteration != self._trainer.state.iteration:
+            self._iteration = self._trainer.state.iteration
+            self._loaders = []
+        if not any(data is other for other in self._loaders):
+            self._loaders.append(data)
+        return next(number for number, other in enumerate(self._loaders) if other is data)
 
     @guarded
-    def val_batch(self, evaluator: Any) -> None:
-        self.run._record_val_batch(_numbers_in(evaluator.state.output) or {})
+    def batch_completed(self, evaluator: Engine) -> None:
+        self.driver.val_batch([(_values_of(evaluator.state.output) or {}, 1)])
 
 
 def hook(
-    engine: Any, setup: Setup, model: Any = None, optimizer: Any = None, evaluator: Any = None, output: Any = None
-) -> None:
+    engine: Engine, driver: Driver, model: object = None, optimizer: object = None, evaluator: object = None,
+    output: Callable[[object], object] | None = None,
+) -> None:  # fmt: skip
     evaluators = evaluator if isinstance(evaluator, Mapping) else {} if evaluator is None else {None: evaluator}
     if not all(isinstance(one, Engine) for one in evaluators.values()):
         raise TypeError("evaluator= takes an Engine, or a dict from phases to engines such as {'val': evaluator}.")
-    if setup.watch is not None and model is None:
+    if driver.setup.watch is not None and model is None:
         raise TypeError("An Engine does not know its model. Give attach model= as well as watch=.")
-    ours, run = _Handlers(engine, setup, model, optimizer, output), setup.run
-    handles = [
-        ours.add(engine, Events.STARTED, ours.started, first=True),
-        ours.add(engine, Events.ITERATION_STARTED, ours.iteration_started, first=True),
-        ours.add(engine, Events.ITERATION_COMPLETED, ours.iteration_completed, first=True),
-        ours.add(engine, Events.EPOCH_COMPLETED, ours.epoch_completing, first=True),
-    ]
+    driver.drive(counts_updates=True)
+    training = _Training(driver, _Extras(model, as_optimizers(optimizer) or None, output))
+    driver.on_close(_add_first(engine, Events.STARTED, training.started))
+    driver.on_close(_add_first(engine, Events.ITERATION_STARTED, training.iteration_started))
+    driver.on_close(_add_first(engine, Events.ITERATION_COMPLETED, training.iteration_completed))
+    driver.on_close(_add_first(engine, Events.EPOCH_COMPLETED, training.epoch_completing))
+    evaluations = _Evaluations(engine, training)
     for phase, one in evaluators.items():
-        handles.append(ours.add(one, Events.COMPLETED, functools.partial(ours.evaluated, phase), first=True))
-        if run._keeps_val_batches and phase in (None, "val"):
-            handles.append(ours.add(one, Events.ITERATION_COMPLETED, ours.val_batch, first=True))
-    run._on_close += [handle.remove for handle in handles]
-    original, save, load = engine.run, engine.state_dict, engine.load_state_dict
+        driver.on_close(_add_first(one, Events.COMPLETED, functools.partial(evaluations.completed, phase)))
+        if driver.keeps_val_batches and phase in (None, "val"):
+            driver.on_close(_add_first(one, Events.ITERATION_COMPLETED, evaluations.batch_completed))
+    _wrap_methods(engine, training)
 
-    @functools.wraps(original)
-    def run_then_flush(*args: Any, **kwargs: Any) -> Any:
+
+def _wrap_methods(engine: Engine, training: _Training) -> None:
+    driver = training.driver
+    run = engine.run
+    save = engine.state_dict
+    load = engine.load_state_dict
+
+    @functools.wraps(run)
+    def run_then_flush(*args: object, **kwargs: object) -> object:
         """A handler for exceptions would swallow them. The epoch's handler is added now, to come after all metrics."""
-        with ours.driver.finishing(), ours.add(engine, Events.EPOCH_COMPLETED, ours.epoch_completed, first=False):
-            ours.training = True
+        with driver.finishing(), engine.add_event_handler(Events.EPOCH_COMPLETED, training.epoch_completed):
+            training.running = True
             try:
-                return original(*args, **kwargs)
+                return run(*args, **kwargs)
             finally:
-                ours.training = False
+                training.running = False
 
-    def state_dict() -> Any:
+    def state_dict() -> object:
         state = save()
-        state[_KEY] = ours.driver.state()
+        state[_KEY] = driver.state()
         return state
 
     def load_state_dict(state: Mapping[str, Any]) -> None:
         load(state)
-        ours.saved = state.get(_KEY)
+        training.saved = state.get(_KEY)
 
-    patch(run, engine, "run", run_then_flush)
-    patch(run, engine, "state_dict", state_dict)
-    patch(run, engine, "load_state_dict", load_state_dict)
+    driver.patch(engine, "run", run_then_flush)
+    driver.patch(engine, "state_dict", state_dict)
+    driver.patch(engine, "load_state_dict", load_state_dict)

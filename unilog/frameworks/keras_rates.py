@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from unilog.driver import Driver
 from unilog.frameworks.keras_state import Variables, as_number
-from unilog.probes.rates import Rates
 
 _SETTINGS = (("momentum", "momentum"), ("momentum", "beta_1"), ("weight_decay", "weight_decay"))
 
@@ -18,18 +18,20 @@ class Optimizer:
     """Its public `learning_rate` and `iterations` cannot be read while JAX trains."""
 
     def __init__(self, optimizer: Any, suffix: str, variables: Variables) -> None:
-        self.optimizer, self.suffix = getattr(optimizer, "inner_optimizer", optimizer), suffix
+        self.optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        self.suffix = suffix
+        self._iterations = self.optimizer._iterations  # noqa: SLF001
         self._variables = variables
         self.group: int = self.optimizer.gradient_accumulation_steps or 1
         self.batches = self._count()  # that it has seen; schedules move with these, not with updates
         self._read_rate = self._rate_reader()
-        self._rate: Any = None
+        self._rate: object = None
 
     def _count(self) -> int:
-        return int(self._variables.read(self.optimizer._iterations))
+        return int(self._variables.read(self._iterations))
 
-    def _rate_reader(self) -> Callable[[], Any]:
-        rate = self.optimizer._learning_rate
+    def _rate_reader(self) -> Callable[[], object]:
+        rate = self.optimizer._learning_rate  # noqa: SLF001
         if isinstance(rate, keras.Variable):
             return lambda: self._variables.read(rate)
         if not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
@@ -39,18 +41,18 @@ class Optimizer:
 
             compiled = jax.jit(rate.__call__)
             return lambda: float(compiled(np.int32(self.batches)))
-        return lambda: rate(self.optimizer._iterations)
+        return lambda: rate(self._iterations)
 
     def begin_batch(self) -> None:
         self._rate = self._read_rate()
 
-    def end_batch(self, rates: Rates, held: dict[str, Any]) -> int:
+    def end_batch(self, driver: Driver) -> int:
         """How many batches it took. A model with its own `train_step` may never use the one it was compiled with."""
-        before, self.batches = self.batches, self._count()
+        before = self.batches
+        self.batches = self._count()
         if self.batches > before:
-            held["lr" + self.suffix] = self._rate
-            for name, attribute in _SETTINGS:
-                rates.note(held, name + self.suffix, getattr(self.optimizer, attribute, None))
+            settings = [(name + self.suffix, getattr(self.optimizer, attribute, None)) for name, attribute in _SETTINGS]
+            driver.note_update("lr" + self.suffix, self._rate, settings)
         return max(self.batches - before, 0)
 
     def config(self) -> dict[str, Any]:

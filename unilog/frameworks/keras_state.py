@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 
-from unilog.probes.subjects import make_readable
+from unilog.driver import make_readable
 
 _MARK = 2**20  # exact in float32, and no metric's natural result
 
@@ -24,7 +25,7 @@ class Variables:
 
     def read(self, variable: Any) -> float:
         state = getattr(self._model, "_jax_state", None)
-        if state and not self._model._jax_state_synced:
+        if state and not self._model._jax_state_synced:  # noqa: SLF001
             if id(variable) not in self._places:
                 self._locate()
             group, index = self._places.setdefault(id(variable), ("", 0))
@@ -55,16 +56,31 @@ def _is_additive(metric: Any) -> bool:
     return type(metric).result in (keras.metrics.Mean.result, keras.metrics.Sum.result)
 
 
+@dataclass(frozen=True)
+class _Reading:
+    total: float
+    count: float
+
+
+@dataclass(frozen=True)
+class BatchValues:
+    means: dict[float, dict[str, float]]
+    """By their weight."""
+    sums: dict[str, float]
+    size: float
+
+
 class Meter:
     """Sorts the keys of the batch logs into means and sums, which it differences, other metrics, and raw values."""
 
     def __init__(self, model: Any, variables: Variables) -> None:
         self.running: list[str] = []
         self.raw: list[str] = []
-        self._model, self._read = model, variables.read
+        self._model = model
+        self._read = variables.read
         self._trackers: dict[str, Any] = {}
         self._known: set[str] = set()
-        self._before: dict[str, tuple[float, float]] = {}
+        self._before: dict[str, _Reading] = {}
 
     def reset(self) -> None:
         self._before = {}
@@ -72,24 +88,28 @@ class Meter:
     def check_baseline(self) -> None:
         """A callback may have reset the metrics, or used them for an evaluation, since the last batch."""
         key, tracker = next(iter(self._trackers.items()), (None, None))
-        if key in self._before and self._count(tracker) != self._before[key][1]:
-            self._before = {key: (self._read(one.total), self._count(one)) for key, one in self._trackers.items()}
+        if key in self._before and self._count(tracker) != self._before[key].count:
+            self._before = {key: self._reading(one) for key, one in self._trackers.items()}
 
-    def step(self, logs: Mapping[str, Any]) -> tuple[dict[float, dict[str, float]], dict[str, float], float]:
-        """Means by their weight, sums, and the batch's size."""
+    def step(self, logs: Mapping[str, Any]) -> BatchValues:
         if not self._known.issuperset(logs):
             self._sort(logs)
         means: dict[float, dict[str, float]] = defaultdict(dict)
-        sums, size = {}, 0.0
+        sums = {}
+        size = 0.0
         for key, tracker in self._trackers.items():
-            total, count = self._before.get(key, (0.0, 0.0))
-            now = self._before[key] = (self._read(tracker.total), self._count(tracker))
+            before = self._before.get(key, _Reading(0.0, 0.0))
+            now = self._reading(tracker)
+            self._before[key] = now
             if not hasattr(tracker, "count"):
-                sums[key] = now[0] - total
-            elif (weight := now[1] - count) > 0:
-                means[weight][key] = (now[0] - total) / weight
+                sums[key] = now.total - before.total
+            elif (weight := now.count - before.count) > 0:
+                means[weight][key] = (now.total - before.total) / weight
                 size = weight if key == "loss" else size
-        return means, sums, size
+        return BatchValues(means, sums, size)
+
+    def _reading(self, tracker: Any) -> _Reading:
+        return _Reading(self._read(tracker.total), self._count(tracker))
 
     def _count(self, tracker: Any) -> float:
         return self._read(tracker.count) if hasattr(tracker, "count") else 1.0

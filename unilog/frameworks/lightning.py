@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from unilog.frameworks.driver import Setup
+from unilog.driver import Driver
 from unilog.frameworks.lightning_callback import CallbackBase
 
 
@@ -12,5 +12,5 @@ class UnilogCallback(CallbackBase, Callback):  # type: ignore[misc]
     """For ``Trainer(callbacks=[...])``, in place of `unilog.attach`."""
 
 
-def hook(trainer: Any, setup: Setup) -> None:
-    UnilogCallback(setup).install(trainer)
+def hook(trainer: Any, driver: Driver) -> None:
+    UnilogCallback(driver).install(trainer)

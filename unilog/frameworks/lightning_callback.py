@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from unilog.api import Run
+from unilog.driver import TRAIN, Driver, Scope, batch_size, guarded
 from unilog.frameworks import lightning_results as results
-from unilog.frameworks.driver import Driver, Setup, batch_size, guarded, note_hparams
-from unilog.frameworks.lightning_spawn import Handover
-from unilog.frameworks.torch import as_optimizers, follow
-from unilog.journal.calls import TRAIN, Scope
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 _KEY = "unilog"  # in the checkpoint itself: among its callbacks, Lightning would ask for unilog at every load
 _RETURNED = TRAIN._replace(unasked=True)
+_SPAWNING_LAUNCHERS = ("_MultiProcessingLauncher", "_XLALauncher")
 _UNUSED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _TRAINER_ARGUMENTS = (
     "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision", "num_devices", "num_nodes",
@@ -22,28 +23,54 @@ _TRAINER_ARGUMENTS = (
 )  # fmt: skip
 
 
+class _Batch:
+    """Keeps a batch's values together, which takes one snapshot for all. Lightning has copied each already."""
+
+    def __init__(self, size: int, global_step: int) -> None:
+        self.size = size
+        self.global_step = global_step
+        self._groups: dict[tuple[Scope, int], list[dict[str, object]]] = {}
+
+    def hold(self, name: str, value: object, scope: Scope, weight: int) -> None:
+        groups = self._groups.setdefault((scope, weight), [{}])
+        if name in groups[-1]:  # logged twice: both count, in this order
+            groups.append({})
+        groups[-1][name] = value
+
+    def groups(self) -> Iterator[tuple[dict[str, object], Scope, int]]:
+        for (scope, weight), groups in self._groups.items():
+            for values in groups:
+                yield values, scope, weight
+
+
 class CallbackBase:
-    def __init__(self, backends: Any = None, **same: Any) -> None:
+    def __init__(self, backends: Any = None, **options: Any) -> None:
         """Takes the arguments of `unilog.attach`. The run is in `run`."""
-        setup = backends if isinstance(backends, Setup) else Setup.of(backends, **same)
-        self.run: Run = setup.run
-        self._driver = Driver(setup, counts_updates=True)
-        self._handover = Handover(self.run)
+        self.driver = Driver.of(backends, options)
+        self.driver.drive(counts_updates=True)
+        self._handover = self.driver.let_travel()
         self._taps: dict[str, results.Tap] = {}
-        self._saved: Mapping[str, Any] | None = None
-        self._restored = False
-        self._pending: dict[tuple[Scope, int], dict[str, Any]] | None = None  # the batch in progress
-        self._size = 0
-        self._global_step = 0
+        self._loaded: Mapping[str, Any] | None = None  # our part of the checkpoint; empty if it has none
+        self._batch: _Batch | None = None
         self._logs_loss = False
 
-    def install(self, trainer: Any) -> None:
+    @property
+    def run(self) -> Run:
+        return self.driver.run
+
+    def install(self, trainer: Trainer) -> None:
         trainer.callbacks.insert(0, self)  # so that other callbacks' checkpoints and values see the step as ended
-        self.run._on_close.append(functools.partial(self._uninstall, trainer))
-        self._handover.install(trainer)
+        self.driver.on_close(functools.partial(self._uninstall, trainer))
+        launcher = trainer.strategy.launcher
+        if type(launcher).__name__ in _SPAWNING_LAUNCHERS:
+            self.driver.patch(launcher, "launch", functools.partial(self._launch, launcher))
         vars(self).update(dict.fromkeys(_UNUSED_HOOKS))  # Lightning passes over what is not callable
 
-    def _uninstall(self, trainer: Any) -> None:
+    def _launch(self, launcher: Any, *args: object, **kwargs: object) -> object:
+        with self._handover.launching():
+            return type(launcher).launch(launcher, *args, **kwargs)
+
+    def _uninstall(self, trainer: Trainer) -> None:
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
         self._untap()
 
@@ -51,148 +78,144 @@ class CallbackBase:
         while self._taps:
             self._taps.popitem()[1].remove()
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._handover.arrive()
 
     @guarded
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if self.run._outlet is not None:  # else it is the tuner's, from before training
-            checkpoint[_KEY] = self._driver.state()
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, object]) -> None:
+        if self.driver.is_open:  # else it is the tuner's, from before training
+            checkpoint[_KEY] = self.driver.state()
 
     @guarded
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        self._saved, self._restored = checkpoint.get(_KEY), True
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._loaded = checkpoint.get(_KEY, {})
 
     @guarded
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         taken = results.steps_taken(trainer)
-        self._driver.begin(trainer.current_epoch, self._saved, taken if self._restored else 0)
-        self._saved, self._restored, self._logs_loss = None, False, False
+        self.driver.begin(trainer.current_epoch, self._loaded, 0 if self._loaded is None else taken)
+        self._loaded = None
+        self._logs_loss = False
         self._tap(trainer, "train")
         self._note_hparams(trainer, module)
-        follow(self.run, module, as_optimizers([one for one in trainer.optimizers if getattr(one, "param_groups", 0)]))
-        self._driver.watch(module)
-        self._driver.plan(trainer.estimated_stepping_batches - taken)
+        self.driver.follow(module, [one for one in trainer.optimizers if getattr(one, "param_groups", None)])
+        self.driver.plan(trainer.estimated_stepping_batches - taken)
 
-    def _note_hparams(self, trainer: Any, module: Any) -> None:
-        config: dict[str, Any] = {}
+    def _note_hparams(self, trainer: Trainer, module: LightningModule) -> None:
+        config: dict[str, object] = {}
         for source in (module, trainer.datamodule):
             if getattr(source, "_log_hyperparams", False):
                 for key, value in source.hparams_initial.items():
                     config[f"datamodule.{key}" if repr(config.get(key, value)) != repr(value) else key] = value
-        note_hparams(self.run, config)
-        note_hparams(self.run, {"trainer": {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS}})
+        self.driver.hparams(config)
+        self.driver.hparams({"trainer": {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS}})
 
-    def _tap(self, trainer: Any, phase: str) -> None:
+    def _tap(self, trainer: Trainer, phase: str) -> None:
         ending = self._end_epoch if phase == "train" else lambda: None
         self._taps[phase] = results.Tap(trainer, phase, self._logged, ending)
 
     @guarded
-    def _logged(self, tap: results.Tap, result: Any, value: Any, size: int) -> None:
-        weight = size if size > 1 else self._size or 1
+    def _logged(self, tap: results.Tap, result: results.Result, value: object, size: int) -> None:
+        batch = self._batch
+        weight = size if size > 1 or batch is None else batch.size or 1
         if tap.phase != "train":
-            if self.run._keeps_val_batches and tap.phase == "val" and self._pending is not None and result.is_tensor:
-                self._hold(Scope("val_batch", "point"), 1, results.name_of(result), value)
+            if self.driver.keeps_val_batches and tap.phase == "val" and batch is not None and result.is_tensor:
+                batch.hold(results.name_of(result), value, TRAIN, 1)
             if not result.meta.on_epoch:
-                name, value, scope = tap.step_value(result, value)
-                self._driver.evaluated({name: value}, scope, weight)
+                logged = tap.step_value(result, value)
+                self.driver.evaluated({logged.name: logged.value}, logged.scope, weight)
         elif result.meta.on_step:
-            name, value, scope = tap.step_value(result, value)
-            self._logs_loss = self._logs_loss or "loss" in name.lower()
-            self._hold(scope, weight, name, value)
+            logged = tap.step_value(result, value)
+            self._logs_loss = self._logs_loss or "loss" in logged.name.lower()
+            if batch is None:
+                self.driver.record({logged.name: logged.value}, logged.scope, weight)
+            else:
+                batch.hold(logged.name, logged.value, logged.scope, weight)
 
-    def _hold(self, scope: Scope, weight: int, name: str, value: Any) -> None:
-        """Keep a batch's values together, which takes one snapshot for all. Lightning has copied each already."""
-        if self._pending is None or name in (values := self._pending.setdefault((scope, weight), {})):
-            self.run._record({name: value}, scope, weight)
-        else:
-            values[name] = value
-
-    @guarded
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        self._driver.begin_batch(trainer.current_epoch)
-        self._pending, self._size = {}, batch_size(batch)
-        self._global_step = trainer.global_step
+    def _take_batch(self) -> _Batch | None:
+        batch = self._batch
+        self._batch = None
+        return batch
 
     @guarded
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any, **__: Any) -> None:
-        pending, self._pending = self._pending, None
-        if pending is None:  # the loader gave None, so the batch never started
+    def on_train_batch_start(self, trainer: Trainer, module: object, batch: object, *_: object, **__: object) -> None:
+        self.driver.begin_batch(trainer.current_epoch)
+        self._batch = _Batch(batch_size(batch), trainer.global_step)
+
+    @guarded
+    def on_train_batch_end(
+        self, trainer: Trainer, module: object, outputs: object, batch: object, *_: object, **__: object
+    ) -> None:
+        held = self._take_batch()
+        if held is None:  # the loader gave None, so the batch never started
             return
-        for (scope, weight), values in pending.items():
-            self.run._record(values, scope, weight)
+        for values, scope, weight in held.groups():
+            self.driver.record(values, scope, weight)
         if not self._logs_loss and isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             scale = trainer.accumulate_grad_batches  # Lightning has divided by it
-            self.run._record({"loss": outputs["loss"] * scale}, _RETURNED, self._size or 1)
-        updated = trainer.global_step != self._global_step or self._driver.has_updated()  # AMP may skip the update
-        self._driver.end_batch(self._size, int(updated), batch, outputs)
+            self.driver.record({"loss": outputs["loss"] * scale}, _RETURNED, held.size or 1)
+        updated = trainer.global_step != held.global_step or self.driver.has_updated()  # AMP may skip the update
+        self.driver.end_batch(held.size, int(updated), batch, outputs)
 
     @guarded
     def _end_epoch(self) -> None:
-        self._pending = None
-        self._driver.leave_step()
-        if self.run._epoch_has_steps():  # a resumed trainer ends its checkpoint's epoch a second time
-            for values, scope, weight in self._taps["train"].epoch_values():
-                self.run._record(values, scope, weight)
-            self._driver.end_epoch()
+        self._batch = None
+        self.driver.end_epoch(
+            ({one.name: one.value}, one.scope, one.weight) for one in self._taps["train"].epoch_values()
+        )
 
     @guarded
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._begin_evaluation(trainer, module, "val")
 
     @guarded
-    def on_test_start(self, trainer: Any, module: Any) -> None:
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._begin_evaluation(trainer, module, "test")
 
-    def _begin_evaluation(self, trainer: Any, module: Any, phase: str) -> None:
-        if trainer.state.fn != "fit":
-            saved, self._saved = self._saved, None
-            if saved and self.run._outlet is None:  # joins the checkpoint's run, and takes nothing back
-                self.run._take_identity(saved)
-            self.run._open()
-            if saved and self.run.step < saved["step"]:
-                self.run._open(saved["step"], saved["epoch"])
-            if not self.run.step:
-                self._note_hparams(trainer, module)
+    def _begin_evaluation(self, trainer: Trainer, module: LightningModule, phase: str) -> None:
+        fitting = trainer.state.fn == "fit"
+        self.driver.begin_evaluation(None if fitting else self._loaded)
+        if not fitting and not self.run.step:
+            self._note_hparams(trainer, module)
         self._tap(trainer, phase)
 
     @guarded
-    def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        self._pending, self._size = {}, batch_size(batch)
+    def on_validation_batch_start(
+        self, trainer: Trainer, module: object, batch: object, *_: object, **__: object
+    ) -> None:
+        self._batch = _Batch(batch_size(batch), trainer.global_step)
+
+    on_test_batch_start = on_validation_batch_start
 
     @guarded
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        pending, self._pending = self._pending, None
-        for values in (pending or {}).values():
-            self.run._record_val_batch(values)
+    def on_validation_batch_end(self, *_: object, **__: object) -> None:
+        if (held := self._take_batch()) is not None:
+            self.driver.val_batch((values, weight) for values, _scope, weight in held.groups())
 
-    @guarded
-    def on_test_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        self._size = batch_size(batch)
-
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._end_evaluation("val")
 
-    def on_test_end(self, trainer: Any, module: Any) -> None:
+    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._end_evaluation("test")
 
     @guarded
     def _end_evaluation(self, phase: str) -> None:
         if (tap := self._taps.pop(phase, None)) is not None:
             tap.remove()
-            for values, scope, weight in tap.epoch_values():
-                self._driver.evaluated(values, scope, weight)
+            for one in tap.epoch_values():
+                self.driver.evaluated({one.name: one.value}, one.scope, one.weight)
+            self.driver.end_evaluation()
 
-    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._finish(None)
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         self._finish(exception)
 
     def _finish(self, error: BaseException | None) -> None:
         self._untap()
-        self._saved, self._restored, self._pending = None, False, None
-        self.run._probes.release()
-        if not self._handover.depart(error):
-            self._driver.finish(error)
+        self._loaded = None
+        self._batch = None
+        self.driver.stop_following()
+        self.driver.finish(error)

@@ -4,69 +4,79 @@ No public hook gives only fresh values, or an epoch's values without computing t
 other, taps Lightning's private result collections. The tap only reads: it computes and resets nothing.
 """
 
+# ruff: noqa: SLF001
+
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from unilog.journal.calls import Scope
+from unilog.driver import Scope, ScopeRole
 
 Result = Any  # Lightning's _ResultMetric
+
+
+class Logged(NamedTuple):
+    name: str
+    value: object
+    scope: Scope
+    weight: object = 1
 
 
 class Tap:
     """Calls `logged` for each ``self.log``, and `ending` just before the loop's results are reset."""
 
     def __init__(
-        self, trainer: Any, phase: str, logged: Callable[[Tap, Result, Any, int], None], ending: Callable[[], None]
+        self, trainer: Any, phase: str, logged: Callable[[Tap, Result, object, int], None], ending: Callable[[], None]
     ) -> None:
         self.phase = phase
-        results = self._results = trainer._results
-        update, reset = (
-            functools.partial(getattr(type(results), name), results) for name in ("update_metrics", "reset")
-        )
+        results = trainer._results
+        self._results = results
+        update = functools.partial(type(results).update_metrics, results)
+        reset = functools.partial(type(results).reset, results)
 
-        def update_metrics(key: str, value: Any, batch_size: int) -> None:
+        def update_metrics(key: str, value: object, batch_size: int) -> None:
             update(key, value, batch_size)
             if (result := results[key]).meta.logger:
                 logged(self, result, value, batch_size)
 
-        def reset_all(*args: Any, **kwargs: Any) -> None:
+        def reset_all(*args: object, **kwargs: object) -> None:
             if not args and not kwargs:
                 ending()
             reset(*args, **kwargs)
 
         vars(results).update(update_metrics=update_metrics, reset=reset_all)
-        self._caches: dict[str, Any] = {}
+        self._caches: dict[str, object] = {}
         self._series: dict[int, tuple[str, Scope]] = {}
 
     def remove(self) -> None:
         for name in ("update_metrics", "reset"):
             vars(self._results).pop(name, None)
 
-    def step_value(self, result: Result, value: Any) -> tuple[str, Any, Scope]:
-        """Name, value and scope. The value is None for a torchmetrics object that was only updated, not called."""
+    def step_value(self, result: Result, value: Any) -> Logged:
+        """The value is None for a torchmetrics object that was only updated, not called."""
         name, scope = self._series.get(id(result)) or self._learn(result)
         if result.is_tensor:
-            return name, result._forward_cache if scope.shared else value, scope
-        cache, earlier = value._forward_cache, self._caches.get(name)
+            return Logged(name, result._forward_cache if scope.shared else value, scope)
+        cache = value._forward_cache
+        earlier = self._caches.get(name)
         self._caches[name] = cache
-        return name, None if cache is earlier else cache, scope
+        return Logged(name, None if cache is earlier else cache, scope)
 
     def _learn(self, result: Result) -> tuple[str, Scope]:
         """Lightning keeps each result for as long as its loop, and refuses to change how one is logged."""
-        role = "point" if self.phase != "train" else "train" if result.is_tensor else "step"
+        role: ScopeRole = "point" if self.phase != "train" else "train" if result.is_tensor else "step"
         return self._series.setdefault(id(result), (name_of(result), _scope_of(result, self.phase, role)))
 
-    def epoch_values(self) -> Iterator[tuple[dict[str, Any], Scope, Any]]:
+    def epoch_values(self) -> Iterator[Logged]:
         """What Lightning has computed for the loop, each with its scope and its weight among ranks."""
-        role = "epoch" if self.phase == "train" else "point"
+        role: ScopeRole = "epoch" if self.phase == "train" else "point"
         for result in self._results.values():
             if result.meta.logger and result.meta.on_epoch and not result.has_reset and result._computed is not None:
                 shared = _is_synced(result) if result.is_tensor else getattr(result.value, "sync_on_compute", True)
                 scope = _scope_of(result, self.phase, role)._replace(shared=shared)
-                yield {name_of(result): result._computed}, scope, getattr(result, "cumulated_batch_size", 1)
+                yield Logged(name_of(result), result._computed, scope, getattr(result, "cumulated_batch_size", 1))
 
 
 def name_of(result: Result) -> str:
@@ -79,7 +89,7 @@ def _is_synced(result: Result) -> bool:
     return bool(result.meta.sync.should and not result.meta.sync.rank_zero_only)
 
 
-def _scope_of(result: Result, phase: str, role: Any) -> Scope:
+def _scope_of(result: Result, phase: str, role: ScopeRole) -> Scope:
     reducer = result.meta.reduce_fx.__name__
     return Scope(phase, role, None if reducer == "mean" else reducer, _is_synced(result) and result.is_tensor)
 

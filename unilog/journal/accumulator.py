@@ -18,7 +18,10 @@ class _Total:
     __slots__ = ("bad", "bad_sum", "constant", "last", "order", "value", "weight")
 
     def __init__(self) -> None:
-        self.value = self.weight = self.last = self.bad_sum = 0.0
+        self.value = 0.0
+        self.weight = 0.0
+        self.last = 0.0
+        self.bad_sum = 0.0
         self.bad = 0
         self.order = -1  # of the latest finite value
         self.constant = True
@@ -42,7 +45,8 @@ class _Total:
             self.value = pick(values) if first else pick(self.value, pick(values))
         self.weight += sum(weights)
         if orders[-1] > self.order:
-            self.last, self.order = values[-1], orders[-1]
+            self.last = values[-1]
+            self.order = orders[-1]
 
     def result(self, reducer: str) -> float:
         if reducer == "mean":
@@ -71,9 +75,21 @@ class Accumulator:
             self._fold()
 
     def merge(self, other: Accumulator) -> None:
-        self._parts += other.parts() if other._totals else other._parts
+        self._parts += other.contents()
         if len(self._parts) >= _FOLD_AT:
             self._fold()
+
+    def contents(self) -> Sequence[Part]:
+        """Parts that give the same result, found with as little work as possible."""
+        return self.parts() if self._totals else self._parts
+
+    def split(self) -> dict[str, Accumulator]:
+        """The same values, each name by itself."""
+        apart: dict[str, Accumulator] = defaultdict(lambda: Accumulator(self._reducers))
+        for values, weight in self.contents():
+            for name, value in values.items():
+                apart[name].add({name: value}, weight)
+        return apart
 
     def result(self) -> dict[str, float]:
         """Each name's value, and a count under ``nonfinite/<name>`` where finite and other values were mixed."""

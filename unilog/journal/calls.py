@@ -1,35 +1,157 @@
-"""A `log` call on its way to the journal."""
+"""What is on its way to the journal: `log` calls, and the events between them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from unilog.journal.entries import Reducer
+from unilog.journal.entries import Reducer, Status
+from unilog.journal.identity import Parent
+from unilog.loggables import Value
+from unilog.loggables.base import pending
+from unilog.loggables.device import OnDevice
+from unilog.loggables.hparams import Leaf
+
+ScopeRole = Literal["train", "step", "point", "epoch"]
+"""As in the journal. ``epoch`` gives a training series' value for the epoch."""
+
+WEIGHT = ""
+"""The key of a weight that lies on a device. No value has it."""
 
 
 class Scope(NamedTuple):
     """How a call's keys become series."""
 
     phase: str | None
-    role: Literal["train", "step", "point", "epoch"]  # as in the journal; "epoch" gives a training series' epoch value
+    role: ScopeRole
     reduce: Reducer | None = None  # what the source suggests; the user's `reduce=` wins
     shared: bool = False  # the same on all ranks, so only rank 0's counts
     explicit: bool = False  # the caller gave the step
     rank: int | None = None  # for the curves of one rank
     unasked: bool = False  # a stand-in, whose series any key of the user's that gives the same name continues
+    evaluation: str | None = None  # the name of the evaluation, which goes between the phase and the key
+    on_axis: bool = False  # the step that was given is one of the run's own, and no count of something else
 
 
 TRAIN = Scope("train", "train")
 
-Call = tuple[int, int, int, float, Scope, float, dict[str, float], Any, float | None]
-"""Step, the run's own step, epoch, time, scope, weight, numbers, other values or None, and samples.
 
-Samples is None unless the call is part of a training step's timing. A plain tuple, since `log` builds one each time.
-"""
+class Stack(NamedTuple):
+    """Numbers on a device, with their keys."""
 
-Event = dict[str, Any]
-"""A journal line other than values."""
+    keys: list[str]
+    array: OnDevice
 
-Item = Call | Event | Callable[[], None]
-"""What the collector takes, in order. A function is called once all before it is in the journal."""
+
+@dataclass(slots=True)
+class PendingValues:
+    """The part of a call that is not host numbers."""
+
+    objects: dict[str, Value] = field(default_factory=dict)
+    stacks: list[Stack] = field(default_factory=list)
+    nbytes: int = 0
+
+    def on_device(self) -> Iterator[OnDevice]:
+        for stack in self.stacks:
+            yield stack.array
+        for value in self.objects.values():
+            later = pending(value)
+            if later is not None and later.waits_for is not None:
+                yield later.waits_for
+
+    def number_keys(self) -> list[str]:
+        return [key for stack in self.stacks for key in stack.keys if key != WEIGHT]
+
+
+@dataclass(slots=True)
+class Call:
+    """One `log` call's snapshot."""
+
+    step: int  # that the values belong to
+    at: int  # the run's own step when they were logged
+    epoch: int
+    time: float
+    scope: Scope
+    weight: float
+    numbers: dict[str, float]
+    pending: PendingValues | None = None
+    samples: float | None = None  # None unless the call completes a training step
+    pass_number: int = 0  # tells the evaluations of one step apart
+
+    @property
+    def size(self) -> int:
+        """How many values it holds."""
+        if self.pending is None:
+            return len(self.numbers)
+        return len(self.numbers) + len(self.pending.objects) + len(self.pending.number_keys())
+
+
+@dataclass(slots=True)
+class Event:
+    """Something that happened to the run, other than values."""
+
+    step: int
+    epoch: int
+    time: float
+
+
+@dataclass(slots=True)
+class EpochEnd(Event):
+    """The epoch `epoch`, counted from 0, ended with `step`."""
+
+
+@dataclass(slots=True)
+class PassEnd(Event):
+    """An evaluation of a named step is over, so its points can be sent."""
+
+
+@dataclass(slots=True)
+class Seek(Event):
+    """The run goes on from here. It is `inferred` if no checkpoint asked for that."""
+
+    inferred: bool = False
+    parent: Parent | None = None
+
+
+@dataclass(slots=True)
+class Flush(Event):
+    """Partial windows are due."""
+
+    status: Status | None = None
+
+
+@dataclass(slots=True)
+class End(Event):
+    """This process is done with the run."""
+
+    status: Status = "finished"
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class HParamsChange(Event):
+    """They are `auto` if they were collected unasked, and then give way to the user's."""
+
+    values: dict[str, Leaf]
+    auto: bool
+
+
+@dataclass(slots=True)
+class Plan(Event):
+    """Training is to end on `last_step`."""
+
+    last_step: int
+
+
+@dataclass(slots=True)
+class Barrier:
+    """`reached` is called once all before it is in the journal."""
+
+    reached: Callable[[], None]
+    media: bool = True  # whether that includes media, which can take long to encode
+    durable: bool = False  # whether the journal must have reached the storage device
+
+
+Item = Call | Event | Barrier
+"""What the collector takes, in order."""

@@ -34,7 +34,7 @@ class Target(TypedDict):
 
 
 class Start(Line):
-    """Begins each process's part of the run."""
+    """Begins an attempt. `tags` are the run's; `origin` joins them once the attempt has trained a step."""
 
     t: Literal["start"]
     format: int
@@ -44,6 +44,8 @@ class Start(Line):
     tags: dict[str, str]
     host: str
     backends: list[Target]
+    origin: NotRequired[dict[str, str]]
+    adopted: NotRequired[bool]  # the run goes on from a checkpoint whose folder is gone
 
 
 class Series(TypedDict):
@@ -57,18 +59,25 @@ class Series(TypedDict):
     epoch_name: NotRequired[str]
 
 
-class Scalars(Line):
+class ValueLine(Line):
+    at: NotRequired[int]  # for a line off the axis: the step of the run that it depends on
+    evaluation: NotRequired[int]  # the number of its pass; values of different passes do not merge
+    writer: NotRequired[str]  # who added it: a joined writer, or "" for the run's own evaluation of a named step
+    offset: NotRequired[int]  # how much of that writer's file has been copied with this line
+
+
+class Scalars(ValueLine):
     t: Literal["scalars"]
     values: dict[str, float]
     weight: NotRequired[float]
-    at: NotRequired[int]  # the run's step, where `step` counts something else
+    done: NotRequired[bool]  # what `writer` has added so far is complete
 
 
-class Media(Line):
+class Media(ValueLine):
     t: Literal["media"]
     name: str
     value: dict[str, Any]
-    at: NotRequired[int]
+    late: NotRequired[bool]  # its encoding took so long that its step is complete already
 
 
 class HParamsLine(Line):
@@ -77,15 +86,25 @@ class HParamsLine(Line):
     auto: NotRequired[bool]
 
 
-class Mark(Line):
-    """``epoch`` ends an epoch. ``seek`` moves the run to a step and epoch, and takes nothing back."""
+class EpochLine(Line):
+    t: Literal["epoch"]
+    skips: NotRequired[list[str]]  # the series for which a later rewind has taken this end back
 
-    t: Literal["epoch", "seek"]
+
+class SeekLine(Line):
+    """Moves the run to a step and epoch."""
+
+    t: Literal["seek"]
+    parent: NotRequired[tuple[str, int]]
+    again: NotRequired[dict[str, int]]  # series that are logged again, each taken back from its step on
+    before: NotRequired[int]  # spares the lines from this offset on
 
 
-class Flush(Line):
+class FlushLine(Line):
     t: Literal["flush", "end"]
     status: NotRequired[Status]
+    tags: NotRequired[dict[str, str]]
+    quiet: NotRequired[bool]  # nobody asked: nothing has come since `step` for a while
 
 
 class RewindLine(Line):
@@ -103,7 +122,12 @@ class Count(Line):
     count: int
 
 
-Entry = Start | Series | Scalars | Media | HParamsLine | Mark | Flush | RewindLine | Count
+Entry = Start | Series | Scalars | Media | HParamsLine | EpochLine | SeekLine | FlushLine | RewindLine | Count
+
+
+def run_step(line: Scalars | Media) -> int:
+    """The step of the run that a line's values depend on, which decides whether a rewind takes them back."""
+    return line.get("at", line["step"])
 
 
 class FormatError(ValueError):
@@ -122,13 +146,13 @@ def encode(entry: object) -> bytes:
 def decode(line: bytes) -> Entry:
     """Raises ValueError for a damaged line, and FormatError for one of a newer format."""
     try:
-        entry = _adapter().validator.validate_json(line)
+        entry: Entry = _adapter().validator.validate_json(line)
     except ValueError:
         _check_format(from_json(line))
         raise
     if entry["t"] == "start":
         _check_format(entry)
-    return entry  # type: ignore[no-any-return]
+    return entry
 
 
 def _check_format(entry: object) -> None:

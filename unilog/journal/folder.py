@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from unilog.util.notices import describe
 from unilog.util.paths import inside
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 JOURNAL = "journal.jsonl"
+MOMENT = 1.0
+"""How long a reader or a joined writer may be holding a journal's lock, in seconds."""
+
+_OURS = (JOURNAL, "journal.lock", "summary.json", "media", "delivery", "csv", "tensorboard", "rerun", "wandb")
 
 
 def journal_path(folder: Path) -> Path:
@@ -48,10 +56,47 @@ def try_lock(folder: Path, name: str, wait: float = 0) -> BaseFileLock | None:
     return lock
 
 
-def lock_journal(folder: Path) -> BaseFileLock:
-    lock = try_lock(folder, "journal", wait=1)  # a reader may be holding it for a moment, to see if the run is alive
+class AlreadyOpenError(RuntimeError):
+    """Someone else is writing the run."""
+
+
+def lock_journal(folder: Path, wait: float = MOMENT) -> BaseFileLock:
+    lock = try_lock(folder, "journal", wait)
     if lock is None:
-        raise RuntimeError(
-            f"The run in {folder} is already open, in this process or another. Close it first, or use another id."
+        raise AlreadyOpenError(
+            f"The run in {folder} is already open, in this process or another. Close it first, use another id, "
+            "or add values to it with unilog.join."
         )
     return lock
+
+
+def is_locked(folder: Path, wait: float = MOMENT) -> bool:
+    try:
+        lock_journal(folder, wait).release()
+    except AlreadyOpenError:
+        return True
+    return False
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise type(error)(f"Cannot write to {folder} ({describe(error)}). Choose another folder with dir=.") from None
+
+
+def remove_run(folder: Path) -> None:
+    """Remove what unilog has put into the folder of a run that was not needed, and the folder if that empties it."""
+    for name in _OURS:
+        path = folder / name
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+    remove_if_empty(folder)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from unilog.journal.entries import Entry, FormatError, decode
+from unilog.journal.entries import Entry, FormatError, Start, decode
 from unilog.journal.folder import journal_path
 from unilog.util.notices import Notices
 
@@ -24,7 +24,8 @@ class Reader:
         with self._path.open("rb") as file:
             file.seek(self.offset)
             lines = file.readlines(_BATCH_BYTES)
-        start = offset = self.offset
+        start = self.offset
+        offset = start
         found = []
         for line in lines:
             if line[-1] != 10 or (limit is not None and offset >= limit):  # 10 is the newline
@@ -41,6 +42,23 @@ class Reader:
         self.offset = offset
         return found if offset > start else None
 
-    def __iter__(self) -> Iterator[Located]:
-        while (found := self.read()) is not None:
+    def up_to(self, limit: int | None = None) -> Iterator[Located]:
+        """All further lines that start before `limit`."""
+        while (found := self.read(limit)) is not None:
             yield from found
+
+    def __iter__(self) -> Iterator[Located]:
+        return self.up_to()
+
+
+def first_start(folder: Path) -> Start | None:
+    """The journal's first line, read without any other. Raises FormatError if its format is too new."""
+    with journal_path(folder).open("rb") as file:
+        line = file.readline()
+    try:
+        entry = decode(line)
+    except FormatError:
+        raise
+    except ValueError:
+        return None
+    return entry if entry["t"] == "start" else None

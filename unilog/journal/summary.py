@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from unilog.journal.accumulator import Accumulator, Part
-from unilog.journal.entries import FORMAT, Series, Start, Status, Target
-from unilog.journal.folder import is_run, journal_size, try_lock
-from unilog.journal.reader import Reader
-from unilog.journal.rewinds import Rewind, surviving
+from unilog.journal.attempts import Attempt, AttemptSoFar
+from unilog.journal.entries import Entry, FlushLine, Media, Scalars, SeekLine, Series, Start, Status, Target, run_step
+from unilog.journal.folder import is_locked, is_run, journal_size
+from unilog.journal.identity import Parent, Place, Progress
+from unilog.journal.latest import Latest
+from unilog.journal.reader import Located, Reader, first_start
+from unilog.journal.rewinds import EPOCH, Rewind, surviving
 from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
 
@@ -23,168 +26,291 @@ _SILENCE = 60.0  # after which a run on another machine counts as dead
 _FILE = "summary.json"
 
 
+@dataclass
+class Axis:
+    step: int = 0
+    epoch: int = 0
+    reach: int = 0
+    """The furthest step with anything on it."""
+    floor: int = 0
+    """How far the series go that a rewind of others has left alone."""
+    val_batches: int = 0
+    total_steps: int | None = None
+    epoch_ends: dict[int, int] = field(default_factory=dict)
+    """The step on which each number of epochs was finished."""
+
+    def end_epochs_by(self, step: int) -> None:
+        self.epoch_ends = {number: end for number, end in self.epoch_ends.items() if end <= step}
+
+
+@dataclass
+class Label:
+    """What the run is called, and where it comes from."""
+
+    start: Start | None = None
+    """The latest."""
+    tags: dict[str, str] = field(default_factory=dict)
+    parent: Parent | None = None
+    adopted: bool = False
+
+
 class Summary(BaseModel):
     model_config = ConfigDict(defer_build=True, ser_json_inf_nan="strings")
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
+    """Of this cache. One of another format is built anew from the journal."""
     offset: int = 0
-    start: Start | None = None  # the latest
-    created: float = 0
-    updated: float = 0
     beat: float = 0
-    step: int = 0
-    epoch: int = 0
-    reach: int = 0  # the furthest step with anything on it
-    val_batches: int = 0
-    total_steps: int | None = None
+    updated: float = 0
     lost: int = 0
-    ended: bool = False
-    adopted: bool = False  # it goes on from a checkpoint whose folder is gone, so trackers may have its beginning
-    marked: Status | None = None
-    epoch_ends: dict[int, int] = Field(default_factory=dict)  # finished epochs -> step
+    label: Label = Field(default_factory=Label)
+    axis: Axis = Field(default_factory=Axis)
+    attempts: list[AttemptSoFar] = Field(default_factory=list)
     hparams: dict[str, Leaf] = Field(default_factory=dict)
-    chosen: set[str] = Field(default_factory=set)  # the hyperparameters that the user gave
+    chosen: set[str] = Field(default_factory=set)
+    """The hyperparameters that the user gave."""
     series: dict[str, Series] = Field(default_factory=dict)
-    reducers: dict[str, str] = Field(default_factory=dict)
+    latest: Latest = Field(default_factory=Latest)
     backends: dict[str, Target] = Field(default_factory=dict)
     rewinds: list[Rewind] = Field(default_factory=list)
-    earlier: dict[str, float] = Field(default_factory=dict)  # each series' latest value before `recent`
-    recent: list[Part] = Field(default_factory=list)
-    recent_step: int = 0
-    recent_media: set[str] = Field(default_factory=set)  # the media logged at `reach`
+    guests: dict[str, int] = Field(default_factory=dict)
+    """How much of each joined writer's file is in the journal."""
 
     @classmethod
     def load(cls, folder: Path) -> Summary:
         if not is_run(folder):
             raise FileNotFoundError(f"{folder} is not a run's folder: it holds no journal.")
-        first = Reader(folder).read(limit=1)  # refuses a newer format
+        first = first_start(folder)
         try:
             summary = cls.model_validate_json(inside(folder, _FILE).read_bytes())
         except (OSError, ValueError):
             return cls.scan(folder)
-        if not first or summary.format != FORMAT or summary.offset > journal_size(folder):
+        if first is None or first["time"] != summary.created or summary.offset > journal_size(folder):
             return cls.scan(folder)
-        known = len(summary.rewinds)
-        summary._read(folder, ())
-        if len(summary.rewinds) > known:
-            return cls.scan(folder, summary.rewinds).model_copy(update={"beat": summary.beat})
+        summary.catch_up(folder)
         return summary
 
     @classmethod
-    def scan(cls, folder: Path, cuts: Sequence[Rewind] = ()) -> Summary:
+    def scan(cls, folder: Path, limit: int | None = None) -> Summary:
+        """From the journal alone: from its lines that start before `limit`."""
         summary = cls()
-        summary._read(folder, cuts)
-        return summary if len(summary.rewinds) <= len(cuts) else cls.scan(folder, summary.rewinds)
+        summary.catch_up(folder, limit)
+        return summary
+
+    def catch_up(self, folder: Path, limit: int | None = None) -> None:
+        reader = Reader(folder, self.offset)
+        while (found := reader.read(limit)) is not None:
+            self._fold(found)
+        self.offset = reader.offset
 
     def save(self, folder: Path) -> None:
         self.beat = time.time()
         write_whole(folder / _FILE, self.model_dump_json().encode())
 
-    def _read(self, folder: Path, cuts: Sequence[Rewind]) -> None:
-        reader = Reader(folder, self.offset)
-        while (found := reader.read()) is not None:
-            kept = ((offset, surviving(cuts, offset, entry) if cuts else entry) for offset, entry in found)
-            self._fold([(offset, entry) for offset, entry in kept if entry])
-        self.offset = reader.offset
-
-    def apply(self, entries: Sequence[Any], lines: Sequence[bytes]) -> None:
-        """Take in lines that were just appended."""
-        located, offset = [], self.offset
+    def apply(self, entries: Sequence[Entry | None], lines: Sequence[bytes]) -> None:
+        """Take in lines that were just appended. Where the entry is None, only the line's length counts."""
+        located = []
+        offset = self.offset
         for entry, line in zip(entries, lines, strict=True):
-            located.append((offset, entry))
+            if entry is not None:
+                located.append((offset, entry))
             offset += len(line)
         self._fold(located)
         self.offset = offset
 
-    def _fold(self, located: Sequence[tuple[int, Any]]) -> None:
-        state = self.__dict__  # assignment through pydantic would cost more than writing the line
+    def _fold(self, located: Iterable[Located]) -> None:
+        updated = self.updated  # assigning through pydantic for each line would cost more than writing it
         for offset, entry in located:
-            kind = entry["t"]
-            if kind == "series":
+            if entry["t"] == "series":
                 self.series[entry["name"]] = entry
-                self.reducers[entry["name"]] = entry["reduce"]
+                self.latest.reducers[entry["name"]] = entry["reduce"]
                 continue
-            state["updated"] = entry["time"]
-            if kind != "scalars" and kind != "media":
-                self._event(offset, entry)
-                continue
-            step = entry.get("at", entry["step"])
-            if step > state["reach"]:
-                state["reach"] = state["step"] = step
-                state["recent_media"].clear()
-            if kind == "media":
-                self.recent_media.add(entry["name"])
-                continue
-            if "at" in entry:  # on another axis, so it does not end the step that `recent` holds
-                self._fold_aside(entry)
-                continue
-            recent = state["recent"]
-            if entry["step"] != state["recent_step"]:
-                state["earlier"].update(recent[0][0] if len(recent) == 1 else self._tally().result())
-                state["recent"], state["recent_step"] = [], entry["step"]
-            elif len(recent) >= 64:
-                state["recent"] = self._tally().parts()[:63]
-            state["recent"].append((entry["values"], entry.get("weight", 1.0)))
+            if entry["t"] == "scalars" or entry["t"] == "media":
+                self._fold_values(entry)
+                if entry.get("writer"):  # a guest does not keep the run alive
+                    continue
+            else:
+                self._fold_event(offset, entry)
+            updated = max(updated, entry["time"]) if entry["t"] != "start" else entry["time"]
+            if self.attempts:
+                self.attempts[-1].end_time = updated
+        self.updated = updated
 
-    def _fold_aside(self, entry: Any) -> None:
-        self.earlier.update(entry["values"])
-        if next(iter(entry["values"]), "").startswith("val_batch/"):
-            self.val_batches = entry["step"]
+    def _fold_values(self, line: Scalars | Media) -> None:
+        axis = self.axis
+        step = run_step(line)
+        if step > axis.reach:
+            axis.reach = step
+            axis.step = step
+        if "offset" in line:
+            self.guests[line.get("writer", "")] = line["offset"]
+        if line["t"] == "media":
+            self.latest.add_media(line)
+            return
+        self.latest.add_scalars(line)
+        if "at" in line:
+            if next(iter(line["values"]), "").startswith("val_batch/") and "offset" not in line:
+                axis.val_batches = line["step"]
+        elif self.attempts and step > self.attempts[-1].last_step:
+            self._fold_new_step(self.attempts[-1], line)
 
-    def _event(self, offset: int, entry: Any) -> None:
-        kind = entry["t"]
-        if kind == "start":
-            self.created = self.created or entry["time"]
-            self.start, self.ended, self.marked = entry, False, None
-            self.backends.update({target["key"]: target for target in entry["backends"]})
-        elif kind == "hparams":
+    def _fold_new_step(self, attempt: AttemptSoFar, line: Scalars) -> None:
+        if attempt.first_step is None:
+            if all(name in self.series and self.series[name]["role"] == "point" for name in line["values"]):
+                return
+            attempt.first_step = line["step"]
+            self.label.tags = {**self.label.tags, **attempt.origin}
+        attempt.last_step = line["step"]
+
+    def _fold_event(self, offset: int, entry: Entry) -> None:
+        axis = self.axis
+        if entry["t"] == "start":
+            self._fold_start(offset, entry)
+        elif entry["t"] == "hparams":
             self.hparams.update(entry["values"])
             self.chosen.update(() if entry.get("auto") else entry["values"])
-        elif kind == "epoch":
-            self.step, self.epoch = entry["step"], entry["epoch"] + 1
-            self.reach = max(self.reach, self.step)
-            self.epoch_ends[self.epoch] = self.step
-        elif kind in ("flush", "end"):
-            self.step, self.ended, self.marked = entry["step"], kind == "end", entry.get("status")
-        elif kind in ("seek", "rewind"):
-            self.step, self.epoch = entry["step"], entry["epoch"]
-            if kind == "rewind":
-                self.rewinds.append(Rewind.of(offset, entry))
-                self.reach = min(self.reach, entry["step"])
-        elif kind == "plan":
-            self.total_steps = entry["count"]
-        elif kind == "lost":
+        elif entry["t"] == "epoch":
+            self.latest.complete()
+            axis.step = entry["step"]
+            axis.epoch = entry["epoch"] + 1
+            axis.reach = max(axis.reach, axis.step)
+            axis.epoch_ends[axis.epoch] = axis.step
+        elif entry["t"] == "flush" or entry["t"] == "end":
+            self._fold_flush(offset, entry)
+        elif entry["t"] == "plan":
+            axis.total_steps = entry["count"]
+        elif entry["t"] == "lost":
             self.lost += entry["count"]
+        elif (rewind := Rewind.of(offset, entry)) is not None:
+            self._fold_rewind(rewind)
+        if entry["t"] == "rewind" or (entry["t"] == "seek" and "again" not in entry):
+            self._go_to(Place(entry["step"], entry["epoch"]))
+        if entry["t"] == "seek" and "parent" in entry:
+            self._fold_parent(entry)
 
-    def _tally(self) -> Accumulator:
-        tally = Accumulator(self.reducers)
-        for values, weight in self.recent:
-            tally.add(values, weight)
-        return tally
+    def _fold_start(self, offset: int, start: Start) -> None:
+        self.latest.complete()
+        self.attempts.append(AttemptSoFar.of(offset, start))
+        self.backends.update({target["key"]: target for target in start["backends"]})
+        self.label.start = start
+        self.label.tags = start["tags"]
+        self.label.adopted |= start.get("adopted", False)
+
+    def _fold_flush(self, offset: int, line: FlushLine) -> None:
+        if line.get("quiet"):
+            return
+        self.latest.complete()
+        self.axis.step = line["step"]
+        self.label.tags = {**self.label.tags, **line.get("tags", {})}
+        if self.attempts:
+            self.attempts[-1].marked = line.get("status")
+            self.attempts[-1].end_offset = offset if line["t"] == "end" else None
+
+    def _fold_rewind(self, rewind: Rewind) -> None:
+        axis = self.axis
+        self.rewinds.append(rewind)
+        self.latest.take_back(rewind)
+        if rewind.again:
+            axis.reach = self.latest.furthest()
+            axis.floor = axis.reach
+            if EPOCH in rewind.again:
+                axis.end_epochs_by(rewind.again[EPOCH] - 1)
+        else:
+            axis.reach = min(axis.reach, rewind.step)
+            axis.floor = min(axis.floor, rewind.step)
+            axis.end_epochs_by(rewind.step)
+
+    def _go_to(self, place: Place) -> None:
+        self.axis.step = place.step
+        self.axis.epoch = place.epoch
+        if self.attempts:
+            attempt = self.attempts[-1]
+            attempt.last_step = place.step
+            if attempt.first_step is not None:
+                attempt.first_step = min(attempt.first_step, place.step + 1)
+
+    def _fold_parent(self, line: SeekLine) -> None:
+        self.label.parent = Parent(*line["parent"])
+        self.label.tags = {**self.label.tags, **self.label.parent.tags()}
+        if self.attempts:  # what a fork has copied was not trained by this attempt
+            self.attempts[-1].first_step = None
+
+    @property
+    def start(self) -> Start | None:
+        return self.label.start
 
     @property
     def tags(self) -> dict[str, str]:
         """The run's tags as they stand."""
-        return self.start["tags"] if self.start else {}
+        return self.label.tags
+
+    @property
+    def adopted(self) -> bool:
+        """Whether the run goes on from a checkpoint whose folder is gone, so that trackers may have its beginning."""
+        return self.label.adopted
+
+    @property
+    def step(self) -> int:
+        return max(self.axis.step, self.axis.floor)
+
+    @property
+    def epoch(self) -> int:
+        if self.axis.floor > self.axis.step:
+            return max([self.axis.epoch, *self.axis.epoch_ends])
+        return self.axis.epoch
+
+    @property
+    def created(self) -> float:
+        return self.attempts[0].start_time if self.attempts else 0.0
+
+    @property
+    def ended(self) -> bool:
+        """Whether the latest attempt has closed the run."""
+        return bool(self.attempts) and self.attempts[-1].end_offset is not None
+
+    def _deciding(self) -> AttemptSoFar | None:
+        """The attempt that gives the run its status: the latest that trained a step, or else the first."""
+        trained = [attempt for attempt in self.attempts if attempt.first_step is not None]
+        return trained[-1] if trained else next(iter(self.attempts), None)
+
+    @property
+    def marked(self) -> Status | None:
+        """The run's status, unless that depends on whether its process is alive."""
+        deciding = self._deciding()
+        if deciding is None:
+            return None
+        return deciding.marked or (None if deciding is self.attempts[-1] else "killed")
 
     @property
     def end_time(self) -> float:
         """When the run last trained or ended."""
-        return self.updated
+        deciding = self._deciding()
+        return self.updated if deciding is None else deciding.end_time
 
-    def latest(self) -> dict[str, float]:
-        """Each series' last value."""
-        return {**self.earlier, **self._tally().result()}
+    def status(self, folder: Path) -> str:
+        return self.marked or ("running" if self.is_alive(folder) else "killed")
 
-    def names_at(self, step: int) -> set[str]:
-        """The series with a value at `step`, if that is the run's last."""
-        names = {name for values, _ in self.recent for name in values} if self.recent_step == step else set()
-        return names | self.recent_media if self.reach == step else names
+    def list_attempts(self, alive: bool) -> list[Attempt]:
+        return [attempt.seen(running=alive and attempt is self.attempts[-1]) for attempt in self.attempts]
 
-    def leading_keys(self) -> list[str]:
-        """The user's keys of the training series that the last step had."""
-        latest = (self.series.get(name) for values, _ in self.recent for name in values)
-        return [series["key"] for series in latest if series and series["role"] == "train"]
+    def progress(self) -> Progress:
+        on_last_step = (self.series.get(name) for name in self.latest.names_on(self.step))
+        keys = frozenset(series["key"] for series in on_last_step if series and series["role"] == "train")
+        return Progress(Place(self.step, self.epoch), self.axis.val_batches, dict(self.axis.epoch_ends), keys)
+
+    def last_values(self, folder: Path) -> dict[str, float]:
+        """Each series' last value. Reads the journal only if a rewind has taken one of them back."""
+        values = self.latest.result()
+        if values is None:
+            latest = Latest(reducers=self.latest.reducers)
+            for offset, entry in Reader(folder).up_to(self.offset):
+                left = surviving(self.rewinds, offset, entry)
+                if left is not None and left["t"] == "scalars":
+                    latest.add_scalars(left)
+                elif entry["t"] in ("start", "epoch", "flush", "end") and not entry.get("quiet"):
+                    latest.complete()
+            values = latest.result() or {}
+        return dict(values)
 
     def is_alive(self, folder: Path) -> bool:
         """Whether a process is writing the run. Locks may not reach across machines, so its heartbeat counts too."""
@@ -192,13 +318,10 @@ class Summary(BaseModel):
             return False
         beating = time.time() - max(self.beat, self.updated) < _SILENCE
         try:
-            lock = try_lock(folder, "journal", wait=0.1)
+            return is_locked(folder, wait=0.1) or (beating and self.is_from_elsewhere)
         except OSError:  # a folder that we may only read
             return beating
-        if lock is None:
-            return True
-        lock.release()
-        return beating and self.start is not None and self.start["host"] != socket.gethostname()
 
-    def status(self, folder: Path) -> str:
-        return self.marked or ("running" if self.is_alive(folder) else "killed")
+    @property
+    def is_from_elsewhere(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].host != socket.gethostname()

@@ -3,57 +3,70 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
-from unilog.journal import media
-from unilog.journal.entries import encode
-from unilog.journal.folder import journal_path, lock_journal
+from unilog.journal.entries import Entry, encode
+from unilog.journal.folder import MOMENT, journal_path, lock_journal
 from unilog.journal.summary import HEARTBEAT, Summary
-from unilog.loggables import Value
-from unilog.util.notices import Notices
+from unilog.util.notices import Notices, describe
 
 _MAX_KEPT = 100_000  # lines other than values that wait for room on the disk
 
 
 class Writer:
-    def __init__(self, folder: Path, notices: Notices) -> None:
+    """Holds the journal's lock. Raises AlreadyOpenError if that is not free within `wait` seconds."""
+
+    def __init__(self, folder: Path, notices: Notices, wait: float = MOMENT) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.lost = 0
         self._notices = notices
-        self._lock = lock_journal(folder)
-        try:
-            self._file = journal_path(folder).open("ab", buffering=0)
+        with ExitStack() as stack:
+            stack.callback(lock_journal(folder, wait).release)
+            self._file = stack.enter_context(journal_path(folder).open("ab", buffering=0))
             self.summary = Summary.load(folder)
             self._file.truncate(self.summary.offset)  # drops a line torn by a crash; no reader has taken it
-        except BaseException:
-            self._lock.release()
-            raise
-        self._kept: list[Any] = []
-        self._unreported = 0
+            self._held = stack.pop_all()
+        self._kept: list[Entry] = []
+        self._lost = 0
+        self._unrecorded = 0  # of the lost values, those that no line counts yet
         self._failing = False
         self._saved = -HEARTBEAT
 
-    def store(self, value: Value) -> dict[str, Any] | None:
-        try:
-            return media.store(self.folder, value)
-        except OSError as error:
-            self._fail(error, 1)
-            return None
-
-    def append(self, entries: list[Any]) -> None:
-        entries, self._kept = self._kept + entries, []
+    def append(self, entries: Sequence[Entry]) -> None:
+        entries = [*self._kept, *entries]
+        self._kept = []
         if entries:
-            self._write(entries)
+            self._encode_and_write(entries)
+        if self._unrecorded and not self._failing:
+            count = self._unrecorded
+            self._unrecorded = 0
+            summary = self.summary
+            self.append(
+                [{"t": "lost", "step": summary.step, "epoch": summary.epoch, "time": time.time(), "count": count}]
+            )
         if time.monotonic() - self._saved >= HEARTBEAT:
             self.save_summary()
 
-    def _write(self, entries: list[Any]) -> None:
-        lines = list(map(encode, entries))
-        data, written = memoryview(b"".join(lines)), 0
+    def _encode_and_write(self, entries: Sequence[Entry]) -> None:
+        try:
+            lines = list(map(encode, entries))
+        except ValueError as error:  # one line is at fault, and must not take the others along
+            if len(entries) == 1:
+                self.lose(_count(entries[0]), f"A line could not be written to the journal: {describe(error)}")
+            else:
+                for entry in entries:
+                    self._encode_and_write([entry])
+            return
+        self.write(entries, lines)
+
+    def write(self, entries: Sequence[Entry | None], lines: Sequence[bytes]) -> None:
+        """Append encoded lines. An entry may be None for a line of scalars that the summary can do without."""
+        data = memoryview(b"".join(lines))
+        written = 0
         try:
             if self._failing:
                 self._file.truncate(self.summary.offset)
@@ -62,39 +75,59 @@ class Writer:
         except OSError as error:
             whole = bytes(data[:written]).count(b"\n")
             self.summary.apply(entries[:whole], lines[:whole])
-            values = [entry for entry in entries[whole:] if entry["t"] in ("scalars", "media")]
-            self._kept = [entry for entry in entries[whole:] if entry["t"] not in ("scalars", "media")][:_MAX_KEPT]
-            self._fail(error, sum(len(entry["values"]) if "values" in entry else 1 for entry in values))
+            self._kept += [entry for entry in entries[whole:] if entry is not None and not _holds_values(entry)]
+            del self._kept[_MAX_KEPT:]
+            self.fail(error, sum(map(_count, entries[whole:])))
             return
         self.summary.apply(entries, lines)
-        if self._failing and any(entry["t"] == "scalars" for entry in entries):
-            self._recover()
-        if any(entry["t"] == "rewind" for entry in entries):
-            self.summary = Summary.scan(self.folder, self.summary.rewinds)
-            self.save_summary()
+        if self._failing and any(entry is None or entry["t"] == "scalars" for entry in entries):
+            self._failing = False
+            self._notices.warn("recovered", f"The journal can be written again. {self._unrecorded:,} values were lost.")
 
-    def _fail(self, error: OSError, count: int) -> None:
-        if not self._failing:
-            message = f"Cannot write to {self.folder}: {error}. Training goes on; values are lost until there is room."
-            self._notices.problem("disk", message)
+    def fail(self, error: OSError, count: int) -> None:
+        """The disk has not taken `count` values."""
         self._failing = True
-        self.lost += count
-        self._unreported += count
+        self.lose(
+            count, f"Cannot write to {self.folder}: {error}. Training goes on; values are lost until there is room."
+        )
 
-    def _recover(self) -> None:
-        count, self._unreported, self._failing = self._unreported, 0, False
-        self._notices.warn("recovered", f"The journal can be written again. {count:,} values were lost.")
-        here = {"step": self.summary.step, "epoch": self.summary.epoch, "time": time.time()}
-        self._write([{"t": "lost", **here, "count": count}])
+    def lose(self, count: int, message: str) -> None:
+        self._notices.problem(("lost", message[:20]), message)
+        self._lost += count
+        self._unrecorded += count
+
+    def make_durable(self) -> None:
+        """Return once the storage device has the journal."""
+        with suppress(OSError):  # not every file system can, and a failing one has been reported
+            os.fsync(self._file.fileno())
 
     def save_summary(self) -> None:
         self._saved = time.monotonic()
         with suppress(OSError):  # it is only a cache
+            if os.fstat(self._file.fileno()).st_nlink == 0:
+                message = f"The run's journal in {self.folder} has been deleted, so nothing more of the run is stored."
+                self._notices.problem("deleted", message)
             self.summary.save(self.folder)
 
+    def cut_back(self, earlier: Summary) -> None:
+        """Remove the lines that came after `earlier` was taken. No backend may have read them."""
+        self._file.truncate(earlier.offset)
+        self.summary = earlier
+
     def close(self) -> None:
+        if self._file.closed:
+            return
         self.save_summary()
-        self._file.close()
-        self._lock.release()
-        if self.lost:
-            self._notices.emit(logging.WARNING, f"{self.lost:,} values in all could not be written to {self.folder}.")
+        self._held.close()
+        if self._lost:
+            self._notices.emit(logging.WARNING, f"{self._lost:,} values in all could not be written to {self.folder}.")
+
+
+def _holds_values(entry: Entry) -> bool:
+    return entry["t"] in ("scalars", "media")
+
+
+def _count(entry: Entry | None) -> int:
+    if entry is not None and entry["t"] == "scalars":
+        return len(entry["values"])
+    return int(entry is None or entry["t"] == "media")

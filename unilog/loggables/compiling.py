@@ -20,7 +20,7 @@ def in_compiled_call() -> bool:
 
 def untraced(function: F) -> F:
     """The public ``torch.compiler.disable`` cannot be called from within a compiled call."""
-    disabled: F = sys.modules["torch"]._disable_dynamo(function)
+    disabled: F = sys.modules["torch"]._disable_dynamo(function)  # noqa: SLF001
     return disabled
 
 

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+from unilog.journal.calls import Scope
 from unilog.loggables import device
+from unilog.run.recorder import Recorder
+
+_RATES = Scope("train", "step", "last", shared=True, unasked=True)
+
+Group = dict[str, Any]
 
 
-def group_labels(groups: Sequence[dict[str, Any]]) -> list[str]:
+class Optimizer(Protocol):
+    """A torch optimizer."""
+
+    param_groups: list[Group]
+
+
+def group_labels(groups: Sequence[Group]) -> list[str]:
     if len(groups) == 1:
         return [""]
     return _distinct(str(group.get("name", f"group{number}")) for number, group in enumerate(groups))
 
 
-def optimizer_labels(optimizers: Sequence[Any]) -> list[str]:
+def optimizer_labels(optimizers: Sequence[Optimizer]) -> list[str]:
     return [""] if len(optimizers) == 1 else _distinct(type(optimizer).__name__ for optimizer in optimizers)
 
 
@@ -26,20 +38,21 @@ def _distinct(labels: Iterable[str]) -> list[str]:
     return found
 
 
-def parameters_of(optimizer: Any) -> set[int]:
+def parameters_of(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 class Rates:
     def __init__(self) -> None:
-        self.before_moving: dict[str, float] = {}  # the value that a setting had until the latest update
+        self.held: dict[str, object] = {}  # of the step in progress
+        self._before_moving: dict[str, float] = {}  # the value that a setting had until the latest update
         self.joins_equal_groups = False  # for a trainer that splits its one rate into groups for weight decay
-        self._labels: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        self._labels: weakref.WeakKeyDictionary[Optimizer, str | None] = weakref.WeakKeyDictionary()
         self._suffixes: dict[tuple[str, int], list[str]] = {}
         self._owned: dict[str, set[int]] = {}  # the parameters under each label
         self._first: dict[str, float | None] = {}  # None once it has moved
 
-    def follow(self, optimizers: Sequence[Any]) -> None:
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
         self._labels = weakref.WeakKeyDictionary(zip(optimizers, optimizer_labels(optimizers), strict=True))
         self._owned = {
             label: parameters_of(optimizer) for optimizer, label in self._labels.items() if label is not None
@@ -55,10 +68,10 @@ class Rates:
         for optimizer in [optimizer for optimizer, label in self._labels.items() if label is None]:
             del self._labels[optimizer]
 
-    def knows(self, optimizer: Any) -> bool:
+    def knows(self, optimizer: Optimizer) -> bool:
         return self._labels.get(optimizer) is not None
 
-    def meet(self, optimizer: Any, models: Callable[[], list[Any]]) -> bool:
+    def meet(self, optimizer: Optimizer, models: Callable[[], list[Any]]) -> bool:
         """Whether `optimizer` is ours. A new one is if it trains one of `models`, perhaps in another's place."""
         if optimizer not in self._labels:
             owned = parameters_of(optimizer)
@@ -69,8 +82,10 @@ class Rates:
             self._labels[optimizer] = label
         return self._labels[optimizer] is not None
 
-    def read(self, optimizer: Any) -> dict[str, Any]:
-        label, groups, values = self._labels[optimizer] or "", optimizer.param_groups, {}
+    def read(self, optimizer: Optimizer) -> None:
+        """Hold what the update that is about to happen will use."""
+        label = self._labels[optimizer] or ""
+        groups = optimizer.param_groups
         if self.joins_equal_groups:
             self.joins_equal_groups = len({group.get("lr") for group in groups}) == 1
             groups = groups[:1] if self.joins_equal_groups else groups
@@ -80,15 +95,25 @@ class Rates:
             self._suffixes[label, len(groups)] = suffixes
         for suffix, group in zip(suffixes, groups, strict=True):
             if (rate := group.get("lr")) is not None:
-                values["lr" + suffix] = rate.clone() if type(rate) is not float and device.is_torch(rate) else rate
+                self.held["lr" + suffix] = rate.clone() if type(rate) is not float and device.is_torch(rate) else rate
             momentum = group["betas"][0] if "betas" in group else group.get("momentum")
-            self.note(values, "momentum" + suffix, momentum)
-            self.note(values, "weight_decay" + suffix, group.get("weight_decay"))
-        return values
+            self.note("momentum" + suffix, momentum)
+            self.note("weight_decay" + suffix, group.get("weight_decay"))
 
-    def note(self, values: dict[str, Any], name: str, value: Any) -> None:
-        """Add a setting to `values` if it has ever changed."""
+    def note(self, name: str, value: object) -> None:
+        """Hold a setting if it has ever changed."""
         if isinstance(value, float | int) and (first := self._first.setdefault(name, value)) != value:
             if first is not None:
-                self._first[name], self.before_moving[name] = None, first
-            values[name] = value
+                self._first[name] = None
+                self._before_moving[name] = first
+            self.held[name] = value
+
+    def record(self, recorder: Recorder) -> None:
+        values = self.held
+        self.held = {}
+        if recorder.keys.has_own_rate:
+            values.pop("lr", None)
+        if self._before_moving:
+            recorder.record(self._before_moving, _RATES, step=recorder.clock.current - 1)
+            self._before_moving = {}
+        recorder.record(values, _RATES)

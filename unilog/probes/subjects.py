@@ -23,7 +23,7 @@ def make_readable(model: Any) -> None:
         model.jax_state_sync()
 
 
-def subject_of(model: Any) -> TorchSubject | KerasSubject:
+def subject_of(model: object) -> TorchSubject | KerasSubject:
     if is_keras(model):
         return KerasSubject(model)
     if is_module(model):
@@ -80,7 +80,8 @@ class KerasSubject:
         return ((layer.name, layer) for layer in self.model.layers)
 
     def lacks(self, what: str) -> str | None:
-        backend, optimizer = sys.modules["keras"].backend.backend(), getattr(self.model, "optimizer", None)
+        backend = sys.modules["keras"].backend.backend()
+        optimizer = getattr(self.model, "optimizer", None)
         if what == "weights":
             return None
         if backend != "torch":

@@ -22,17 +22,17 @@ class Context:
 
 @dataclass(frozen=True)
 class Trace:
-    fn: Callable[[Context], Any]
+    fn: Callable[[Context], object]
     every: int
 
     @classmethod
-    def checked(cls, name: str, fn: Any, every: Any = 1) -> Trace:
+    def checked(cls, name: str, fn: object, every: object = 1) -> Trace:
         if not callable(fn):
             raise TypeError(f"The trace {name!r} needs a function that takes the step's context, not {fn!r}.")
         return cls(fn, steps(every))
 
 
-def steps(every: Any) -> int:
+def steps(every: object) -> int:
     if not isinstance(count := cadence(every), int):
         raise ValueError(f"A probe's every= is a number of steps, not {every!r}.")
     return count

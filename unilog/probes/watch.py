@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from unilog.backends.settings import lowered
 from unilog.loggables import Histogram, device
 from unilog.probes import traces
-from unilog.probes.rates import parameters_of
+from unilog.probes.rates import Optimizer, parameters_of
 from unilog.probes.subjects import subject_of
 from unilog.probes.updates import unless_compiling
 from unilog.util.notices import Notices
@@ -19,7 +20,7 @@ WHAT = ("weights", "gradients", "activations")
 NORM = "gradients/global_norm"
 
 
-def parse_what(what: str | Iterable[str]) -> set[str]:
+def _parse_what(what: str | Iterable[str]) -> set[str]:
     wanted: set[str] = set()
     for word in map(lowered, what.split(",") if isinstance(what, str) else what):
         known = {"parameters": "weights", "params": "weights", "grads": "gradients"}.get(word, word)
@@ -29,14 +30,30 @@ def parse_what(what: str | Iterable[str]) -> set[str]:
     return wanted
 
 
+@dataclass(frozen=True)
+class WatchSettings:
+    what: frozenset[str]
+    every: int
+    include: tuple[str, ...]
+
+    @classmethod
+    def checked(
+        cls, what: str | Iterable[str] = ("weights", "gradients"), every: object = 100,
+        include: str | Iterable[str] | None = None,
+    ) -> WatchSettings:  # fmt: skip
+        globs = (include,) if isinstance(include, str) else tuple(include or ())
+        return cls(frozenset(_parse_what(what)), traces.steps(every), globs)
+
+
 class Watch:
     """Gathers a due step's values in `found`. Where a layer runs twice in one step, the later pass counts."""
 
-    def __init__(self, model: Any, what: Any, every: Any, include: Any, notices: Notices) -> None:
+    def __init__(self, model: object, settings: WatchSettings, notices: Notices) -> None:
         self.subject = subject_of(model)
-        self.what, self.every = parse_what(what), traces.steps(every)
-        self.include = (include,) if isinstance(include, str) else include and tuple(include)
-        self.found: dict[str, Any] = {}
+        self.what = set(settings.what)
+        self.every = settings.every
+        self.include = settings.include
+        self.found: dict[str, object] = {}
         self._notices = notices
         self._norms: dict[str, Any] = {}
         self._unhook: Callable[[], None] | None = None
@@ -58,7 +75,7 @@ class Watch:
             named = ((f"weights/{name}", value) for name, value in self.subject.weights())
             self.found.update({series: Histogram(value) for series, value in named if self._wanted(series)})
 
-    def read_gradients(self, optimizer: Any = None) -> None:
+    def read_gradients(self, optimizer: Optimizer | None = None) -> None:
         if "gradients" not in self.what:
             return
         torch = sys.modules["torch"]
@@ -82,11 +99,12 @@ class Watch:
         if "activations" not in self.what or self._unhook is not None:
             return
         self.drop_unavailable()
-        torch, root = sys.modules["torch"], self.subject.model
+        torch = sys.modules["torch"]
+        root = self.subject.model
         layers = {id(layer): f"activations/{name}" for name, layer in self.subject.layers()}
         layers = {key: series for key, series in layers.items() if self._wanted(series)}
 
-        def catch(layer: Any, inputs: Any, output: Any) -> None:
+        def catch(layer: object, inputs: object, output: Any) -> None:
             if id(layer) in layers and (root.training or torch.is_grad_enabled()):  # else it is validation
                 while isinstance(output, tuple | list | Mapping) and output:
                     output = next(iter(output.values() if isinstance(output, Mapping) else output))
@@ -101,6 +119,8 @@ class Watch:
             self._unhook()
             self._unhook = None
 
-    def take(self) -> dict[str, Any]:
-        found, self.found, self._norms = self.found, {}, {}
+    def take(self) -> dict[str, object]:
+        found = self.found
+        self.found = {}
+        self._norms = {}
         return found

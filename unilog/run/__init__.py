@@ -1,1 +1,1 @@
-"""From a `log` call to the journal: snapshots, names, the collector thread and a run's lifetime."""
+"""From a `log` call to the journal, and a run's life around that. ``docs/architecture.md`` names the parts."""

@@ -1,108 +1,106 @@
-"""The queue behind `log`, and the thread that empties it."""
+"""The thread that empties the inbox into a route."""
 
 from __future__ import annotations
 
 import queue
+import threading
 import time
-from collections import deque
 from contextlib import suppress
+from typing import Protocol
 
-from unilog.journal.calls import Item
+from unilog.journal.calls import Barrier, Call, Item
 from unilog.loggables import device
 from unilog.run import snapshot
-from unilog.run.outlet import Outlet
-from unilog.util.notices import Notices
+from unilog.run.inbox import Inbox
+from unilog.util.notices import Notices, describe
 from unilog.util.threads import start_thread
 
-TICK = 0.2
-BUDGET = 16 * 2**20  # bytes of queued values, past which `log` waits for the collector
-CALL_COST, VALUE_COST = 300, 64
+_TICK = 0.2
 _BATCH = 2_000
+_LEAST_PATIENCE = 5.0  # a short `timeout` is meant for trackers, not for the disk
 
 
-def cost(numbers: dict[str, float], held: snapshot.PendingValues | None) -> int:
-    """Roughly the memory that a queued call takes. Media count for less, so that a few large ones can wait."""
-    others = 0 if held is None else held.nbytes // 16 + 1_000 * (len(held.stacks) + len(held.objects))
-    return CALL_COST + VALUE_COST * len(numbers) + others
+class Route(Protocol):
+    @property
+    def settled(self) -> bool:
+        """Whether it can take items yet."""
+
+    def search(self, has_trained: bool) -> None:
+        """Called in place of `write` until it is settled."""
+
+    def write(self, items: list[Item]) -> bool:
+        """Called in every round. Returns whether it is getting on with items from an earlier one."""
 
 
 class Collector:
-    def __init__(self, items: deque[Item], outlet: Outlet, notices: Notices, timeout: float) -> None:
-        self.rounds = 0  # in which something was done, or other ranks were being waited for
-        self._items, self._outlet, self._notices, self._timeout = items, outlet, notices, timeout
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+    def __init__(self, inbox: Inbox, route: Route, notices: Notices, timeout: float) -> None:
+        self.progress = 0
+        """Rises with each round in which something was done, or other ranks were being waited for."""
+        self._inbox = inbox
+        self._route = route
+        self._notices = notices
+        self._patience = max(timeout, _LEAST_PATIENCE)
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
         self._stopping = False
-        self._training_since: float | None = None
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Where no thread can be started, whoever waits in `drain` does the rounds."""
         self._thread = start_thread("collector", self._run)
 
-    def wake(self) -> None:
-        self._wakeups.put(None)
-
-    def drain(self, at_most: float | None = None) -> bool:
-        """Wait until all that is queued now is in the journal. False after `timeout` seconds without progress."""
+    def drain(self, at_most: float | None = None, media: bool = True, durable: bool = False) -> bool:
+        """Wait until all that is queued now is in the journal. False after a timeout without progress."""
+        if threading.current_thread() is self._thread:
+            return False
         device.read_unfinished_step()
-        done: list[None] = []
-        self._items.append(lambda: done.append(None))
-        began = moved = time.monotonic()
-        rounds = self.rounds
-        while not done:
+        reached: list[bool] = []
+        self._inbox.put(Barrier(lambda: reached.append(True), media, durable))
+        began = time.monotonic()
+        moved = began
+        progress = self.progress
+        while not reached:
             now = time.monotonic()
-            if self.rounds != rounds:
-                rounds, moved = self.rounds, now
-            if now - moved > max(self._timeout, 5) or (at_most is not None and now - began > at_most):
+            if self.progress != progress:
+                progress = self.progress
+                moved = now
+            if self._stopping or now - moved > self._patience or (at_most is not None and now - began > at_most):
                 return False
-            self.wake() if self._thread else self._round()
+            if self._thread is None:
+                self._try_round()
+            else:
+                self._wakeups.put(None)
             time.sleep(0.001 if now - began < 0.05 else 0.02)
         return True
 
-    def stop(self) -> None:
+    def stop(self, wait: float = 1) -> None:
         self._stopping = True
-        self.wake()
-        if self._thread:
-            self._thread.join(1)
+        self._wakeups.put(None)
+        if self._thread is not None and threading.current_thread() is not self._thread:
+            self._thread.join(wait)
 
     def _run(self) -> None:
         while not self._stopping:
-            try:
-                more = self._round()
-            except Exception as error:
-                more = False
-                self._notices.problem(type(error).__name__, f"Some values could not be written: {error!r}")
-            if not more:
+            if not self._try_round():
                 with suppress(queue.Empty):
-                    self._wakeups.get(timeout=TICK)
+                    self._wakeups.get(timeout=_TICK)
 
-    def _round(self) -> bool:
-        if not self._outlet.settled:
-            self._settle()
-            return False
-        items = self._items
+    def _try_round(self) -> bool:
+        """Returns whether more is waiting."""
         batch: list[Item] = []
-        while items and len(batch) < _BATCH:
-            item = items[0]
-            if type(item) is tuple and type(item[7]) is snapshot.PendingValues and not _ready(item[7]):
-                break  # the device is behind; this thread waits for it no more than the trainer's does
-            batch.append(items.popleft())
         try:
-            self._outlet.write(snapshot.finish(batch, self._notices))
-        except Exception:
+            if not self._route.settled:
+                self._route.search(has_trained=any(call.at for call in self._inbox.calls()))
+                return False
+            batch = self._inbox.take(_BATCH, snapshot.is_ready)  # it waits for a device no more than the trainer does
+            snapshot.fetch(batch, self._notices)
+            if self._route.write(batch) or batch:
+                self.progress += 1
+        except Exception as error:
+            self._inbox.dropped += sum(item.size for item in batch if isinstance(item, Call))
+            self._notices.problem(
+                ("collector", type(error).__name__), f"Some values could not be written: {describe(error)}"
+            )
             for item in batch:
-                if callable(item):  # nobody may be left waiting
-                    item()
-            raise
-        self.rounds += bool(batch) or self._outlet.holds_values
+                if isinstance(item, Barrier):  # nobody may be left waiting
+                    item.reached()
         return len(batch) == _BATCH
-
-    def _settle(self) -> None:
-        """A process that trains for `timeout` seconds without meeting a rank 0 is a job of its own."""
-        if self._training_since is None and any(type(item) is tuple and item[1] for item in self._items.copy()):
-            self._training_since = time.monotonic()
-        alone = self._training_since is not None and time.monotonic() - self._training_since > self._timeout
-        self._outlet.settle(alone=alone)
-
-
-def _ready(held: snapshot.PendingValues) -> bool:
-    try:
-        return all(array.ready() for array in held.on_device())
-    except RuntimeError:  # the device has failed, which `finish` will report
-        return True

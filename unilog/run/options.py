@@ -13,12 +13,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 from unilog.backends import Backend
 from unilog.backends.registry import build
 from unilog.backends.settings import lowered
 from unilog.journal.entries import Reducer
+from unilog.journal.locate import launch_folder, root_folder
 from unilog.loggables.hparams import flatten
 from unilog.util import limits
 from unilog.util.masking import mask_arguments
@@ -39,22 +40,29 @@ class Options:
     timeout: float
     per_rank: bool
     val_batches: bool
+    fork: bool | None = None
+    merges_ranks: bool = True
 
     @classmethod
     def parse(
         cls,
-        backends: Any = None,
+        backends: object = None,
         *,
         project: object = None,
         name: object = None,
         id: object = None,
         dir: str | os.PathLike[str] | None = None,
-        tags: Mapping[str, Any] | Iterable[str] | None = None,
+        tags: Mapping[str, object] | Iterable[str] | None = None,
         reduce: Mapping[str, str] | None = None,
         timeout: float = 30,
         per_rank: bool = False,
         val_batches: bool = False,
+        group: object = None,
+        fork: bool | None = None,
     ) -> Options:
+        if fork not in (None, True, False):
+            raise ValueError(f"fork is True, False or None, not {fork!r}.")
+        group = _label("group", group)
         if not isinstance(timeout, numbers.Real) or not timeout >= 0:
             raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
         return cls(
@@ -63,16 +71,16 @@ class Options:
             name=_label("name", name),
             id=_label("id", id),
             root=root_folder(dir),
-            tags=_tags(tags),
+            tags=_tags(tags) | ({"group": group} if group else {}),
             reduce=_reducers(reduce or {}),
             timeout=min(float(timeout), 1e9),
             per_rank=per_rank,
             val_batches=val_batches,
+            fork=None if fork is None else bool(fork),
         )
 
-
-def root_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or os.environ.get("UNILOG_DIR") or "runs").expanduser().absolute()
+    def default_project(self) -> str:
+        return self.project or encodable(launch_folder().name) or "default"
 
 
 def new_id() -> str:
@@ -86,7 +94,7 @@ def _label(option: str, value: object) -> str | None:
     return text or None
 
 
-def _tags(tags: Mapping[str, Any] | Iterable[str] | None) -> dict[str, str]:
+def _tags(tags: Mapping[str, object] | Iterable[str] | None) -> dict[str, str]:
     if not isinstance(tags, Mapping):
         tags = dict.fromkeys([tags] if isinstance(tags, str) else tags or (), "")
     return {name: str(value) for name, value in flatten(tags).items()}

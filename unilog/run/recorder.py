@@ -1,331 +1,268 @@
-"""A run's identity and lifetime: opening, flushing, resuming and closing."""
+"""Makes values into a call on a step, and queues it. This is all that happens on the thread that logs."""
 
 from __future__ import annotations
 
-import functools
-import logging
-import tempfile
+import math
+import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
-from types import TracebackType
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from typing_extensions import Self
+from unilog.journal.calls import TRAIN, Call, Event, PassEnd, PendingValues, Scope
+from unilog.journal.identity import Parent, Place, Progress
+from unilog.loggables import Value
+from unilog.run import snapshot
+from unilog.run.clock import Clock
+from unilog.run.inbox import CALL_COST, VALUE_COST, Inbox, cost
+from unilog.run.names import KnownKeys
+from unilog.util.notices import Notices
 
-from unilog.backends import Backend, RunInfo
-from unilog.delivery.deliveries import Deliveries
-from unilog.delivery.loop import DISCARD
-from unilog.distributed import launch
-from unilog.distributed.merger import GRACE
-from unilog.journal.entries import Status
-from unilog.journal.folder import is_run, lock_journal
-from unilog.journal.summary import Summary
-from unilog.loggables.hparams import Leaf, flatten
-from unilog.run import lifetime
-from unilog.run.collector import BUDGET, Collector, cost
-from unilog.run.intake import Intake, shifted
-from unilog.run.options import Options, new_id
-from unilog.run.outlet import Outlet, Standing
-from unilog.run.session import Session
-from unilog.util.notices import Notices, describe, switched_on
-from unilog.util.text import encodable, folder_name
-
-STATE_FORMAT = 1
-_CLOSED = "The run is closed, so nothing more is logged to it."
-_FOREIGN = "This is a copy of the run, in a worker process or a pickle. Log from the process that started it."
+_VAL_BATCH = Scope("val_batch", "point", explicit=True)
+_now = time.time
+_all_floats = frozenset({float}).issuperset
 
 
-class Recorder(Intake):
-    """A framework's run is opened only when training begins: a checkpoint may yet say which run it is."""
+class Gate(Protocol):
+    """What the recorder asks of the run's life cycle."""
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(Notices(strict=switched_on("UNILOG_STRICT")), options.val_batches)
-        self._options = options
-        self._id = options.id or new_id()
-        self._project = options.project or encodable(Path.cwd().name) or "default"
-        self._name = options.name or self._id
-        self._disabled = switched_on("UNILOG_DISABLED")
-        self._refusal: str | None = "" if self._disabled else None  # why calls are ignored
-        self._outlet: Outlet | None = None
-        self._collector: Collector | None = None
-        self._marked: Status | None = None
-        self._suspended = False  # worker processes have had the run, and have ended it with `_marked`
-        self._hparams: dict[bool, dict[str, Leaf]] = {False: {}, True: {}}  # by whether they were found unasked
-        self._listeners: list[Backend] = []
-        self._on_close: list[Callable[[], object]] = []
-        self._dropped = 0
-        self._stuck_at: int | None = None
+    attention: bool
+    """Whether `accepts` has anything to check."""
 
-    @property
-    def id(self) -> str:
-        return self._settled()._id
+    def accepts(self) -> bool: ...
+    def expect_values(self) -> None:
+        """Called before a call whose keys are new, or that holds more than plain numbers."""
 
-    @property
-    def dir(self) -> Path:
-        """The run's own folder."""
-        return self._settled()._folder
+    def make_room(self, has_media: bool) -> bool:
+        """Wait until the inbox can take another call. False if it will not."""
 
-    @property
-    def step(self) -> int:
-        """The number of completed training steps."""
-        return self._settled()._step
 
-    @property
-    def epoch(self) -> int:
-        """The number of finished epochs."""
-        return self._settled()._epoch
+@dataclass(frozen=True)
+class Evaluation:
+    name: str | None
+    step: int | None
+    pass_number: int
 
-    @property
-    def _folder(self) -> Path:
-        return self._options.root / folder_name(self._project) / folder_name(self._id)
 
-    def _settled(self) -> Self:
-        """A rank that started before its process group must learn from rank 0 which run this is, and its step."""
-        if (outlet := self._outlet) is not None and not outlet.settled and self._refusal is None:
-            outlet.settle_once()
-        return self
+@dataclass(frozen=True)
+class _ThreadContext:
+    in_trace: bool = False
+    evaluation: Evaluation | None = None
 
-    def log_hparams(self, config: Any) -> None:
-        """Add or change hyperparameters: a dict, Namespace, dataclass, pydantic model or OmegaConf."""
-        with self._notices.guard("log_hparams"):
-            self._note_hparams(flatten(config), auto=False)
 
-    def _note_hparams(self, values: dict[str, Leaf], auto: bool) -> None:
-        if values and self._attend():
-            self._hparams[auto].update(values)
-            if self._outlet is not None:
-                self._event("hparams", values=values, **({"auto": True} if auto else {}))
+_OUTSIDE = _ThreadContext()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Which run this is and where it stands, as plain data for a checkpoint."""
-        self._settled()
-        identity = {"format": STATE_FORMAT, "id": self._id, "project": self._project, "name": self._name}
-        return {**identity, "step": self._step, "epoch": self._epoch, "val_batches": self._val_batch}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint: in its run, unless this one was given another `id` or `name`."""
-        if state.get("format", STATE_FORMAT) > STATE_FORMAT:
-            raise ValueError("This checkpoint's run state is from a newer unilog. Upgrade the unilog-ml package.")
-        if self._attend():
-            self._take_identity(state)
-            self._open(int(state["step"]), int(state["epoch"]))
-            self._val_batch = int(state.get("val_batches", self._val_batch))
+class Recorder:
+    """Its lock guards the clock and the order in the inbox. It is reentrant, since a signal handler may interrupt."""
 
-    def _take_identity(self, state: Mapping[str, Any]) -> None:
-        options = self._options
-        if state["id"] == self._id or options.id or options.name not in (None, state["name"]):
+    def __init__(self, gate: Gate, notices: Notices, keeps_val_batches: bool) -> None:
+        self.clock = Clock()
+        self.inbox = Inbox()
+        self.keys = KnownKeys()
+        self.keeps_val_batches = keeps_val_batches
+        self.driven = False
+        """Whether a framework moves the step. Otherwise each training call does."""
+        self.has_values = False
+        self.after_step: Callable[[int], None] | None = None
+        """Told of each call that has moved the step."""
+        self._gate = gate
+        self._notices = notices
+        self._lock = threading.RLock()
+        self._contexts: dict[int, _ThreadContext] = {}  # of the threads that are in a trace or an evaluation
+        self._sealed = False
+
+    def record(
+        self, values: Mapping[str, Any], scope: Scope, weight: Any = 1, step: int | None = None,
+        may_move: bool = False,
+    ) -> None:  # fmt: skip
+        """With `may_move`, a training number completes the next step, or the one that `step` names."""
+        gate = self._gate
+        if gate.attention and not gate.accepts():
             return
-        project = options.project or state["project"]
-        if not launch.may_follow():
-            try:
-                _check_folder(options.root / folder_name(project) / folder_name(state["id"]))
-            except (OSError, RuntimeError, ValueError) as error:
-                self._notices.problem("resume", f"The checkpoint's run is not continued: {error}")
+        pending = None
+        numbers = None
+        training = self.keys.training.get(tuple(values)) if type(values) is dict else None
+        if training is not None and type(weight) in (int, float) and 0 <= weight < math.inf:
+            numbers = dict(values) if _all_floats(map(type, values.values())) else snapshot.quick_numbers(values)
+        if numbers is None:
+            numbers, pending, weight = snapshot.take(values, weight, self._notices)
+            keys = _number_keys(numbers, pending)
+            if not keys and not (pending and pending.objects):
                 return
-        outlet = self._outlet
-        if outlet is not None and outlet.settled:
-            unused = not self._has_values and (outlet.session is None or outlet.session.is_new)
-            self._release(DISCARD if unused else "finished")
-            self._step = self._at = self._epoch = 0
-        with suppress(OSError):
-            self._folder.rmdir()
-        self._id, self._project, self._name = state["id"], project, state["name"]
+            gate.expect_values()
+            self.has_values = True
+            training = bool(keys) and (self.keys.learn(keys, scope) or scope.phase is None)
+        training = scope.role != "point" and (training or (scope.phase is None and bool(numbers)))
+        moves = may_move and training
 
-    def flush(self) -> None:
-        """Send partial windows, and wait for delivery for as long as it makes progress."""
-        self._flush(patient=True)
-        self._notices.check()
-
-    def _flush(self, at_most: float | None = None, patient: bool = False) -> None:
-        if self._refusal is not None:
+        inbox = self.inbox
+        inbox.credit -= CALL_COST + VALUE_COST * len(numbers) if pending is None else cost(numbers, pending)
+        call = Call(0, 0, 0, 0.0, scope, weight, numbers, pending)
+        if inbox.credit < 0 and not gate.make_room(has_media=bool(pending and pending.objects)):
+            inbox.dropped += call.size
             return
-        outlet, collector = self._open()
-        outlet.force()
-        began = time.monotonic()
-        self._event("flush", **({"status": self._marked} if self._marked else {}))
-        if collector.drain(at_most) and outlet.session is not None:
-            outlet.session.deliver(None if at_most is None else at_most - (time.monotonic() - began), patient)
 
-    def _interrupt(self, at_most: float) -> None:
-        self._marked = "killed"
-        if self._outlet is not None:
-            self._flush(at_most)
-
-    def close(self) -> None:
-        """Deliver what is left, end the run on every backend, and detach. Happens at exit otherwise."""
-        self._close(lifetime.status_now(self))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._close(lifetime.status_of(error))
-
-    def _close(self, status: Status, at_most: float | None = None, unused_ok: bool = False) -> None:
-        if self._refusal is not None:
-            return
-        status = self._marked or status
-        try:
-            while self._on_close:
-                with self._notices.guard("Detaching"):
-                    self._on_close.pop()()
-            told = self._suspended and status == (self._marked or "finished")
-            if self._outlet is not None or self._items or not (told or (unused_ok and not self._suspended)):
-                self._open()
-                self._refusal, self._attention = _CLOSED, True
-                self._release(status, at_most)
-            elif not self._suspended:
-                with suppress(OSError):
-                    self._folder.rmdir()
-        finally:
-            self._refusal, self._attention = _CLOSED, True
-            lifetime.withdraw(self)
-        if status == "finished":
-            self._notices.check()
-
-    def _check(self) -> None:
-        """Raise now for what would keep the run from opening later."""
-        if self._disabled:
-            return
-        options = self._options
-        Deliveries(options.backends, self._notices, project=options.project, name=options.name, recorded={})
-        if not launch.may_follow():
-            _check_folder(self._folder)
-        lifetime.enrol(self)
-
-    def _start(self) -> None:
-        self._check()
-        if not self._disabled:
-            self._open()
-
-    def _open(self, step: int | None = None, epoch: int = 0) -> tuple[Outlet, Collector]:
-        """Open the run unless it is open. With `step`, go on from there."""
-        if self._outlet is not None and self._collector is not None:
-            self._outlet.notice_group()
-            if step is not None:
-                self._go_to(step, epoch)
-            return self._outlet, self._collector
+        context = self._contexts.get(threading.get_ident(), _OUTSIDE) if self._contexts else _OUTSIDE
+        moves = moves and not context.in_trace
         with self._lock:
-            early, was = self._take_queued(), (self._at, self._epoch)
-            self._step = self._at = self._epoch = 0
-            self._absolute, self._suspended, self._epoch_ends = False, False, {}
-            outlet = Outlet(self._options, self._notices, self._open_session, self._adopt)
-            try:
-                outlet.settle(min(self._options.timeout, GRACE))
-            except BaseException:
-                self._refusal, self._attention = "The run could not be opened, so nothing is logged to it.", True
-                lifetime.withdraw(self)
-                raise
-            if step is not None:
-                self._go_to(step, epoch)
-            self._items.extend(shifted(early, self._at - was[0], self._epoch - was[1]))
-            self._outlet, self._attention = outlet, True
-            for auto, values in self._hparams.items():
-                self._note_hparams(dict(values), auto)
-        self._collector = Collector(self._items, outlet, self._notices, self._options.timeout)
-        lifetime.enrol(self)
-        return outlet, self._collector
+            clock = self.clock
+            call.time = _now()
+            if moves:
+                call.samples = 0 if call.weight == 1 else call.weight
+                if step is None:
+                    clock.advance()
+                else:
+                    self._put(clock.move_to(step, _number_keys(numbers, pending), call.time))
+            call.at = clock.current
+            call.step = call.at if step is None else step
+            call.epoch = clock.epoch
+            call.pass_number = clock.pass_number
+            if context.evaluation is not None:
+                _place_in(context.evaluation, call, takes_step=step is None and not training)
+            accepted = not self._sealed
+            if accepted:
+                inbox.put(call)
+        if not accepted:
+            gate.accepts()  # another thread has just closed the run, which this says
+        elif moves and self.after_step is not None:
+            self.after_step(call.at)
 
-    def _open_session(self) -> Session:
-        info = RunInfo(self._id, self._name, self._project, self._folder)
-        session = Session(info, self._options, self._notices, self._flush)
-        for listener in self._listeners:
-            session.add(listener)
-        lifetime.enrol(self)
-        return session
+    def record_val_batch(self, values: Iterable[tuple[Mapping[str, object], object]]) -> None:
+        """One validation batch's values, each group with its weight, on the counter of batches."""
+        groups = [
+            ({key: value for key, value in group.items() if not isinstance(value, str | Value)}, weight)
+            for group, weight in values
+        ]
+        if self.keeps_val_batches and any(numbers for numbers, _ in groups):
+            with self._lock:
+                self.clock.val_batches += 1
+                batch = self.clock.val_batches
+            for numbers, weight in groups:
+                self.record(numbers, _VAL_BATCH, weight, batch)
 
-    def _adopt(self, standing: Standing) -> None:
+    def complete_steps(self, steps: int, samples: float) -> None:
+        """A framework has trained `steps` further steps, on `samples` samples."""
+        if self._gate.attention and not self._gate.accepts():
+            return
         with self._lock:
-            self._id, self._project, self._name = standing["id"], standing["project"], standing["name"]
-            if not self._absolute:
-                self._items.extend(shifted(self._take_queued(), standing["step"], standing["epoch"]))
-                self._earlier_keys = frozenset(() if self._step else standing["keys"])
-                self._step += standing["step"]
-                self._at += standing["step"]
-                self._epoch += standing["epoch"]
-                self._val_batch = max(self._val_batch, standing["val_batches"])
-                self._epoch_ends = dict(standing["epoch_ends"])
+            clock = self.clock
+            clock.advance(steps)
+            self.has_values = True
+            if not self._sealed:
+                self.inbox.put(Call(clock.current, clock.current, clock.epoch, _now(), TRAIN, 1, {}, None, samples))
+        self.inbox.credit -= CALL_COST
+        if self.inbox.credit < 0:
+            self._gate.make_room(has_media=False)
 
-    def _listen(self, listener: Backend) -> None:
-        self._listeners.append(listener)
-        if self._outlet is not None and self._outlet.session is not None and self._refusal is None:
-            self._items.append(functools.partial(self._outlet.session.add, listener))
+    def end_epoch(self) -> None:
+        if self._gate.accepts():
+            with self._lock:
+                self._put(self.clock.end_epoch(_now()))
 
-    def _release(self, status: str, at_most: float | None = None) -> None:
-        """End this process's part of the run. It can be opened again."""
-        outlet, collector = self._open()
+    def event(self, make: Callable[[int, int, float], Event], last: bool = False) -> None:
+        """Queue the event that `make` builds from the step, epoch and time. After the `last`, nothing is queued."""
+        with self._lock:
+            self._put([make(self.clock.current, self.clock.epoch, _now())])
+            self._sealed |= last
+
+    def _put(self, events: Iterable[Event]) -> None:
+        for event in () if self._sealed else events:
+            self.inbox.put(event)
+
+    # Where the run stands
+
+    def restart(self) -> None:
+        """The run is about to be opened, perhaps as another run. Until it is, steps count from 0."""
+        with self._lock:
+            self.inbox.shift(-self.clock.current, -self.clock.epoch)
+            self.clock = Clock()
+            self.keys.training.clear()
+            self.has_values = bool(self.inbox.calls())
+            self._sealed = False
+
+    def go_on_from(self, progress: Progress) -> None:
+        """The run turns out to have a past. Unless a step has been named, all so far comes after that."""
+        with self._lock:
+            if not self.clock.anchored:
+                self.inbox.shift(progress.place.step, progress.place.epoch)
+                self.clock.go_on_from(progress)
+
+    def seek(self, place: Place, parent: Parent | None = None, with_queued: bool = False) -> None:
+        """Go on from a checkpoint. `with_queued`, what was logged before the run opened moves there too."""
+        with self._lock:
+            step = self.clock.current
+            epoch = self.clock.epoch
+            events = self.clock.seek(place, _now(), parent=parent)
+            if with_queued:
+                self.inbox.shift(self.clock.current - step, self.clock.epoch - epoch)
+                self.inbox.put_back(events)
+            else:
+                self._put(events)
+
+    # What belongs to one thread
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self._context().evaluation
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Within this, the thread's calls join the current step."""
+        was_tracing = self._context().in_trace
+        self._set_context(replace(self._context(), in_trace=True))
         try:
-            outlet.force()
-            self._event("end", status="finished" if status == DISCARD else status)
-            if not collector.drain(at_most):
-                self._dropped += sum(len(item[6]) or 1 for item in self._items.copy() if isinstance(item, tuple))
+            yield
         finally:
-            collector.stop()
-            self._items.clear()
-            self._outlet = self._collector = None
-            self._moves.clear()
-            self._has_values = False
-            outlet.close(status, at_most)
-        if self._dropped:
-            self._notices.emit(
-                logging.WARNING, f"{self._dropped:,} values in all could not be written to {self._folder}."
-            )
+            self._set_context(replace(self._context(), in_trace=was_tracing))
 
-    def _disown(self) -> None:
-        self._refusal, self._attention = self._refusal or ("" if self._disabled else _FOREIGN), True
+    @contextmanager
+    def evaluating(self, name: str | None, step: int | None) -> Iterator[None]:
+        """Within this, the thread's evaluation values are a pass of their own. An outer block's name and step hold."""
+        outer = self.evaluation
+        if outer is not None:
+            name = "/".join(filter(None, (outer.name, name))) or None
+            step = step if outer.step is None else outer.step
+        self.set_evaluation(Evaluation(name, step, self._new_pass()))
+        try:
+            yield
+        finally:
+            self.set_evaluation(outer)
+            if step is not None:
+                self.event(PassEnd)
 
-    def _reclaim(self) -> None:
-        """In a forked worker that is to train."""
-        if self._refusal == _FOREIGN:
-            self._refusal = None
+    def end_pass(self) -> None:
+        """The thread's further evaluation values do not merge with those so far."""
+        if (evaluation := self.evaluation) is not None:
+            self.set_evaluation(replace(evaluation, pass_number=self._new_pass()))
+        else:
+            self.clock.pass_number = self._new_pass()
 
-    def _attend(self) -> bool:
-        if self._refusal is not None:
-            if self._refusal:
-                self._notices.warn("refused", self._refusal)
-            return False
-        if self._outlet is not None:
-            self._outlet.notice_group()
-            self._attention = self._outlet.expects_group
-        return True
+    def _new_pass(self) -> int:
+        with self._lock:
+            return self.clock.new_pass()
 
-    def _first_values(self) -> None:
-        if self._suspended:
-            self._open()
-        if not self._has_values and not self._driven:
-            lifetime.hear_sigterm()  # scripts often set their own handler between `start` and the loop
-        outlet = self._outlet
-        if not self._step and outlet is not None and outlet.session is not None and outlet.group is None:
-            outlet.notice_group()  # one that came up after `start`, with no launcher to announce it
-            if outlet.group is not None and outlet.group.rank > 0 and outlet.session.is_new:
-                self._release(DISCARD)
-                self._open()
-        self._has_values = True
+    def _context(self) -> _ThreadContext:
+        return self._contexts.get(threading.get_ident(), _OUTSIDE)
 
-    def _make_room(self, count: int) -> bool:
-        queued = sum(cost(item[6], item[7]) for item in self._items.copy() if isinstance(item, tuple))
-        if queued < BUDGET // 2 and self._stuck_at is None:
-            self._budget = BUDGET - queued
-            return True
-        outlet, collector = self._open()
-        outlet.force()
-        if self._stuck_at != collector.rounds and collector.drain():
-            self._stuck_at = None
-            self._budget = BUDGET
-            return True
-        self._stuck_at, self._dropped = collector.rounds, self._dropped + count
-        self._notices.problem("stuck", f"The disk under {self._folder} does not answer. Values are lost until it does.")
-        return False
+    def set_evaluation(self, evaluation: Evaluation | None) -> None:
+        self._set_context(replace(self._context(), evaluation=evaluation))
+
+    def _set_context(self, context: _ThreadContext) -> None:
+        if context == _OUTSIDE:
+            self._contexts.pop(threading.get_ident(), None)
+        else:
+            self._contexts[threading.get_ident()] = context
 
 
-def _check_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise type(error)(f"Cannot write to {folder} ({describe(error)}). Choose another folder with dir=.") from None
-    if is_run(folder):
-        lock_journal(folder).release()
-        Summary.load(folder)
+def _number_keys(numbers: dict[str, float], pending: PendingValues | None) -> tuple[str, ...]:
+    return tuple(numbers) if pending is None else (*numbers, *pending.number_keys())
+
+
+def _place_in(evaluation: Evaluation, call: Call, takes_step: bool) -> None:
+    call.pass_number = evaluation.pass_number
+    call.scope = call.scope._replace(evaluation=evaluation.name)
+    if takes_step and evaluation.step is not None:
+        call.step = evaluation.step
+        call.scope = call.scope._replace(explicit=True, on_axis=True)

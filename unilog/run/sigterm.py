@@ -9,19 +9,21 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from unilog.util.threads import start_thread
 
 _STUCK = 2.0  # seconds after which a main thread that has not begun to handle the signal is not waited for
 _watchdog: _Watchdog | None = None
+_AnyHandler = Callable[[int, FrameType | None], object] | int | None
 
 
 class _Handler:
     """Each holds the one that it replaced, since others' handlers may come between ours."""
 
-    def __init__(self, act: Callable[[bool], None], earlier: Any) -> None:
-        self.act, self.earlier = act, earlier
+    def __init__(self, act: Callable[[bool], None], is_busy: Callable[[], bool], earlier: _AnyHandler) -> None:
+        self.act = act
+        self.is_busy = is_busy
+        self.earlier = earlier
         self.taken = threading.Lock()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -31,6 +33,8 @@ class _Handler:
             self.act(False)
             if callable(self.earlier):
                 self.earlier(number, frame)
+        elif self.is_busy():  # the frame that this has interrupted must get on, so another thread waits for it
+            start_thread("sigterm", self.wind_up_and_exit)
         elif self.wind_up():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -41,6 +45,11 @@ class _Handler:
         if first:
             self.act(True)
         return first
+
+    def wind_up_and_exit(self) -> None:
+        """Only the main thread could restore the default action."""
+        if self.wind_up():
+            os._exit(128 + signal.SIGTERM)
 
 
 class _Watchdog:
@@ -57,16 +66,18 @@ class _Watchdog:
                 handler = signal.getsignal(signal.SIGTERM)
                 if number[0] == signal.SIGTERM and isinstance(handler, _Handler) and not callable(handler.earlier):
                     time.sleep(_STUCK)
-                    if handler.wind_up():
-                        os._exit(128 + signal.SIGTERM)
+                    handler.wind_up_and_exit()
 
 
-def hear(act: Callable[[bool], None]) -> None:
-    """Go in front of the current handler. `act` is told whether the process ends right after it."""
+def hear(act: Callable[[bool], None], is_busy: Callable[[], bool]) -> None:
+    """Go in front of the current handler. `act` is told whether the process ends right after it.
+
+    `is_busy` says whether the main thread is in the middle of what `act` would do.
+    """
     global _watchdog
     current = signal.getsignal(signal.SIGTERM)
     if _on_main_thread() and current not in (None, signal.SIG_IGN) and not isinstance(current, _Handler):
-        signal.signal(signal.SIGTERM, _Handler(act, current))
+        signal.signal(signal.SIGTERM, _Handler(act, is_busy, current))
         if _watchdog is None and not callable(current):
             _watchdog = _Watchdog()
             if (theirs := signal.set_wakeup_fd(_watchdog.writer.fileno(), warn_on_full_buffer=False)) != -1:
@@ -79,7 +90,8 @@ def stop_hearing(forked: bool = False) -> None:
         return
     if isinstance(current := signal.getsignal(signal.SIGTERM), _Handler):
         signal.signal(signal.SIGTERM, current.earlier)
-    watchdog, _watchdog = _watchdog, None
+    watchdog = _watchdog
+    _watchdog = None
     if watchdog is not None:
         if (theirs := signal.set_wakeup_fd(-1)) != watchdog.writer.fileno():
             signal.set_wakeup_fd(theirs)

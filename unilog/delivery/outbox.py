@@ -1,0 +1,92 @@
+"""Gathers what falls due with one journal line into records, as far as the backend wants it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from unilog.backends import Backend
+from unilog.backends.base import traits_of
+from unilog.delivery.windows import Moment
+from unilog.journal.accumulator import NONFINITE
+from unilog.journal.entries import Media
+from unilog.loggables import HParams, Record, Value
+from unilog.loggables.record import Values
+from unilog.util.text import selects
+
+_RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
+
+LoadMedia = Callable[[dict[str, Any]], Value]
+
+
+class _Due(NamedTuple):
+    moment: Moment
+    numbers: dict[str, float]
+    objects: dict[str, Value]
+
+
+class Outbox:
+    def __init__(self, settings: Backend, load: LoadMedia) -> None:
+        self.due: list[_Due] = []
+        self._load = load
+        self._wanted = _filter(settings)
+        self._windows_only = traits_of(settings).windows_only
+        self._window_steps: set[int] = set()
+
+    def add_window(self, moment: Moment, numbers: dict[str, float]) -> None:
+        self._window_steps.add(moment.step)
+        self.add_numbers(moment, numbers)
+
+    def add_numbers(self, moment: Moment, numbers: dict[str, float]) -> None:
+        if self._wanted is not None:
+            numbers = {name: value for name, value in numbers.items() if self._wanted(name)}
+        if numbers:
+            self._join(_Due(moment, numbers, {}))
+
+    def add_media(self, moment: Moment, line: Media) -> None:
+        if self._wanted is None or self._wanted(line["name"]):
+            self._join(_Due(moment, {}, {line["name"]: self._load(line["value"])}))
+
+    def add_hparams(self, moment: Moment, hparams: HParams) -> None:
+        if not self._windows_only:
+            self.due.append(_Due(moment, {}, {"hparams": hparams}))
+
+    def _join(self, new: _Due) -> None:
+        """What falls due together for one step is one record, unless a name would occur twice."""
+        names = new.numbers or new.objects
+        into = None
+        for due in reversed(self.due[-2:]):
+            if due.moment.step == new.moment.step:
+                if any(name in due.numbers or name in due.objects for name in names):
+                    break  # the later value must come later
+                into = due
+        if into is None:
+            self.due.append(new)
+        else:
+            into.numbers.update(new.numbers)
+            into.objects.update(new.objects)
+
+    def empty_into(self, records: list[Record], offset: int) -> None:
+        for number, ((step, epoch, time), numbers, objects) in enumerate(self.due):
+            if not self._windows_only or step in self._window_steps:
+                position = offset * _RECORDS_PER_LINE + min(number, _RECORDS_PER_LINE - 1)
+                records.append(Record(step, epoch, time, Values(numbers, objects), position))
+        self.due.clear()
+        self._window_steps.clear()
+
+
+def _filter(settings: Backend) -> Callable[[str], bool] | None:
+    include = settings.include
+    exclude = settings.exclude or ()
+    if include is None and not exclude:
+        return None
+
+    @functools.cache
+    def wanted(name: str) -> bool:
+        names = {name, name.removeprefix(NONFINITE)}  # a count follows its series
+        if any(selects(one, glob) for one in names for glob in exclude):
+            return False
+        return include is None or any(selects(one, glob) for one in names for glob in include)
+
+    return wanted

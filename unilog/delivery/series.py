@@ -1,0 +1,69 @@
+"""What the journal has declared of its series, and the epoch values that follow from that. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from unilog.journal.accumulator import NONFINITE, Accumulator
+from unilog.journal.entries import Role, Series
+from unilog.journal.rewinds import EPOCH
+
+
+class SeriesTable:
+    def __init__(self) -> None:
+        self.reducers: dict[str, str] = {}
+        self.roles: dict[str, Role] = {}
+        self.epoch_names: dict[str, str] = {}
+        self._points: dict[tuple[str, ...], frozenset[str]] = {}
+
+    def declare(self, series: Series) -> None:
+        name = series["name"]
+        self.reducers[name] = series["reduce"]
+        self.roles[name] = series["role"]
+        if series["role"] == "train":
+            self.epoch_names[name] = series.get("epoch_name", f"train_epoch/{name.removeprefix('train/')}")
+        self._points.clear()
+
+    def points_among(self, names: tuple[str, ...]) -> frozenset[str]:
+        """Those of `names` that are never throttled."""
+        points = self._points.get(names)
+        if points is None:
+            for name in names:
+                if name not in self.roles:  # its declaration was damaged
+                    role: Role = "train" if name.startswith("train/") else "point"
+                    self.declare({"t": "series", "name": name, "key": "", "role": role, "reduce": "mean"})
+            if len(self._points) > 1_000:
+                self._points.clear()
+            points = frozenset(name for name in names if self.roles[name] == "point")
+            self._points[names] = points
+        return points
+
+
+class EpochValues:
+    """Merges the training values of the epoch in progress."""
+
+    def __init__(self, table: SeriesTable) -> None:
+        self.so_far = Accumulator(table.reducers)
+        self.given: set[str] = set()
+        """Points of this epoch. Among them are the epoch values that a framework has supplied itself."""
+        self._table = table
+
+    def end(self, epoch: int, skips: Collection[str]) -> dict[str, float]:
+        """The values of the epoch that ends. For the series in `skips` it goes on."""
+        table = self._table
+        ended = self.so_far
+        self.so_far = Accumulator(table.reducers)
+        if skips:
+            for name, values in ended.split().items():
+                if name in skips:
+                    self.so_far.merge(values)
+        results = {}
+        for name, value in ended.result().items():
+            series = name if name in table.roles else name.removeprefix(NONFINITE)
+            epoch_name = table.epoch_names.get(series)
+            if epoch_name is not None and epoch_name not in self.given and series not in skips:
+                results[name.removesuffix(series) + epoch_name] = value
+        if EPOCH not in table.roles and EPOCH not in skips:
+            results[EPOCH] = float(epoch + 1)
+        self.given = set()
+        return results

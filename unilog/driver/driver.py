@@ -1,0 +1,340 @@
+"""Takes a run through a framework's training: its steps, evaluations, checkpoints and errors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unilog.api import Run
+from unilog.backends.registry import name_of
+from unilog.driver import torch_facts
+from unilog.driver.handover import Handover
+from unilog.driver.setup import Setup
+from unilog.journal.calls import Plan, Scope
+from unilog.journal.identity import Place
+from unilog.loggables.hparams import flatten
+from unilog.parts import Parts
+from unilog.run import exits
+from unilog.run.clock import Clock
+from unilog.run.outcome import Ending
+from unilog.run.resume import Checkpoint
+from unilog.util.notices import Notices
+
+_FAILURE_WAIT = 10.0
+
+Values = Mapping[str, object]
+State = Mapping[str, Any]
+"""What `Driver.state` has put into a checkpoint."""
+
+
+@dataclass(slots=True)
+class _Step:
+    """The step in progress. It may take several batches."""
+
+    updates_before: int
+    samples: float = 0
+
+
+class Driver:
+    """An adapter first calls `drive`, if its framework moves the step, or else `start`. It is for one thread."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._parts = Parts.checked(setup.options, setup.hparams)
+        self.run = Run(self._parts)
+        self.handover: Handover | None = None
+        self._counts_updates = False
+        self._step: _Step | None = None
+        self._first_epoch = 0  # the run's epoch at the trainer's epoch 0
+        self._just_begun = False
+        self._watched: object = None
+        self._evaluation: ExitStack | None = None
+
+    @classmethod
+    def of(cls, backends: object, options: Mapping[str, Any]) -> Driver:
+        """For a callback that takes the arguments of `attach`, and that `attach` itself gives a driver."""
+        return backends if isinstance(backends, Driver) else cls(Setup.of(backends, **options))
+
+    def __getstate__(self) -> dict[str, object]:
+        """The parts take along what can travel of the backends, hyperparameters and traces."""
+        setup = replace(self.setup, options=replace(self.setup.options, backends=[]), hparams=None, traces={})
+        return {**vars(self), "setup": setup, "_evaluation": None}
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the run takes calls."""
+        return self._parts.life.is_active
+
+    @property
+    def is_open(self) -> bool:
+        return self._parts.life.is_open
+
+    @property
+    def has_values(self) -> bool:
+        return self._parts.life.recorder.has_values
+
+    @property
+    def notices(self) -> Notices:
+        return self._parts.life.notices
+
+    @property
+    def backend_names(self) -> set[str]:
+        return {name_of(type(backend)) for backend in self.setup.options.backends}
+
+    @property
+    def _clock(self) -> Clock:
+        return self._parts.life.recorder.clock
+
+    # Hooking in
+
+    def drive(self, counts_updates: bool = False) -> None:
+        """The framework moves the step. With `counts_updates`, torch's optimizers tell when a step is over."""
+        self._parts.life.recorder.driven = True
+        self._counts_updates = counts_updates
+        self._add_traces()
+
+    def start(self) -> None:
+        """Open the run now, since no checkpoint will name another before training begins."""
+        self._parts.life.open()
+        self._parts.probes.step_moved()
+        self._add_traces()
+
+    def _add_traces(self) -> None:
+        for name, trace in self.setup.traces.items():
+            self.run.trace(name, trace.fn, trace.every)
+
+    def let_travel(self) -> Handover:
+        """For a framework that copies its callbacks into worker processes."""
+        self.handover = Handover(self._parts)
+        return self.handover
+
+    def on_close(self, undo: Callable[[], object]) -> None:
+        self._parts.on_close(undo)
+
+    def patch(self, target: object, name: str, replacement: Callable[..., object]) -> None:
+        """Set a method on the instance until the run is closed."""
+        attributes = vars(target)
+        earlier = attributes.get(name)
+
+        def restore() -> None:
+            if attributes.get(name) is replacement:
+                del attributes[name]
+                attributes.update({} if earlier is None else {name: earlier})
+
+        attributes[name] = replacement
+        self.on_close(restore)
+
+    def abandon(self, error: BaseException | None = None) -> None:
+        """Close the run. If it was never used, that leaves nothing."""
+        self._parts.life.close(Ending.of(error), deliberate=False)
+
+    # What is trained
+
+    def hparams(self, config: object) -> None:
+        """Hyperparameters that were found unasked. The user's own win."""
+        with self.notices.guard("Collecting hyperparameters"):
+            self._parts.life.note_hparams(flatten(config), auto=True)
+
+    def follow(self, model: object, optimizers: object, joins_equal_groups: bool = False) -> None:
+        """Log the rates and settings of torch `optimizers`: one, a list or a dict. Watch `model`, if that was asked."""
+        unwrapped = torch_facts.as_optimizers(optimizers)
+        if self.is_active:
+            self._parts.probes.rates.joins_equal_groups = joins_equal_groups
+            self._parts.probes.follow(model, unwrapped)
+            self.hparams(torch_facts.describe(model, unwrapped))
+            self.watch(model)
+
+    def watch(self, model: object) -> None:
+        """Make `model` the one that traces get, and watch it if that was asked."""
+        probes = self._parts.probes
+        probes.model = model
+        if model is not self._watched and model is not None and self.setup.watch is not None and self.is_active:
+            self._watched = model
+            probes.watch(model, self.setup.watch)
+        probes.recheck()
+
+    def note_update(self, name: str, rate: object, settings: Iterable[tuple[str, object]]) -> None:
+        """What this step's update used, where no torch optimizer tells. Settings are logged once they change."""
+        rates = self._parts.probes.rates
+        rates.held[name] = rate
+        for setting, value in settings:
+            rates.note(setting, value)
+
+    # Checkpoints
+
+    def state(self, on_disk: bool = True) -> dict[str, Any]:
+        """For a checkpoint. With `on_disk`, all that it covers has been written."""
+        state = self.run.state_dict() if on_disk else self._parts.life.checkpoint().state()
+        return {**state, "first_epoch": self._first_epoch}
+
+    def begin(self, epoch: int, saved: State | None = None, resumed_at: int = 0) -> None:
+        """Training begins at the trainer's `epoch`: from a checkpoint with our `saved` state, or at `resumed_at`."""
+        life = self._parts.life
+        if saved:
+            self._first_epoch = saved.get("first_epoch", 0)
+            life.resume(Checkpoint.of({**saved, "epoch": self._first_epoch + epoch}))
+        else:
+            life.begin_afresh(Place(resumed_at, epoch) if resumed_at else None)
+            self._first_epoch = self.run.epoch - epoch
+        self._just_begun = True
+        life.outcome.begin_training()
+        exits.note_beginning(life)
+
+    def end_of_epoch(self, number: int) -> int | None:
+        """The step on which the run had finished `number` epochs, if it has."""
+        return self._clock.end_of_epoch(number)
+
+    def plan(self, steps_left: float | None) -> None:
+        if steps_left is not None and 0 < steps_left < math.inf:
+            self._parts.life.recorder.event(functools.partial(Plan, last_step=self.run.step + int(steps_left)))
+
+    # Training
+
+    def begin_batch(self, epoch: int | None = None) -> None:
+        """Calling it twice for a batch does no harm. `epoch` is the trainer's."""
+        self._end_late_step()
+        clock = self._clock
+        if self._just_begun and epoch is not None:
+            self._just_begun = False
+            clock.reopen_epoch(self._first_epoch + epoch)
+        if self._step is None:
+            self._step = _Step(self._parts.probes.updates)
+            clock.begin_step()
+            self._parts.probes.begin_step(clock.current)
+
+    def record(self, values: Values, scope: Scope, weight: object = 1) -> None:
+        self._parts.life.recorder.record(values, scope, weight)
+
+    def traces_due(self) -> bool:
+        """Whether a trace will want this step's batch and outputs."""
+        return self._parts.probes.traces_due(self._clock.current)
+
+    def has_updated(self) -> bool:
+        """Where there is no optimizer to hear from, every batch counts as an update."""
+        return self._heard_update() or not self._parts.probes.rates.has_optimizers
+
+    def _heard_update(self) -> bool:
+        return self._step is not None and self._parts.probes.updates != self._step.updates_before
+
+    def _end_late_step(self) -> None:
+        """The user's own hook may make the update, after ours has seen the batch end."""
+        if self._counts_updates and self._heard_update():
+            self.end_batch(0, 1)
+
+    def land_on(self, steps: int) -> None:
+        """The batch in progress turns out to be `steps` updates, so its values belong to the last of them."""
+        self._clock.begin_step(max(steps, 1))
+
+    def end_batch(self, samples: float, steps: int, batch: object = None, outputs: object = None) -> None:
+        """`steps` is how many weight updates the batch completed."""
+        life = self._parts.life
+        if self._step is not None:
+            self._step.samples += samples
+            samples = self._step.samples
+        if steps:
+            life.recorder.complete_steps(steps, samples)
+            self._step = None
+            self._parts.probes.end_step(self._clock.current, batch, outputs)
+        if life.notices.strict:
+            life.notices.check()
+
+    def leave_step(self) -> None:
+        """Micro-batches may be left over. Their update, if one comes, is the step that they were logged on."""
+        self._end_late_step()
+        self._step = None
+        self._clock.leave_step()
+        self._parts.probes.abandon_step()
+
+    def end_epoch(self, results: Iterable[tuple[Values, Scope, object]] = ()) -> None:
+        """`results` are the framework's own, each with its scope and weight. An epoch without steps is passed over."""
+        self.leave_step()
+        if self._clock.epoch_has_steps:  # a resumed trainer may end its checkpoint's epoch a second time
+            for values, scope, weight in results:
+                self.record(values, scope, weight)
+            self.run.end_epoch()
+
+    # Evaluating
+
+    @property
+    def keeps_val_batches(self) -> bool:
+        return self.setup.options.val_batches
+
+    def begin_evaluation(self, saved: State | None = None) -> None:
+        """Where a framework says so. With `saved`, the weights are a checkpoint's, and the results are its step's."""
+        self.end_evaluation()
+        life = self._parts.life
+        step = None
+        if saved:
+            checkpoint = Checkpoint.of(saved)
+            step = self._visit(checkpoint)
+        life.open()
+        self._evaluation = ExitStack()
+        self._evaluation.enter_context(life.recorder.evaluating(None, step))
+
+    def _visit(self, checkpoint: Checkpoint) -> int | None:
+        """Returns the step of this run that the checkpoint stands for, if it stands for one."""
+        life = self._parts.life
+        life.visit(checkpoint)
+        life.open()
+        here = life.checkpoint()
+        if here.place.step < checkpoint.place.step and not life.is_guest and not self._clock.trained:
+            life.open(checkpoint.place)  # a new run, or one whose folder is gone
+        elif here.identity.id != checkpoint.identity.id and not life.descends_from(checkpoint):
+            return None
+        return checkpoint.place.step
+
+    def evaluated(self, values: Values, scope: Scope, weight: object = 1) -> None:
+        """Results describe the weights after the last update, also where the next one is being accumulated."""
+        life = self._parts.life
+        life.open()
+        self._end_late_step()
+        life.recorder.record(values, scope, weight, None if self._step is None else self._clock.completed)
+
+    def val_batch(self, groups: Iterable[tuple[Values, object]]) -> None:
+        """One validation batch's values, each group with its weight."""
+        self._parts.life.recorder.record_val_batch(groups)
+
+    def end_evaluation(self) -> None:
+        """The pass is over: nothing later merges with it."""
+        if self._evaluation is not None:
+            self._evaluation.close()
+            self._evaluation = None
+        self._parts.life.recorder.end_pass()
+
+    # Ending
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """The end of `fit` or `test`. The run stays open, except in a worker process."""
+        life = self._parts.life
+        if not life.is_active:
+            return
+        if self._evaluation is not None:
+            self.end_evaluation()
+        self.leave_step()
+        if self.handover is not None and self.handover.in_worker:
+            self.handover.depart(Ending.of(error))
+            return
+        life.outcome.rest(Ending.of(error))
+        if life.is_open or error is not None:
+            with life.notices.guard("Flushing"):
+                life.flush(None if error is None else _FAILURE_WAIT)
+        if error is None:
+            life.notices.check()
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Around a framework's `fit`, where no hook hears of errors."""
+        try:
+            yield
+        except BaseException as error:
+            self.finish(error)
+            raise
+        self.finish()
+
+    def stop_following(self) -> None:
+        """Until the next `follow`, no optimizer is listened to."""
+        self._parts.probes.release()

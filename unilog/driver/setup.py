@@ -1,0 +1,39 @@
+"""The arguments of `attach`, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unilog.backends.base import check_options
+from unilog.probes.traces import Trace
+from unilog.probes.watch import WatchSettings
+from unilog.run.options import Options
+
+
+@dataclass(frozen=True)
+class Setup:
+    options: Options
+    hparams: object
+    watch: WatchSettings | None
+    traces: Mapping[str, Trace]
+
+    @classmethod
+    def of(
+        cls, backends: object = None, hparams: object = None, watch: object = False,
+        traces: Mapping[str, object] | None = None, **options: Any,
+    ) -> Setup:  # fmt: skip
+        checked = {
+            name: Trace.checked(name, *trace) if isinstance(trace, tuple) else Trace.checked(name, trace)
+            for name, trace in (traces or {}).items()
+        }
+        return cls(Options.parse(backends, **options), hparams, _watch_settings(watch), checked)
+
+
+def _watch_settings(watch: Any) -> WatchSettings | None:
+    if not watch:
+        return None
+    given = {} if watch is True else dict(watch) if isinstance(watch, Mapping) else {"what": watch}
+    check_options("watch", given, ("what", "every", "include"))
+    return WatchSettings.checked(**given)

@@ -1,0 +1,119 @@
+"""One call of Keras's `fit`: which batches make a step, and what their values are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import keras
+
+from unilog.driver import TRAIN, Driver, Scope, make_readable
+from unilog.frameworks.keras_rates import Optimizer, optimizers_of
+from unilog.frameworks.keras_state import Meter, Variables
+
+Logs = Mapping[str, object]
+
+_SUM = Scope("train", "train", "sum")
+_RAW = Scope("train", "train", shared=True)
+_RUNNING = Scope("train", "step", "last", shared=True)
+
+
+class _Measured(NamedTuple):
+    steps: int
+    samples: float
+
+
+class Fit:
+    """It keeps the model itself, since each use of a callback's `model` makes JAX copy its whole state back."""
+
+    def __init__(self, model: keras.Model, driver: Driver) -> None:
+        self.has_begun = False
+        self._model = model
+        self._driver = driver
+        self._variables = Variables(model)
+        self._meter = Meter(model, self._variables)
+        self._val_meter = self._meter
+        self._optimizers = optimizers_of(model, self._variables)
+        self._group = self._optimizers[0].group if self._optimizers else 1  # how many batches make an update
+        self._batches = self._optimizers[0].batches if self._optimizers else 0
+        self._index = -1  # of the epoch's last batch
+        self._noted: set[str] = set()
+        self._measured: _Measured | None = None
+        driver.watch(model)
+
+    def begin(self, epoch: int, params: Mapping[str, Any], may_resume: bool) -> None:
+        """Unless it `may_resume`, an `initial_epoch` takes nothing back."""
+        self.has_begun = True
+        driver = self._driver
+        per_epoch = params.get("steps") or 0
+        resumed_at = 0
+        if epoch and may_resume:
+            by_count = (self._batches or epoch * per_epoch) // self._group
+            resumed_at = driver.end_of_epoch(epoch) or max(by_count, driver.run.step)
+        driver.begin(epoch, resumed_at=resumed_at)
+        driver.plan((params["epochs"] - epoch) * per_epoch // self._group)
+        config = {"fit": {"epochs": params.get("epochs")}}
+        if weights := getattr(getattr(self._model, "_compile_loss", None), "_user_loss_weights", None):
+            config["loss_weights"] = weights  # the outputs' losses are logged before these
+        driver.hparams(config)
+
+    def begin_epoch(self) -> None:
+        self._meter.reset()
+        self._index = -1
+
+    def begin_batch(self) -> None:
+        self._driver.begin_batch()
+        self._meter.check_baseline()
+        self._measured = None
+        for optimizer in self._optimizers:
+            optimizer.begin_batch()
+
+    def measure(self, index: int, logs: Logs) -> _Measured:
+        """Read the batch, once."""
+        if self._measured is not None:
+            return self._measured
+        batches = index - self._index
+        self._index = index
+        taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
+        batches = min(batches, taken) or batches  # with steps_per_execution, the last index can overshoot
+        steps = (self._batches + batches) // self._group - self._batches // self._group
+        self._batches += batches
+        self._measured = _Measured(steps, samples=0)  # the step counts even if its values cannot be read
+        driver = self._driver
+        driver.land_on(steps)
+        meter = self._meter
+        values = meter.step(logs)
+        for weight, means in values.means.items():
+            driver.record(means, TRAIN, weight)
+        if values.sums or meter.raw or meter.running:
+            driver.record(values.sums, _SUM)
+            driver.record({key: logs.get(key) for key in meter.raw}, _RAW)
+            driver.record({f"{key}_running": logs.get(key) for key in meter.running}, _RUNNING)
+        self._measured = _Measured(steps, values.size)
+        return self._measured
+
+    def _taken_by(self, optimizer: Optimizer) -> int:
+        taken = optimizer.end_batch(self._driver)
+        if taken and optimizer.suffix not in self._noted:  # a subclassed model has no weights before its first batch
+            self._noted.add(optimizer.suffix)
+            make_readable(self._model)
+            name = "optimizer" + optimizer.suffix.replace("/", ".")
+            self._driver.hparams({name: optimizer.config(), "model": _counts(self._model)})
+        return taken
+
+    def end_batch(self, index: int, logs: Logs) -> None:
+        measured = self.measure(index, logs)
+        self._driver.end_batch(measured.samples, measured.steps, outputs=logs)
+
+    def begin_validation(self) -> None:
+        self._val_meter = Meter(self._model, self._variables)
+
+    def end_val_batch(self, logs: Logs) -> None:
+        values = self._val_meter.step(logs)
+        self._driver.val_batch((part, 1) for part in (*values.means.values(), values.sums))
+
+
+def _counts(model: keras.Model) -> dict[str, int]:
+    sizes = {"parameters": model.weights, "trainable_parameters": model.trainable_weights}
+    return {name: sum(math.prod(one.shape) for one in weights) for name, weights in sizes.items()}

@@ -1,0 +1,108 @@
+"""How joined writers get their values into a journal that has one writer.
+
+Each appends its calls to its own file, ``inbox/<writer>.jsonl``. Whoever holds the journal's lock copies them in. The
+journal's lines say how far each file has been copied, so nothing comes twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from unilog.journal.calls import Scope
+from unilog.journal.entries import encode
+from unilog.util.paths import inside
+
+_FOLDER = "inbox"
+_BATCH_BYTES = 2**20
+
+
+@dataclass
+class GuestCall:
+    """One line of a guest's file. With no `step`, it lands on the run's latest."""
+
+    time: float
+    scope: Scope
+    step: int | None = None
+    weight: float = 1.0
+    pass_number: int = 0
+    numbers: dict[str, float] = field(default_factory=dict)
+    media: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By key, as the journal stores them."""
+    done: bool = False
+    """All that this guest has added so far is complete."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    writer: str
+    offset: int
+    """Of the end of its line."""
+    call: GuestCall
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[GuestCall]:
+    return TypeAdapter(GuestCall)
+
+
+class GuestFile:
+    """A guest's own file. It is created with the first call."""
+
+    def __init__(self, folder: Path) -> None:
+        self.writer = secrets.token_hex(6)
+        self.size = 0
+        self._path = inside(folder, f"{_FOLDER}/{self.writer}.jsonl")
+
+    def append(self, calls: Sequence[GuestCall]) -> None:
+        self._path.parent.mkdir(exist_ok=True)
+        with self._path.open("ab") as file:
+            file.truncate(self.size)  # a full disk may have torn the last line
+            written = file.write(b"".join(map(encode, calls)))
+        self.size += written
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def waiting(folder: Path, copied: Mapping[str, int]) -> list[Path]:
+    """The guests' files that hold more than has been copied."""
+    try:
+        with os.scandir(inside(folder, _FOLDER)) as entries:
+            files = [Path(entry.path) for entry in entries if entry.is_file(follow_symlinks=False)]
+    except OSError:
+        return []
+    found = []
+    for path in sorted(files):
+        with suppress(OSError):  # its guest has just removed it
+            if path.suffix == ".jsonl" and path.stat().st_size > copied.get(path.stem, 0):
+                found.append(path)
+    return found
+
+
+def arrivals(folder: Path, copied: Mapping[str, int]) -> Iterator[Arrival]:
+    """The next whole lines of each guest, past the offsets in `copied`."""
+    for path in waiting(folder, copied):
+        offset = copied.get(path.stem, 0)
+        lines = []
+        with suppress(OSError), path.open("rb") as file:
+            file.seek(offset)
+            lines = file.readlines(_BATCH_BYTES)
+        for line in lines:
+            if not line.endswith(b"\n"):
+                break
+            offset += len(line)
+            try:
+                call = _adapter().validate_json(line)
+            except ValueError:  # a damaged line is passed over
+                call = GuestCall(0.0, Scope(None, "point"))
+            yield Arrival(path.stem, offset, call)

@@ -1,0 +1,142 @@
+"""Each series' last value, and how far each series has got. A fold over the journal's lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from unilog.journal.accumulator import Accumulator, Part
+from unilog.journal.entries import Media, Scalars, run_step
+from unilog.journal.rewinds import Rewind
+
+_AXIS = "axis"
+_ASIDE = "aside"
+_MAX_PARTS = 64
+
+
+@dataclass
+class _OpenStep:
+    """The lines of one step, by the number of their pass. More may come."""
+
+    step: int
+    passes: dict[int, list[Part]] = field(default_factory=dict)
+
+
+@dataclass
+class Latest:
+    values: dict[str, float] = field(default_factory=dict)
+    """Without those that are still in `open`."""
+    steps: dict[str, int] = field(default_factory=dict)
+    """The step of each series' last value."""
+    reached: dict[str, int] = field(default_factory=dict)
+    """The furthest step of the run on which each series, media too, can have a value."""
+    unknown: set[str] = field(default_factory=set)
+    """Series whose last value was taken back. Only reading the journal again finds the one before."""
+    open: dict[str, _OpenStep] = field(default_factory=dict)
+    """By who logs: the run on its axis, the run off it, or a joined writer."""
+    reducers: dict[str, str] = field(default_factory=dict)
+
+    def add_scalars(self, line: Scalars) -> None:
+        values = line["values"]
+        if "at" in line:
+            source = line.get("writer", _ASIDE)
+            self._reach(values, line["at"])
+        else:
+            source = _AXIS
+            self.reached.update(dict.fromkeys(values, line["step"]))
+        opened = self.open.get(source)
+        if opened is None or opened.step != line["step"]:
+            self._complete(source)
+            opened = _OpenStep(line["step"])
+            self.open[source] = opened
+        parts = opened.passes.setdefault(line.get("evaluation", 0), [])
+        parts.append((values, line.get("weight", 1.0)))
+        if len(parts) > _MAX_PARTS:
+            parts[:] = self._merged(parts).parts()[: _MAX_PARTS // 2]
+        if "done" in line:
+            self._complete(source)
+
+    def add_media(self, line: Media) -> None:
+        self._reach([line["name"]], run_step(line))
+
+    def _reach(self, names: Iterable[str], step: int) -> None:
+        for name in names:
+            self.reached[name] = max(step, self.reached.get(name, step))
+
+    def complete(self) -> None:
+        """What comes next merges with nothing before it."""
+        for source in list(self.open):
+            self._complete(source)
+
+    def _complete(self, source: str) -> None:
+        opened = self.open.pop(source, None)
+        if opened is None:
+            return
+        if source != _AXIS and _AXIS in self.open:  # it came earlier, so it must not win a tie
+            self._keep(self.open[_AXIS], self.values, self.steps)
+        self._keep(opened, self.values, self.steps)
+        if self.unknown and source == _AXIS:
+            self.unknown -= self._names(opened)
+
+    def _keep(self, opened: _OpenStep, values: dict[str, float], steps: dict[str, int]) -> None:
+        step = opened.step
+        for parts in opened.passes.values():
+            merged = parts[0][0] if len(parts) == 1 else self._merged(parts).result()
+            for name, value in merged.items():
+                if steps.get(name, step) <= step:
+                    values[name] = value
+                    steps[name] = step
+
+    def _merged(self, parts: Iterable[Part]) -> Accumulator:
+        accumulator = Accumulator(self.reducers)
+        for values, weight in parts:
+            accumulator.add(values, weight)
+        return accumulator
+
+    @staticmethod
+    def _names(opened: _OpenStep) -> set[str]:
+        return {name for parts in opened.passes.values() for values, _ in parts for name in values}
+
+    def take_back(self, rewind: Rewind) -> None:
+        self.complete()
+        for name, step in self.reached.items():
+            if rewind.takes(name, step):
+                self.reached[name] = rewind.again[name] - 1 if rewind.again else rewind.step
+                if name in self.values:
+                    self._forget(name)
+
+    def doubt(self, names: Iterable[str], before: int) -> None:
+        """Lines of steps before `before` were left out of this fold, and may have held any of `names`."""
+        self.complete()
+        for name in names:
+            if self.steps.get(name, -1) < before:
+                self._reach([name], before - 1)
+                self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        self.values.pop(name, None)
+        self.steps.pop(name, None)
+        self.unknown.add(name)
+
+    def furthest(self) -> int:
+        """The last step that any series can have a value on."""
+        return max((min(step, self.steps.get(name, step)) for name, step in self.reached.items()), default=0)
+
+    def scalar_names(self) -> set[str]:
+        return {*self.values, *self.unknown}.union(*map(self._names, self.open.values()))
+
+    def names_on(self, step: int) -> set[str]:
+        """The scalar series whose last value lies on `step`."""
+        names = {name for name, last in self.steps.items() if last == step}
+        opened = self.open.get(_AXIS)
+        return names | self._names(opened) if opened is not None and opened.step == step else names
+
+    def result(self) -> Mapping[str, float] | None:
+        """Each series' last value, or None if one of them is unknown."""
+        if self.unknown - (self._names(self.open[_AXIS]) if _AXIS in self.open else set()):
+            return None
+        values = dict(self.values)
+        steps = dict(self.steps)
+        for source in sorted(self.open, key=lambda source: source != _AXIS):
+            self._keep(self.open[source], values, steps)
+        return values

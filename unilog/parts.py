@@ -1,0 +1,99 @@
+"""What a `Run` and its `Driver` share, and how that is copied."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from unilog.backends import Backend
+from unilog.loggables.hparams import flatten
+from unilog.probes.schedule import PortableProbes, Probes, travels
+from unilog.run import exits
+from unilog.run.lifecycle import Lifecycle, Ticket
+from unilog.run.options import Options
+from unilog.run.recorder import Evaluation
+from unilog.run.resume import Checkpoint
+from unilog.run.sinks import Opening
+
+
+@dataclass(frozen=True)
+class _Luggage:
+    probes: PortableProbes
+    listeners: list[Backend]
+    evaluation: Evaluation | None
+
+
+class Parts:
+    """The exit hooks hold the life cycle, which therefore must not lead here: the probes hold the user's model."""
+
+    def __init__(self, life: Lifecycle) -> None:
+        self.life = life
+        self.probes = Probes(life.recorder, life.notices)
+        self._travels = False
+        self._undo: list[Callable[[], object]] = []
+        life.on_close(_weakly(self._detach))
+        life.on_close(_weakly(self.probes.release))
+
+    @classmethod
+    def checked(cls, options: Options, hparams: object = None, opening: Opening | None = None) -> Parts:
+        """Of a run that is not open yet. Raises for what would keep it from opening."""
+        life = Lifecycle(options, opening)
+        if hparams is not None:
+            life.note_hparams(flatten(hparams), auto=False)
+        life.check()
+        return cls(life)
+
+    def on_close(self, undo: Callable[[], object]) -> None:
+        """For what refers to the user's trainer. If that is garbage, there is nothing to undo."""
+        self._undo.append(undo)
+
+    def _detach(self) -> None:
+        while self._undo:
+            with self.life.notices.guard("Detaching"):
+                self._undo.pop()()
+
+    def let_travel(self) -> None:
+        """From now on, a copy that is made before the run opens can train it in a worker process."""
+        self._travels = True
+        exits.let_travel(self.life)
+
+    def __deepcopy__(self, memo: object) -> Parts:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Any other pickled run is inert."""
+        life = self.life
+        ticket = life.ticket() if self._travels else None
+        if ticket is None:
+            return _inert_copy, (Options.parse((), dir=life.opener.options.root), life.checkpoint())
+        listeners = [one for one in life.opener.listeners if travels("A subscriber", one, life.notices)]
+        return _arrive, (ticket,), _Luggage(self.probes.portable(), listeners, life.recorder.evaluation)
+
+    def __setstate__(self, luggage: _Luggage) -> None:
+        self.probes.restore(luggage.probes)
+        self.life.opener.listeners = luggage.listeners
+        self.life.recorder.set_evaluation(luggage.evaluation)
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    reference = weakref.WeakMethod(method)
+
+    def call_if_alive() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call_if_alive
+
+
+def _inert_copy(options: Options, checkpoint: Checkpoint) -> Parts:
+    life = Lifecycle(options, Opening(checkpoint.identity))
+    life.recorder.clock.seek(checkpoint.place, time=0)
+    life.disown()
+    return Parts(life)
+
+
+def _arrive(ticket: Ticket) -> Parts:
+    life = Lifecycle(ticket.options, ticket.opening, ticket.hparams)
+    life.recorder.driven = True
+    return Parts(life)

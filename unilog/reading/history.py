@@ -1,0 +1,118 @@
+"""`read`, and the `History` that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unilog.journal.attempts import Attempt
+from unilog.journal.locate import locate
+from unilog.journal.summary import Summary
+from unilog.loggables import Loggable
+from unilog.reading.contents import Contents
+from unilog.util.text import spellings, suggest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class History:
+    """A run as it stood when it was read, or when its `attempt` ended. What a rewind took back is left out.
+
+    `status` is ``running``, ``finished``, ``failed`` or ``killed``; a run whose process has died is ``killed``.
+    `parent` is the id and step of the checkpoint that the run was made from, if it is a new run made from one.
+    """
+
+    def __init__(self, folder: Path, attempt: int | None = None) -> None:
+        summary = Summary.load(folder)
+        alive = summary.is_alive(folder)
+        if attempt is not None:
+            alive = alive and attempt == len(summary.attempts)
+            summary = _as_of(folder, summary, attempt)
+        start = summary.start
+        self.dir = folder
+        self.id: str = start["id"] if start else folder.name
+        self.name: str = start["name"] if start else folder.name
+        self.tags: dict[str, str] = summary.tags
+        self.hparams: dict[str, Any] = summary.hparams
+        self.status: str = summary.marked or ("running" if alive else "killed")
+        self.step: int = summary.step
+        self.parent: tuple[str, int] | None = summary.label.parent
+        self.attempts: list[Attempt] = summary.list_attempts(alive)
+        self.contents = Contents(folder, summary)
+        """For unilog's own commands. It is not public."""
+
+    def __repr__(self) -> str:
+        return f"<unilog.History of {self.name}: {self.status} at step {self.step}>"
+
+    @property
+    def names(self) -> list[str]:
+        """All series, scalars and media."""
+        return self.contents.names()
+
+    def scalars(self, name: str, every: int | str = 1) -> list[tuple[int, float]]:
+        """A curve as ``[(step, value), ...]``, summarised as a backend with this `every` would get it."""
+        curves = self.contents.curves(every)
+        found = self._find(name, curves)
+        return [(point.step, point.value) for point in curves[found].points()] if found else []
+
+    def media(self, name: str) -> list[tuple[int, Loggable]]:
+        """A series of images, histograms, text or other media, as ``[(step, value), ...]``."""
+        media = self.contents.media()
+        found = self._find(name, media)
+        return sorted(media[found], key=lambda pair: pair[0]) if found else []
+
+    def dataframe(self, every: int | str = 1, wide: bool = False) -> pd.DataFrame:
+        """All scalars in pandas: one row for each point, or with `wide` one for each step and a column per series."""
+        try:
+            import pandas as pd
+        except ImportError:
+            raise ImportError("History.dataframe needs pandas. Run: pip install pandas") from None
+        if wide:
+            table = self.contents.wide(every)
+            return pd.DataFrame(table.rows, columns=table.columns, dtype=float).astype({"step": int}).set_index("step")
+        points = [
+            (point.step, point.epoch, point.time, name, point.value)
+            for name, curve in self.contents.curves(every).items()
+            for point in curve.points()
+        ]
+        frame = pd.DataFrame(points, columns=["step", "epoch", "time", "name", "value"])
+        return frame.sort_values("step", kind="stable", ignore_index=True)
+
+    def _find(self, name: str, known: Collection[str]) -> str | None:
+        """A series answers to its name, to other spellings of that, and to the key that it was logged under."""
+        if name in known:
+            return name
+        lowered = name.strip().lower()
+        for spelling in range(3):
+            if found := [series for series in known if spellings(series)[spelling] == lowered]:
+                return min(found, key=lambda series: (not series.startswith("train/"), series))
+        for series in self.contents.summary.series.values():
+            key = series["key"].lower()
+            phase = series["name"].partition("/")[0]
+            if series["name"] in known and lowered in (key, f"train/{key}", f"{phase}/{key}"):
+                return series["name"]
+            if series.get("epoch_name") in known and lowered == f"train_epoch/{key}":
+                return series["epoch_name"]
+        message = f"The run {self.name} has no such series as {name!r}.{suggest(name, known)}"
+        self.contents.notices.warn(("series", name), message)
+        return None
+
+
+def _as_of(folder: Path, summary: Summary, attempt: int) -> Summary:
+    count = len(summary.attempts)
+    if attempt not in range(1, count + 1):
+        raise ValueError(f"attempt counts from 1, and the run in {folder} has had {count}. It cannot be {attempt!r}.")
+    if (end := summary.attempts[attempt - 1].end_offset) is not None:
+        return Summary.scan(folder, limit=end + 1)
+    return summary if attempt == count else Summary.scan(folder, limit=summary.attempts[attempt].offset)
+
+
+def read(run_dir: str | os.PathLike[str], attempt: int | None = None) -> History:
+    """Read a run, finished or still going. It can be named by its folder, or by its id or name under ``runs``.
+
+    With `attempt`, counted from 1, it is the run as it stood when that attempt ended.
+    """
+    return History(locate(run_dir), attempt)

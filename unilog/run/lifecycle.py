@@ -1,0 +1,456 @@
+"""A run's state in this process, and every change of it: opening, going on from a checkpoint, and closing."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from unilog.backends import Backend
+from unilog.distributed import launch
+from unilog.distributed.merger import GRACE
+from unilog.journal.calls import End, HParamsChange
+from unilog.journal.folder import remove_if_empty
+from unilog.journal.identity import Place
+from unilog.journal.summary import Summary
+from unilog.loggables.hparams import Leaf
+from unilog.run import exits
+from unilog.run.collector import Collector
+from unilog.run.opener import Opener, fresh
+from unilog.run.options import Options
+from unilog.run.outcome import Ending, Outcome
+from unilog.run.provisional import Provisional
+from unilog.run.recorder import Recorder
+from unilog.run.resume import Checkpoint
+from unilog.run.sinks import Opening, Sink
+from unilog.run.states import TRANSITIONS, State
+from unilog.run.stay import Stay
+from unilog.util.notices import Notices, switched_on
+from unilog.util.threads import is_our_thread
+
+_DISABLED = ""
+_CLOSED = "The run is closed, so nothing more is logged to it."
+_COPY = "This is a copy of the run, in a worker process or a pickle. Log from the process that started it."
+_UNOPENED = "The run could not be opened, so nothing is logged to it."
+_UNDO_WAIT = 10.0
+
+
+@dataclass
+class KeptHParams:
+    """They go to whichever run this turns out to be."""
+
+    given: dict[str, Leaf] = field(default_factory=dict)
+    found: dict[str, Leaf] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a worker process needs in order to take the run over."""
+
+    options: Options
+    opening: Opening
+    hparams: KeptHParams
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What the worker that wrote the run gives back."""
+
+    checkpoint: Checkpoint
+    borrowed: bool
+    ending: Ending
+
+
+class Lifecycle:
+    """The state is checked and changed under one lock, which comes before the recorder's.
+
+    It is reentrant, since a signal handler may interrupt. `flush` and `close` wait for deliveries without it.
+    """
+
+    def __init__(self, options: Options, opening: Opening | None = None, hparams: KeptHParams | None = None) -> None:
+        self.notices = Notices(strict=switched_on("UNILOG_STRICT"))
+        self.recorder = Recorder(self, self.notices, options.val_batches)
+        self.opener = Opener(options, opening or fresh(options), self.recorder, self.notices, self.flush)
+        self.outcome = Outcome()
+        self.attention = True
+        self._lock = threading.RLock()
+        self._state = State.PREPARED
+        self._refusal = _DISABLED  # what an inert run says of a call
+        self._stay: Stay | None = None
+        self._provisional: tuple[Provisional, Collector] | None = None
+        self._hparams = hparams or KeptHParams()
+        self._cleanups: list[Callable[[], object]] = []
+        self._closer: threading.Thread | None = None
+        if switched_on("UNILOG_DISABLED"):
+            self._become(State.INERT)
+
+    @property
+    def state(self) -> State:
+        """The router ends the search on any thread, so that one change is read from it."""
+        stay = self._stay
+        if self._state is State.SEARCHING and stay is not None and stay.router.settled:
+            return State.OPEN
+        return self._state
+
+    @property
+    def is_active(self) -> bool:
+        return self._state not in (State.CLOSING, State.CLOSED, State.INERT)
+
+    @property
+    def is_open(self) -> bool:
+        return self._state in (State.SEARCHING, State.OPEN)
+
+    @property
+    def is_guest(self) -> bool:
+        return self.opener.opening.joins is not None
+
+    @property
+    def folder(self) -> Path:
+        return self.opener.folder
+
+    def _become(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], f"a run cannot go from {self.state.name} to {state.name}"
+        self._state = state
+        self.attention = True
+
+    # The recorder's gate
+
+    def accepts(self) -> bool:
+        if not self.is_active:
+            reason = self._refusal if self._state is State.INERT else _CLOSED
+            if reason != _DISABLED:
+                self.notices.warn("refused", reason)
+            return False
+        if (stay := self._stay) is not None and not stay.router.notice_group():
+            self.attention = False
+            self.attention = not self.is_open  # in this order, so that another thread's change of state is never missed
+        return True
+
+    def expect_values(self) -> None:
+        if self.recorder.has_values and self.is_open:
+            return
+        if not self.recorder.driven:
+            exits.hear_sigterm()  # scripts often set their own handler between `start` and the loop
+        stay = self._stay
+        if self._state is State.HANDED_OVER:
+            self.open()
+        elif self._state is State.PREPARED:
+            self._begin_provisional()
+        elif stay is not None and stay.router.is_misplaced() and stay.router.sink and stay.router.sink.is_new:
+            self._leave(State.PREPARED, discard=True)  # a group has come up since `start`, and no launcher said so
+            self.open()
+
+    def make_room(self, has_media: bool) -> bool:
+        stay = self.open()
+        return stay is not None and stay.make_room(has_media)
+
+    # Opening
+
+    def check(self) -> None:
+        """Raise now for what would keep the run from opening later."""
+        if self.is_active:
+            self.opener.check()
+            exits.register(self)
+
+    def open(self, at: Place | None = None) -> Stay | None:
+        """Open the run unless it is open, and go on from `at`. None if the run takes no more calls."""
+        stay = self._stay
+        if stay is not None and at is None and self.is_open:
+            stay.router.notice_group()
+            return stay
+        with self._lock:
+            if not self.is_active:
+                return None
+            if self._stay is None:
+                self._open(at)
+            elif at is not None:
+                self.recorder.seek(at)
+            return self._stay
+
+    def _open(self, at: Place | None) -> None:
+        self._undo_provisional()
+        options = self.opener.options
+        stay = Stay(self.opener, self.recorder, options, self.notices)
+        self.recorder.restart()
+        with self._inert_on_error():
+            stay.router.settle(min(options.timeout, GRACE))
+        if at is not None:
+            self.recorder.seek(at, with_queued=True)
+        self._record_hparams(self._hparams)
+        self._become(State.OPEN if stay.router.settled else State.SEARCHING)
+        self._stay = stay
+        stay.collector.start()
+        exits.register(self)
+
+    @contextmanager
+    def _inert_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self._stay is not None:
+                self._stay.collector.stop(wait=0)
+            self._go_inert(_UNOPENED)
+            self._clean_up()
+            exits.withdraw(self)
+            raise
+
+    def _begin_provisional(self) -> None:
+        with self._lock:
+            if self._state is State.PREPARED and not launch.may_follow():
+                options = self.opener.options
+                route = Provisional(self.opener.opening, options, self.opener.targets())
+                collector = Collector(self.recorder.inbox, route, self.notices, options.timeout)
+                self._provisional = (route, collector)
+                self._become(State.PROVISIONAL)
+                collector.start()
+
+    def _undo_provisional(self) -> None:
+        if self._provisional is not None:
+            route, collector = self._provisional
+            self._provisional = None
+            self._become(State.PREPARED)
+            collector.stop(wait=_UNDO_WAIT)
+            self.recorder.inbox.put_back(route.items)
+            with self.notices.guard("Moving the values from before training"):
+                route.undo()
+
+    # Checkpoints
+
+    def checkpoint(self) -> Checkpoint:
+        """Which run this is, and where it stands."""
+        if (stay := self._stay) is not None and self.is_open:
+            stay.router.learn_identity()
+        return Checkpoint(self.opener.identity, self.place(), self.recorder.clock.val_batches)
+
+    def place(self) -> Place:
+        if self._state is State.SEARCHING and (stay := self._stay) is not None and not stay.router.settled:
+            stay.router.learn_identity()  # this rank has started before its process group
+        if self.is_guest:
+            return Summary.load(self.folder).progress().place
+        return self.recorder.clock.place
+
+    def descends_from(self, checkpoint: Checkpoint) -> bool:
+        """Whether `checkpoint` lies in the history that this run shares with its parent."""
+        sink = None if self._stay is None else self._stay.router.sink
+        parent = None if sink is None else sink.summary.label.parent
+        return parent is not None and parent.id == checkpoint.identity.id and checkpoint.place.step <= parent.step
+
+    def secure(self) -> None:
+        """Wait until all that has been logged is on disk."""
+        if (stay := self._stay) is not None:
+            stay.secure()
+        elif (provisional := self._provisional) is not None:
+            provisional[1].drain(durable=True)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Train on from `checkpoint`: in its run, in a fork of it, or in a new run."""
+        self._go_over(functools.partial(self.opener.for_training, checkpoint), checkpoint.place)
+        if checkpoint.val_batches is not None:
+            self.recorder.clock.val_batches = checkpoint.val_batches
+
+    def visit(self, checkpoint: Checkpoint) -> None:
+        """Evaluate `checkpoint`: in its run, unless this one is a run in its own right already."""
+        if not self.is_open or self.opener.is_borrowed:
+            self._go_over(lambda sink: self.opener.for_evaluation(checkpoint), at=None)
+
+    def begin_afresh(self, at: Place | None) -> None:
+        """Train with no checkpoint of ours. A run that was only visited for an evaluation is left alone."""
+        if self.opener.is_borrowed:
+            self._go_over(lambda sink: fresh(self.opener.options), at)
+        else:
+            self.open(at)
+
+    def _go_over(self, choose: Callable[[Sink | None], Opening], at: Place | None) -> None:
+        """Go on from `at`, in the run that `choose` gives for the sink that is open."""
+        with self._lock:
+            if not self.accepts():
+                return
+            stay = self._stay
+            self._undo_provisional()
+            if stay is None or stay.router.sink is None:
+                self.opener.checkpoints += 1
+                self.opener.choose_later(lambda: choose(None))
+                self.open(at)
+                return
+            stay.secure()
+            sink = stay.router.sink
+            current = self.opener.opening
+            opening = choose(sink)
+            same_run = opening.identity.id == current.identity.id and opening.joins == current.joins
+            parent = None
+            if same_run and opening.copies is None and not opening.adopted:
+                parent = opening.parent
+            else:
+                with self._inert_on_error():
+                    stay.router.switch(functools.partial(self._leave_sink, then=opening))
+                self._record_hparams(KeptHParams(self._hparams.given))
+            self.opener.checkpoints += 1
+            stay.router.announce()
+            if at is not None:
+                self.recorder.seek(at, parent)
+
+    def _leave_sink(self, sink: Sink, then: Opening) -> None:
+        clock = self.recorder.clock
+        ending = self._final(Ending(), deliberate=True)
+        sink.write([End(clock.current, clock.epoch, time.time(), ending.status, ending.tags)])
+        sink.close(at_most=None, discard=sink.is_new and not self.recorder.has_values and not sink.found.place.step)
+        self.outcome = Outcome()
+        self._hparams.found.clear()
+        self.opener.become(then)
+        self.recorder.restart()
+
+    # While it is open
+
+    def note_hparams(self, values: dict[str, Leaf], auto: bool) -> None:
+        """They are `auto` if they were collected unasked."""
+        if values and self.accepts():
+            with self._lock:
+                (self._hparams.found if auto else self._hparams.given).update(values)
+                if self._stay is not None:
+                    self.recorder.event(functools.partial(HParamsChange, values=values, auto=auto))
+
+    def _record_hparams(self, hparams: KeptHParams) -> None:
+        for values, auto in ((hparams.given, False), (hparams.found, True)):
+            if values:
+                self.recorder.event(functools.partial(HParamsChange, values=dict(values), auto=auto))
+
+    def subscribe(self, listener: Backend) -> None:
+        with self._lock:
+            self.opener.listeners.append(listener)
+            if self._stay is not None and self.is_open:
+                self._stay.subscribe(listener)
+
+    def on_close(self, cleanup: Callable[[], object]) -> None:
+        self._cleanups.append(cleanup)
+
+    def flush(self, at_most: float | None = None, patient: bool = False) -> None:
+        """Unless `patient`, it does not wait for a backend that is known to be down."""
+        if (stay := self.open()) is not None:
+            clock = self.recorder.clock
+            marked = self.outcome.marked(clock.place, clock.epoch_has_steps)
+            stay.flush(None if marked is None else marked.status, at_most, patient)
+
+    def interrupt(self, at_most: float) -> None:
+        """SIGTERM has come, and the process goes on for now."""
+        self.outcome.signal(self.recorder.clock.place)
+        if self.is_open or self._state is State.PROVISIONAL:
+            self.flush(at_most)
+
+    # Other processes
+
+    def ticket(self) -> Ticket | None:
+        """None if the run is open here, or is over."""
+        with self._lock:
+            self.release_journal()
+            if self._stay is not None or not self.is_active:
+                return None
+            return Ticket(self.opener.options, self.opener.opening, self._hparams)
+
+    def release_journal(self) -> None:
+        """A worker process may be about to train this run. Early values wait in memory again."""
+        with self._lock:
+            self._undo_provisional()
+
+    def hand_over(self) -> None:
+        """End this process's stay, so that workers can open the run."""
+        if self.is_open or self._state is State.PROVISIONAL:
+            self.open()
+            self._leave(State.HANDED_OVER)
+        with self._lock:
+            if self._state is State.PREPARED:
+                self._become(State.HANDED_OVER)
+
+    def _leave(self, state: State, discard: bool = False) -> None:
+        with self._lock:
+            stay = self._stay
+            if stay is None or not self.is_open:
+                return
+            self.opener.opening = replace(self.opener.opening, borrowed=self.opener.is_borrowed)
+            stay.end(Ending(), discard=discard)
+            self._become(state)
+            self._stay = None
+            self.recorder.restart()
+
+    def receipt(self) -> Receipt | None:
+        """In a worker, before it closes its part. None on all ranks but the one that writes the run."""
+        if self._stay is None or self._stay.router.sink is None:
+            return None
+        return Receipt(self.checkpoint(), self.opener.is_borrowed, self._final(Ending(), deliberate=True))
+
+    def take_back(self, receipt: Receipt) -> None:
+        with self._lock:
+            self.opener.become(Opening(receipt.checkpoint.identity, borrowed=receipt.borrowed))
+            self.recorder.restart()
+            self.recorder.clock.seek(receipt.checkpoint.place, time.time())
+            self.outcome.begin_training()
+            self.outcome.rest(receipt.ending)
+            self._hparams = KeptHParams()
+
+    def disown(self) -> None:
+        """This is a copy. No lock is taken, since a forked child may have inherited it held."""
+        if self._state not in (State.CLOSED, State.INERT):
+            self._go_inert(_COPY)
+
+    def reclaim(self) -> None:
+        """In a forked worker that is to train."""
+        if self._state is State.INERT and self._refusal == _COPY:
+            self._lock = threading.RLock()
+            self._become(State.PREPARED)
+
+    def _go_inert(self, refusal: str) -> None:
+        self._refusal = refusal
+        self._become(State.INERT)
+
+    # Closing
+
+    @property
+    def is_closing_here(self) -> bool:
+        return self._state is State.CLOSING and self._closer is threading.current_thread()
+
+    def close(self, seen: Ending, at_most: float | None = None, deliberate: bool = True) -> None:
+        """End the run, given what the closer has `seen` of errors. Unless `deliberate`, an unused run vanishes."""
+        with self._lock:
+            first = self.is_active
+            if first:
+                holds_values = self._state is State.PROVISIONAL or len(self.recorder.inbox) > 0
+                if holds_values or (deliberate and self._state is State.PREPARED):
+                    self.open()
+                ending = self._final(seen, deliberate)
+                self._closer = threading.current_thread()
+                self._become(State.CLOSING)
+        if not first:
+            self._wait_for_closer(at_most)
+            return
+        try:
+            self._clean_up()
+            if self._stay is not None:
+                self._stay.end(ending, at_most)
+            else:
+                remove_if_empty(self.folder)
+        finally:
+            self._become(State.CLOSED)
+            exits.withdraw(self)
+            self.notices.report_held_back()
+        if ending.status == "finished":
+            self.notices.check()
+
+    def _final(self, seen: Ending, deliberate: bool) -> Ending:
+        clock = self.recorder.clock
+        return self.outcome.final(seen, clock.place, clock.epoch_has_steps, deliberate)
+
+    def _clean_up(self) -> None:
+        while self._cleanups:
+            with self.notices.guard("Detaching"):
+                self._cleanups.pop()()
+
+    def _wait_for_closer(self, at_most: float | None) -> None:
+        """The closer may itself be waiting for a subscriber's thread, so that one does not wait in turn."""
+        if self.is_closing_here or (at_most is None and is_our_thread()):
+            return
+        began = time.monotonic()
+        while self._state is State.CLOSING and (at_most is None or time.monotonic() - began < at_most):
+            time.sleep(0.01)

@@ -1,0 +1,92 @@
+"""What training from a checkpoint means for the checkpoint's run. Pure."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from unilog.journal.identity import Identity, Place
+
+STATE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a trainer's checkpoint holds of a run."""
+
+    identity: Identity
+    place: Place
+    val_batches: int | None = None
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> Checkpoint:
+        if state.get("format", STATE_FORMAT) > STATE_FORMAT:
+            raise ValueError("This checkpoint's run state is from a newer unilog. Upgrade the unilog-ml package.")
+        if missing := [key for key in ("id", "project", "name", "step", "epoch") if key not in state]:
+            raise ValueError(f"This is not what Run.state_dict returns: it has no {missing[0]!r}.")
+        identity = Identity(str(state["id"]), str(state["project"]), str(state["name"]))
+        val_batches = int(state["val_batches"]) if "val_batches" in state else None
+        return cls(identity, Place(int(state["step"]), int(state["epoch"])), val_batches)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "format": STATE_FORMAT,
+            "id": self.identity.id,
+            "project": self.identity.project,
+            "name": self.identity.name,
+            "step": self.place.step,
+            "epoch": self.place.epoch,
+            "val_batches": self.val_batches or 0,
+        }
+
+
+@dataclass(frozen=True)
+class Found:
+    """The checkpoint's run as it stands."""
+
+    step: int
+    status: str
+    busy: bool = False
+    """Someone else is writing it."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user has said of the run that loads the checkpoint."""
+
+    id: str | None = None
+    name: str | None = None
+    fork: bool | None = None
+    own_id: str | None = None
+    """The run that this very `Run` has made or trained."""
+
+
+class Decision(enum.Enum):
+    CONTINUE = enum.auto()
+    REWIND = enum.auto()
+    """Continue, and take back what came after the checkpoint."""
+    FORK = enum.auto()
+    """A new run that holds the history up to the checkpoint."""
+    NEW = enum.auto()
+    """A new run from the checkpoint's step, with no earlier points."""
+
+
+def decide(checkpoint: Checkpoint, found: Found | None, request: Request) -> Decision:
+    """`found` is None if the checkpoint's run is gone. A finished run is only ever cut back if the user names it."""
+    further = found is not None and found.step > checkpoint.place.step
+    going_on = Decision.REWIND if further else Decision.CONTINUE
+    if request.fork:
+        return Decision.NEW if found is None else Decision.FORK
+    if checkpoint.identity.id in (request.id, request.own_id):
+        return going_on
+    if request.id is not None or request.name not in (None, checkpoint.identity.name):
+        return Decision.NEW
+    if found is None:
+        return Decision.CONTINUE
+    if found.busy:
+        return Decision.FORK if request.fork is None else Decision.NEW
+    if further and found.status == "finished" and request.fork is None:
+        return Decision.FORK
+    return going_on

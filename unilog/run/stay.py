@@ -1,0 +1,88 @@
+"""An open run's router and collector, and all waiting for them."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+
+from unilog.backends import Backend
+from unilog.distributed.merger import GRACE
+from unilog.journal.calls import Barrier, End, Flush
+from unilog.journal.entries import Status
+from unilog.run import inbox
+from unilog.run.collector import Collector
+from unilog.run.options import Options
+from unilog.run.outcome import Ending
+from unilog.run.recorder import Recorder
+from unilog.run.routes import Host, Router
+from unilog.util.notices import Notices
+
+
+class Stay:
+    """It lasts from a run's opening to its end, or until it is handed over. It needs no lock of the life cycle's."""
+
+    def __init__(self, host: Host, recorder: Recorder, options: Options, notices: Notices) -> None:
+        self.router = Router(host, options, notices)
+        self.collector = Collector(recorder.inbox, self.router, notices, options.timeout)
+        self._recorder = recorder
+        self._notices = notices
+        self._stuck_at: int | None = None  # the collector's progress when waiting for it last failed
+
+    def subscribe(self, listener: Backend) -> None:
+        """It gets what is logged from now on."""
+        if (sink := self.router.sink) is not None:
+            self._recorder.inbox.put(Barrier(functools.partial(sink.subscribe, listener), media=False))
+
+    def secure(self) -> None:
+        """Wait until all so far is on disk. Other ranks may be waiting for this one, so they get little time."""
+        if self.router.settled:
+            self._drain(GRACE if self.router.has_ranks else None, durable=True)
+
+    def flush(self, status: Status | None, at_most: float | None, patient: bool) -> None:
+        if self.router.switching:  # that sends everything anyway
+            return
+        self.router.force()
+        began = time.monotonic()
+        self._recorder.event(functools.partial(Flush, status=status))
+        self.collector.drain(at_most)
+        if (sink := self.router.sink) is not None:
+            sink.deliver(None if at_most is None else at_most - (time.monotonic() - began), patient)
+
+    def make_room(self, has_media: bool) -> bool:
+        """Speed gives way: wait for the collector. False if it gets nowhere."""
+        queue = self._recorder.inbox
+        media_piled_up = has_media and self.router.backlog > inbox.BUDGET * inbox.MEDIA_DISCOUNT // 2
+        if self._stuck_at is None and not media_piled_up and queue.renew_credit():
+            return True
+        self.router.force()
+        if self._drain(media=media_piled_up) and queue.renew_credit():
+            return True
+        if self._stuck_at is None:  # other threads have filled it again, so the next call waits as well
+            return True
+        cause = "Encoding media takes too long" if media_piled_up else "The disk does not answer"
+        self._notices.problem(("stuck", cause), f"{cause}. Values are lost until that changes.")
+        return False
+
+    def _drain(self, at_most: float | None = None, media: bool = True, durable: bool = False) -> bool:
+        """Having waited in vain, it does not wait again until the collector has got further."""
+        if self._stuck_at == self.collector.progress:
+            return False
+        drained = self.collector.drain(at_most, media, durable)
+        self._stuck_at = None if drained or at_most is not None else self.collector.progress
+        return drained
+
+    def end(self, ending: Ending, at_most: float | None = None, discard: bool = False) -> None:
+        queue = self._recorder.inbox
+        try:
+            self.router.force()
+            self._recorder.event(functools.partial(End, status=ending.status, tags=ending.tags), last=True)
+            self.collector.drain(at_most)
+        finally:
+            self.collector.stop()
+            lost = queue.dropped + sum(call.size for call in queue.calls())
+            queue.dropped = 0
+            queue.take(len(queue), is_ready=lambda values: True)
+            if lost:
+                self._notices.emit(logging.WARNING, f"{lost:,} values in all could not be written to the journal.")
+            self.router.close(at_most, discard)
