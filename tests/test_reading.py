@@ -155,3 +155,14 @@ def test_ls_shows_a_validation_pass_as_its_mean(command):
         for loss in (1, 2, 9):
             run.log({"loss": loss}, phase="val")
     assert json.loads(command("ls", "--json"))[0]["metrics"]["val/loss"] == 4
+
+
+def test_an_array_is_the_curve_in_order_of_steps():
+    with unilog.start([]) as run:
+        for value in (1.0, 2.0, 3.0, 4.0):
+            run.log({"loss": value})
+        run.log({"acc": 0.9}, phase="val", step=4)
+        run.log({"acc": 0.5}, phase="val", step=2)
+    history = unilog.read(run.dir)
+    assert [one.tolist() for one in history.array("loss", every=2)] == [[2, 4], [1.5, 3.5]]
+    assert [one.tolist() for one in history.array("val_acc")] == [[2, 4], [0.5, 0.9]]

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from unilog.backends import Backend
 from unilog.delivery.records import RecordReader
 from unilog.journal.summary import Summary
@@ -46,6 +49,12 @@ class Curve:
     def points(self) -> list[Point]:
         """By step. Those of one step stay in the order in which they were logged."""
         return sorted(map(Point, self._steps, self._epochs, self._times, self._values), key=lambda point: point.step)
+
+    def arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The steps and values of `points`."""
+        steps = np.array(self._steps, dtype=np.int64)
+        order = np.argsort(steps, kind="stable")
+        return steps[order], np.array(self._values, dtype=np.float64)[order]
 
 
 class WideTable(NamedTuple):

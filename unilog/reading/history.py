@@ -7,11 +7,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from unilog.journal.attempts import Attempt
 from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
-from unilog.reading.contents import Contents
+from unilog.reading.contents import Contents, Curve
 from unilog.util.text import spellings, suggest
 
 if TYPE_CHECKING:
@@ -57,6 +60,12 @@ class History:
         curves = self.contents.curves(every)
         found = self._find(name, curves)
         return [(point.step, point.value) for point in curves[found].points()] if found else []
+
+    def array(self, name: str, every: int | str = 1) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The curve that `scalars` gives, as ``(steps, values)`` in two NumPy arrays."""
+        curves = self.contents.curves(every)
+        found = self._find(name, curves)
+        return (curves[found] if found else Curve()).arrays()
 
     def media(self, name: str) -> list[tuple[int, Loggable]]:
         """A series of images, histograms, text or other media, as ``[(step, value), ...]``."""
