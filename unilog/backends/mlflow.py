@@ -140,7 +140,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             return f"{uri}/{page}"
         if target.is_databricks(uri) or uri.startswith(("arn:", "azureml:")):
             return f"run {self._writer.run_id} in experiment {self._run.info.experiment_id} of {uri}"
-        return f"http://127.0.0.1:5000/{page} after: mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        return f"mlflow ui --backend-store-uri {shlex.quote(uri)}  and then open http://127.0.0.1:5000/{page}"
 
     def _describe(self, run_info: RunInfo) -> None:
         tags = {key(name): shorten(value, 5_000) for name, value in run_info.tags.items()}
