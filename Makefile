@@ -14,7 +14,7 @@ demo: $(VENV)/.demo
 	cd demo && WANDB_MODE=offline $(BIN)/python ../integrations/lightning_digits.py
 	@echo
 	@echo "The results are in demo/. To open them:"
-	@echo "  MLflow    cd demo && $(BIN)/mlflow ui"
+	@echo "  MLflow    cd demo && $(BIN)/mlflow ui     (then open the link printed above)"
 	@echo "  W&B       $(BIN)/wandb login && $(BIN)/unilog sync demo/runs     (it ran offline)"
 	@echo "  CSV       demo/runs/digits/*/csv/metrics.csv"
 	@echo "  terminal  $(BIN)/unilog ls demo/runs"
@@ -36,8 +36,9 @@ bench: $(VENV)/.bench
 test-oldest: $(VENV)/.base
 	$(PIP) uv
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-oldest
+	echo "sqlalchemy<2.1" > .venv-oldest/limits.txt  # MLflow 2 needs that, and does not declare it
 	$(BIN)/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --all-extras --no-annotate \
-		pyproject.toml -o .venv-oldest/oldest.txt
+		pyproject.toml -o .venv-oldest/oldest.txt -c .venv-oldest/limits.txt
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode -c .venv-oldest/oldest.txt \
 		-e ".[torch,$(ALL)]" --group test
 	.venv-oldest/bin/python -m pytest -q -n 2

@@ -274,6 +274,13 @@ def test_the_files_of_a_killed_runs_last_step_are_uploaded():
     assert (files.uploaded, files.status) == ([(1, "train/picture")], "killed")
 
 
+def test_more_files_on_one_step_than_it_has_positions_are_all_uploaded():
+    with unilog.start(files := Files()) as run:
+        for _ in range(1_100):
+            run.log({"sample": "text"}, step=1)
+    assert len(files.uploaded) == len(unilog.read(run.dir).media("train/sample")) == 1_100
+
+
 # Lasting errors, and what is said
 
 

@@ -180,3 +180,72 @@ def test_a_password_with_a_slash_is_neither_stored_nor_shown():
 def test_a_short_script_that_never_closes_arrives_from_a_thread(database):
     script("import unilog; unilog.start({'type': 'mlflow', 'process': False}, hparams={'a': 1}).log({'loss': 1})")
     assert curves(database) == [[(1, 1)]] and "hparams.json" in stores.mlflow_files(database)
+
+
+def test_an_evaluation_leaves_an_ended_run_as_it_was_and_training_reopens_it(database, monkeypatch):
+    def facts():
+        found = stores.mlflow_run(database)
+        return found.info.status, found.info.end_time, found.data.tags["mlflow.source.name"]
+
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    with pytest.raises(MemoryError), start(id="job") as run:
+        run.log({"loss": 1})
+        raise MemoryError
+    failed = facts()
+    assert failed[0] == "FAILED"
+    monkeypatch.setattr(sys, "argv", ["evaluate.py"])
+    with start(id="job") as run:
+        run.log({"acc": 0.5}, phase="test")
+        run.flush()
+        assert facts() == failed
+    assert facts() == failed and stores.mlflow_scalars(database)["test/acc"] == [(1, 0.5)]
+    monkeypatch.setattr(sys, "argv", ["again.py"])
+    with start(id="job") as run:
+        run.flush()
+        run.log({"loss": 2})
+        run.flush()
+        assert (facts()[0], facts()[2]) == ("RUNNING", "again.py")
+    assert facts()[0] == "FINISHED" and facts()[1] > failed[1]
+
+
+@pytest.mark.parametrize("id", [None, "job"])
+def test_a_checkpoint_whose_folder_is_gone_continues_its_mlflow_run(id, database):
+    with start(id="job") as run:
+        run.log({"loss": 1})
+        checkpoint = run.state_dict()
+    shutil.rmtree(run.dir)
+    with start(id=id) as run:
+        run.flush()
+        run.load_state_dict(checkpoint)
+        run.log({"loss": 2})
+    assert curves(database) == [[(1, 1), (2, 2)]]
+
+
+def test_a_fork_is_a_whole_run_beside_its_parent(database):
+    with start(id="parent", group="study") as parent:
+        parent.log({"loss": 1})
+        checkpoint = parent.state_dict()
+        parent.log({"loss": 2})
+    before = stores.mlflow_run(database, "parent").to_dictionary()
+    with unilog.start([MLflow(process=False), "csv"], project="lab", group="study") as fork:
+        fork.load_state_dict(checkpoint)
+        fork.log({"loss": 7})
+    assert curves(database) == [[(1, 1), (2, 2)], [(1, 1), (2, 7)]]
+    assert stores.mlflow_run(database, "parent").to_dictionary() == before
+    for tags in (
+        stores.mlflow_run(database, fork.id).data.tags,
+        dict(map(dict.values, stores.csv_rows(fork.dir, "tags.csv"))),
+    ):
+        assert (tags["parent"], tags["parent_step"], tags["group"]) == ("parent", "1", "study")
+        assert "mlflow.parentRunId" not in tags
+
+
+def test_what_joins_an_ended_run_arrives_once_and_leaves_it_ended(database):
+    run = train([1, 2])
+    info = stores.mlflow_run(database).info
+    for step in (1, 2):
+        with unilog.join(run.dir) as guest:
+            guest.log({"acc": step, "picture": unilog.Image(np.eye(2))}, phase="val", step=step)
+    assert stores.mlflow_run(database).info == info
+    assert stores.mlflow_scalars(database)["val/acc"] == [(1, 1), (2, 2)]
+    assert sum(name.endswith(".png") for name in stores.mlflow_files(database)) == 2

@@ -13,7 +13,8 @@ from unilog.backends.registry import find
 from unilog.delivery import waiting
 from unilog.delivery.cursor import Cursor, is_claimed
 from unilog.delivery.destinations import Destination, assign_keys, first_key, prepare
-from unilog.delivery.loop import FinishOrder, fill_in, is_up_to_date
+from unilog.delivery.loop import is_up_to_date
+from unilog.delivery.visit import FinishOrder, fill_in
 from unilog.delivery.workers import ThreadWorker, Worker, start_worker
 from unilog.journal.entries import Target
 from unilog.journal.folder import find_runs, journal_size

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from unilog.delivery.outbox import RECORDS_PER_LINE
 from unilog.journal.folder import try_lock
 from unilog.loggables import Record
 from unilog.util.paths import inside, write_whole
@@ -19,8 +20,6 @@ from unilog.util.text import folder_name
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-_POSITIONS_PER_BYTE = 1024  # a record's position is its line's offset times this, plus its number
-
 
 class Uploads(BaseModel):
     """The records from `position` to before `due` have files that `upload` has not had."""
@@ -28,7 +27,7 @@ class Uploads(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     position: int = 0
-    parts: int = 0  # of the record at `position`, how many it has had
+    parts: int = 0  # of the records at `position`, how many it has had
     due: int = 0
 
     @property
@@ -83,7 +82,7 @@ class Cursor(BaseModel):
         self.closed = None
         self.flushed = False
         self.rewinds = 0
-        end = size * _POSITIONS_PER_BYTE
+        end = size * RECORDS_PER_LINE
         if self.uploads.position >= end:
             self.uploads = Uploads()
         self.uploads.due = min(self.uploads.due, end)
@@ -92,7 +91,7 @@ class Cursor(BaseModel):
         """The records, with positions above all that the backend was sent from a lost tail."""
         if not self.skipped:
             return records
-        return [replace(record, position=record.position + self.skipped * _POSITIONS_PER_BYTE) for record in records]
+        return [replace(record, position=record.position + self.skipped * RECORDS_PER_LINE) for record in records]
 
     def save(self, folder: Path, key: str) -> None:
         write_whole(inside(folder, _file_of(key)), self.model_dump_json().encode())

@@ -13,7 +13,8 @@ from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 
-from unilog.delivery.loop import Delivery, FinishOrder
+from unilog.delivery.loop import Delivery
+from unilog.delivery.visit import FinishOrder
 from unilog.delivery.workers import HelperJob, HelperNews, ThreadWorker
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices, describe, logger

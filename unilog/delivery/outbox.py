@@ -15,7 +15,7 @@ from unilog.loggables import HParams, Record, Value
 from unilog.loggables.record import Values
 from unilog.util.text import selects
 
-_RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
+RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
 
 LoadMedia = Callable[[dict[str, Any]], Value]
 
@@ -70,7 +70,7 @@ class Outbox:
     def empty_into(self, records: list[Record], offset: int) -> None:
         for number, ((step, epoch, time), numbers, objects) in enumerate(self.due):
             if not self._windows_only or step in self._window_steps:
-                position = offset * _RECORDS_PER_LINE + min(number, _RECORDS_PER_LINE - 1)
+                position = offset * RECORDS_PER_LINE + min(number, RECORDS_PER_LINE - 1)
                 records.append(Record(step, epoch, time, Values(numbers, objects), position))
         self.due.clear()
         self._window_steps.clear()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import queue
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -96,11 +97,11 @@ class Uploader:
         for records in self._reader.batches(limit, flushed):
             lane.sleep(0)
             lane.health.progressed()
-            for record in records:
+            for position, together in itertools.groupby(records, lambda record: record.position):
                 if self._is_outdated(self._reader):
                     return
-                if record.position >= self._marks.position and split(record)[1]:
-                    self._upload(record)
+                if position >= self._marks.position:
+                    self._upload(position, deque(part for record in together for part in _take_parts(record)))
         if not self._reader.outdated:
             self._mark(due, 0)
 
@@ -108,13 +109,14 @@ class Uploader:
         """Whether there was a rewind that it does not know of. What that took back need not be sent."""
         return reader.outdated or self._bookmark.cursor.rewinds > self._rewinds
 
-    def _upload(self, record: Record) -> None:
-        done = self._marks.parts if record.position == self._marks.position else 0
-        parts = _parts(record)
-        split(record)[1].clear()  # so that each file leaves memory once it is sent
-        for number, part in enumerate(parts[done:], done + 1):
-            self._sender.send(self._bookmark.cursor.for_backend([part]))
-            self._mark(record.position, number)
+    def _upload(self, position: int, parts: deque[Record]) -> None:
+        """Records share a position when very many fall due with one line."""
+        done = self._marks.parts if position == self._marks.position else 0
+        for number in range(1, len(parts) + 1):
+            part = parts.popleft()  # so that each file leaves memory once it is sent
+            if number > done:
+                self._sender.send(self._bookmark.cursor.for_backend([part]))
+                self._mark(position, number)
 
     def _mark(self, position: int, parts: int) -> None:
         with self._bookmark.lock:
@@ -126,9 +128,12 @@ class Uploader:
             self._lane.health.uploading = self._marks.pending
 
 
-def _parts(record: Record) -> list[Record]:
-    """A step's histograms together, and each other value alone."""
+def _take_parts(record: Record) -> list[Record]:
+    """Moves a step's histograms into one record, and each other value that is no scalar into one of its own."""
     objects = split(record)[1]
+    if not objects:
+        return []
     histograms = {name: value for name, value in objects.items() if isinstance(value, Histogram)}
     groups = [histograms, *({name: value} for name, value in objects.items() if name not in histograms)]
+    objects.clear()
     return [replace(record, values=Values({}, group)) for group in groups if group]

@@ -19,7 +19,8 @@ from unilog.backends import RunInfo
 from unilog.backends.base import traits_of
 from unilog.delivery.destinations import Destination
 from unilog.delivery.health import Health, Trouble
-from unilog.delivery.loop import Delivery, FinishOrder
+from unilog.delivery.loop import Delivery
+from unilog.delivery.visit import FinishOrder
 from unilog.util.notices import Notices, describe
 from unilog.util.threads import start_thread
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from unilog.backends import Backend, RunInfo
 from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
-from unilog.delivery.loop import DISCARD, FinishOrder
+from unilog.delivery.visit import DISCARD, FinishOrder
 from unilog.journal import fork
 from unilog.journal.calls import End, Item
 from unilog.journal.entries import FORMAT, Start, Target
