@@ -1,6 +1,7 @@
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import unilog
@@ -154,3 +155,37 @@ def test_speed_is_steps_and_samples_over_training_time(monkeypatch):
 
 def test_an_epoch_number_beside_validation_results_is_no_step():
     assert logged({"loss": 1}, {"epoch": 1, "val_loss": 2})["val/loss"] == [(1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("key", "series"),
+    [("valid/loss", "val/loss"), ("Validation/loss", "val/loss"), ("Loss/val", "val/Loss"), ("a/b/Test", "test/a/b")],
+)
+def test_usual_spellings_of_a_phase_are_no_training_steps_and_the_key_still_finds_them(key, series):
+    with unilog.start([]) as run:
+        run.log({"Loss/train": 1})
+        run.log({key: 2})
+    history = unilog.read(run.dir)
+    assert (history.step, history.names) == (1, sorted(["train/Loss", series]))
+    assert history.scalars(f"train/{key}") == history.scalars(key) == [(1, 2)]
+
+
+def test_a_continued_run_keeps_the_names_that_it_has():
+    with unilog.start([], id="a") as run:
+        run.log({"Loss/old": 1})
+    journal = run.dir / "journal.jsonl"
+    journal.write_text(journal.read_text().replace("Loss/old", "Loss/val"))
+    (run.dir / "summary.json").unlink()
+    with unilog.start([], id="a") as run:
+        run.log({"loss": 0, "Loss/val": 2})
+    assert unilog.read("a").scalars("train/Loss/val") == [(1, 1), (2, 2)] and "val/Loss" not in unilog.read("a").names
+
+
+def test_a_step_is_any_whole_number_and_a_list_keeps_all_its_pictures(warnings):
+    with unilog.start([]) as run:
+        for step in (np.float32(1), np.int8(2), np.array(3.0), 4.5, "5"):
+            run.log({"x": 1}, step=step)
+        run.log({"samples": [unilog.Image(np.eye(size)) for size in (2, 3)]})
+    history = unilog.read(run.dir)
+    assert [step for step, _ in history.scalars("x")] == [1, 2, 3] and "whole number" in warnings()[0]
+    assert [history.media(f"samples/{index}")[0][1].width for index in (0, 1)] == [2, 3]

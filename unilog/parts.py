@@ -10,7 +10,8 @@ from unilog.backends import Backend
 from unilog.loggables.hparams import flatten
 from unilog.probes.schedule import PortableProbes, Probes, travels
 from unilog.run import exits
-from unilog.run.lifecycle import Lifecycle, Ticket
+from unilog.run.handover import Ticket
+from unilog.run.lifecycle import Lifecycle
 from unilog.run.options import Options
 from unilog.run.recorder import Evaluation
 from unilog.run.resume import Checkpoint

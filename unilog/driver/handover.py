@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from unilog.parts import Parts
-from unilog.run.lifecycle import Receipt
+from unilog.run.handover import Receipt
 from unilog.run.outcome import Ending
 
 

@@ -34,10 +34,12 @@ class Living(Protocol):
     @property
     def is_open(self) -> bool: ...
     @property
+    def is_guest(self) -> bool: ...
+    @property
     def is_closing_here(self) -> bool: ...
     def close(self, seen: Ending, at_most: float | None = None, deliberate: bool = True) -> None: ...
     def interrupt(self, at_most: float) -> None: ...
-    def release_journal(self) -> None: ...
+    def undo_provisional(self) -> None: ...
     def disown(self) -> None: ...
 
 
@@ -120,7 +122,8 @@ def _close_in_background(run: Living) -> None:
 
 def resting_in(folder: Path) -> list[Living]:
     """This process's runs that hold `folder` open, although their framework is done."""
-    return [run for run in list(_runs) if run.is_open and run.outcome.is_resting and run.folder == folder]
+    holders = [run for run in list(_runs) if run.is_open and not run.is_guest and run.folder == folder]
+    return [run for run in holders if run.outcome.is_resting]
 
 
 def close_resting(folder: Path) -> None:
@@ -177,7 +180,7 @@ def _on_sigterm(fatal: bool) -> None:
 def _before_fork() -> None:
     for run, entry in list(_runs.items()):
         if entry.travels and not run.is_open:
-            run.release_journal()
+            run.undo_provisional()
 
 
 def _after_fork() -> None:

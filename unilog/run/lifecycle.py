@@ -18,7 +18,9 @@ from unilog.journal.folder import remove_if_empty
 from unilog.journal.identity import Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
-from unilog.run import exits
+from unilog.run import exits, hparams
+from unilog.run.handover import Receipt, Ticket
+from unilog.run.hparams import KeptHParams
 from unilog.run.collector import Collector
 from unilog.run.opener import Opener, fresh
 from unilog.run.options import Options
@@ -36,42 +38,16 @@ _DISABLED = ""
 _CLOSED = "The run is closed, so nothing more is logged to it."
 _COPY = "This is a copy of the run, in a worker process or a pickle. Log from the process that started it."
 _UNOPENED = "The run could not be opened, so nothing is logged to it."
-_UNDO_WAIT = 10.0
-
-
-@dataclass
-class KeptHParams:
-    """They go to whichever run this turns out to be."""
-
-    given: dict[str, Leaf] = field(default_factory=dict)
-    found: dict[str, Leaf] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """What a worker process needs in order to take the run over."""
-
-    options: Options
-    opening: Opening
-    hparams: KeptHParams
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """What the worker that wrote the run gives back."""
-
-    checkpoint: Checkpoint
-    borrowed: bool
-    ending: Ending
 
 
 class Lifecycle:
     """The state is checked and changed under one lock, which comes before the recorder's.
 
     It is reentrant, since a signal handler may interrupt. `flush` and `close` wait for deliveries without it.
+    Only a change to another run or process holds it meanwhile, since nothing may open the run in between.
     """
 
-    def __init__(self, options: Options, opening: Opening | None = None, hparams: KeptHParams | None = None) -> None:
+    def __init__(self, options: Options, opening: Opening | None = None, kept: KeptHParams | None = None) -> None:
         self.notices = Notices(strict=switched_on("UNILOG_STRICT"))
         self.recorder = Recorder(self, self.notices, options.val_batches)
         self.opener = Opener(options, opening or fresh(options), self.recorder, self.notices, self.flush)
@@ -81,8 +57,8 @@ class Lifecycle:
         self._state = State.PREPARED
         self._refusal = _DISABLED  # what an inert run says of a call
         self._stay: Stay | None = None
-        self._provisional: tuple[Provisional, Collector] | None = None
-        self._hparams = hparams or KeptHParams()
+        self._provisional: Provisional | None = None
+        self._hparams = kept or KeptHParams()
         self._cleanups: list[Callable[[], object]] = []
         self._closer: threading.Thread | None = None
         if switched_on("UNILOG_DISABLED"):
@@ -107,6 +83,11 @@ class Lifecycle:
     @property
     def is_guest(self) -> bool:
         return self.opener.opening.joins is not None
+
+    @property
+    def sink(self) -> Sink | None:
+        """None unless this process writes the run, or adds to it."""
+        return None if self._stay is None else self._stay.router.sink
 
     @property
     def folder(self) -> Path:
@@ -140,7 +121,7 @@ class Lifecycle:
             self.open()
         elif self._state is State.PREPARED:
             self._begin_provisional()
-        elif stay is not None and stay.router.is_misplaced() and stay.router.sink and stay.router.sink.is_new:
+        elif stay is not None and stay.router.is_misplaced() and self.opener.is_unused(self.sink):
             self._leave(State.PREPARED, discard=True)  # a group has come up since `start`, and no launcher said so
             self.open()
 
@@ -172,7 +153,7 @@ class Lifecycle:
             return self._stay
 
     def _open(self, at: Place | None) -> None:
-        self._undo_provisional()
+        self.undo_provisional()
         options = self.opener.options
         stay = Stay(self.opener, self.recorder, options, self.notices)
         self.recorder.restart()
@@ -180,7 +161,7 @@ class Lifecycle:
             stay.router.settle(min(options.timeout, GRACE))
         if at is not None:
             self.recorder.seek(at, with_queued=True)
-        self._record_hparams(self._hparams)
+        self._hparams.record_all(self.recorder)
         self._become(State.OPEN if stay.router.settled else State.SEARCHING)
         self._stay = stay
         stay.collector.start()
@@ -201,22 +182,16 @@ class Lifecycle:
     def _begin_provisional(self) -> None:
         with self._lock:
             if self._state is State.PREPARED and not launch.may_follow():
-                options = self.opener.options
-                route = Provisional(self.opener.opening, options, self.opener.targets())
-                collector = Collector(self.recorder.inbox, route, self.notices, options.timeout)
-                self._provisional = (route, collector)
+                self._provisional = Provisional(self.opener, self.recorder.inbox, self.notices)
                 self._become(State.PROVISIONAL)
-                collector.start()
 
-    def _undo_provisional(self) -> None:
-        if self._provisional is not None:
-            route, collector = self._provisional
-            self._provisional = None
-            self._become(State.PREPARED)
-            collector.stop(wait=_UNDO_WAIT)
-            self.recorder.inbox.put_back(route.items)
-            with self.notices.guard("Moving the values from before training"):
-                route.undo()
+    def undo_provisional(self) -> None:
+        """Early values wait in memory again, and the journal's lock is free."""
+        with self._lock:
+            if (provisional := self._provisional) is not None:
+                self._provisional = None
+                self._become(State.PREPARED)
+                provisional.undo()
 
     # Checkpoints
 
@@ -233,18 +208,12 @@ class Lifecycle:
             return Summary.load(self.folder).progress().place
         return self.recorder.clock.place
 
-    def descends_from(self, checkpoint: Checkpoint) -> bool:
-        """Whether `checkpoint` lies in the history that this run shares with its parent."""
-        sink = None if self._stay is None else self._stay.router.sink
-        parent = None if sink is None else sink.summary.label.parent
-        return parent is not None and parent.id == checkpoint.identity.id and checkpoint.place.step <= parent.step
-
     def secure(self) -> None:
         """Wait until all that has been logged is on disk."""
         if (stay := self._stay) is not None:
             stay.secure()
         elif (provisional := self._provisional) is not None:
-            provisional[1].drain(durable=True)
+            provisional.secure()
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Train on from `checkpoint`: in its run, in a fork of it, or in a new run."""
@@ -270,24 +239,20 @@ class Lifecycle:
             if not self.accepts():
                 return
             stay = self._stay
-            self._undo_provisional()
-            if stay is None or stay.router.sink is None:
+            if stay is None or self.sink is None:
                 self.opener.checkpoints += 1
                 self.opener.choose_later(lambda: choose(None))
                 self.open(at)
                 return
             stay.secure()
-            sink = stay.router.sink
-            current = self.opener.opening
-            opening = choose(sink)
-            same_run = opening.identity.id == current.identity.id and opening.joins == current.joins
+            opening = choose(self.sink)
             parent = None
-            if same_run and opening.copies is None and not opening.adopted:
+            if opening.is_served_by(self.opener.opening):
                 parent = opening.parent
             else:
                 with self._inert_on_error():
                     stay.router.switch(functools.partial(self._leave_sink, then=opening))
-                self._record_hparams(KeptHParams(self._hparams.given))
+                self._hparams.record_all(self.recorder)
             self.opener.checkpoints += 1
             stay.router.announce()
             if at is not None:
@@ -297,7 +262,7 @@ class Lifecycle:
         clock = self.recorder.clock
         ending = self._final(Ending(), deliberate=True)
         sink.write([End(clock.current, clock.epoch, time.time(), ending.status, ending.tags)])
-        sink.close(at_most=None, discard=sink.is_new and not self.recorder.has_values and not sink.found.place.step)
+        sink.close(at_most=None, discard=self.opener.is_unused(sink))
         self.outcome = Outcome()
         self._hparams.found.clear()
         self.opener.become(then)
@@ -309,14 +274,9 @@ class Lifecycle:
         """They are `auto` if they were collected unasked."""
         if values and self.accepts():
             with self._lock:
-                (self._hparams.found if auto else self._hparams.given).update(values)
+                self._hparams.add(values, auto)
                 if self._stay is not None:
-                    self.recorder.event(functools.partial(HParamsChange, values=values, auto=auto))
-
-    def _record_hparams(self, hparams: KeptHParams) -> None:
-        for values, auto in ((hparams.given, False), (hparams.found, True)):
-            if values:
-                self.recorder.event(functools.partial(HParamsChange, values=dict(values), auto=auto))
+                    hparams.record(self.recorder, values, auto)
 
     def subscribe(self, listener: Backend) -> None:
         with self._lock:
@@ -345,15 +305,10 @@ class Lifecycle:
     def ticket(self) -> Ticket | None:
         """None if the run is open here, or is over."""
         with self._lock:
-            self.release_journal()
+            self.undo_provisional()
             if self._stay is not None or not self.is_active:
                 return None
             return Ticket(self.opener.options, self.opener.opening, self._hparams)
-
-    def release_journal(self) -> None:
-        """A worker process may be about to train this run. Early values wait in memory again."""
-        with self._lock:
-            self._undo_provisional()
 
     def hand_over(self) -> None:
         """End this process's stay, so that workers can open the run."""
@@ -377,7 +332,7 @@ class Lifecycle:
 
     def receipt(self) -> Receipt | None:
         """In a worker, before it closes its part. None on all ranks but the one that writes the run."""
-        if self._stay is None or self._stay.router.sink is None:
+        if self.sink is None:
             return None
         return Receipt(self.checkpoint(), self.opener.is_borrowed, self._final(Ending(), deliberate=True))
 

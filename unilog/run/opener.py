@@ -53,6 +53,10 @@ class Opener:
     def is_borrowed(self) -> bool:
         return self.opening.borrowed and not self._recorder.clock.trained
 
+    def is_unused(self, sink: Sink | None) -> bool:
+        """Whether nothing is lost, here or on a tracker, if the sink's run is removed."""
+        return sink is not None and sink.is_new and not self._recorder.has_values and not sink.summary.adopted
+
     def check(self) -> None:
         """Raise now for what would keep the run from opening later."""
         self._deliveries()
@@ -117,7 +121,7 @@ class Opener:
         if options.fork and not is_run(folder):
             folder = checkpoint.identity.folder(options.root)
         held = sink if isinstance(sink, Local) and folder == self.folder else None
-        unused = sink is not None and sink.is_new and not self._recorder.has_values
+        unused = self.is_unused(sink)
         own_id = None if self.is_borrowed else self.identity.id
         step = checkpoint.place.step
         try:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from unilog.journal.calls import Barrier, Item
-from unilog.journal.entries import Target
-from unilog.journal.folder import remove_run
+from unilog.journal.folder import AlreadyOpenError, remove_run
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
 from unilog.run.appender import Appender
-from unilog.run.inbox import shift
+from unilog.run.collector import Collector
+from unilog.run.inbox import Inbox, shift
 from unilog.run.local import start_line
-from unilog.run.options import Options
-from unilog.run.sinks import Opening
+from unilog.run.opener import Opener
 from unilog.util.notices import Notices
+
+_UNDO_WAIT = 10.0
 
 
 class Provisional:
@@ -26,41 +27,56 @@ class Provisional:
 
     settled = True
 
-    def __init__(self, opening: Opening, options: Options, backends: Sequence[Target]) -> None:
-        self.items: list[Item] = []
-        self._opening = opening
-        self._options = options
-        self._backends = backends
-        self._silent = _Silent()
+    def __init__(self, opener: Opener, inbox: Inbox, notices: Notices) -> None:
+        self._opening = opener.opening
+        self._options = opener.options
+        self._backends = opener.targets()
+        self._inbox = inbox
+        self._notices = notices
+        self._items: list[Item] = []
         self._writer: Writer | None = None
         self._appender: Appender | None = None
         self._before = Summary()
+        self._collector = Collector(inbox, self, notices, opener.options.timeout)
+        self._collector.start()
 
     def search(self, has_trained: bool) -> None:
-        pass
+        raise AssertionError("it is always settled")
 
     def write(self, items: list[Item]) -> bool:
-        self.items += [item for item in items if not isinstance(item, Barrier)]
+        self._items += [item for item in items if not isinstance(item, Barrier)]
         if items and self._appender is None:
-            self._appender = self._open()
-        if self._appender is not None:
-            copies = [item if isinstance(item, Barrier) else replace(item) for item in items]
-            for item in copies:
-                shift(item, self._before.step, self._before.epoch)
-            self._appender.write(copies)
+            with suppress(OSError, AlreadyOpenError):  # opening the run will say so; until then they are in memory
+                self._appender = self._open()
+        if self._appender is None:
+            for item in items:
+                if isinstance(item, Barrier):
+                    item.reached()
+            return False
+        copies = [item if isinstance(item, Barrier) else replace(item) for item in items]
+        for item in copies:
+            shift(item, self._before.step, self._before.epoch)
+        self._appender.write(copies)
         return False
 
     def _open(self) -> Appender:
-        self._writer = Writer(self._opening.identity.folder(self._options.root), self._silent)
+        silent = _Silent()
+        self._writer = Writer(self._opening.identity.folder(self._options.root), silent)
         self._before = self._writer.summary.model_copy(deep=True)
         self._writer.append([start_line(self._opening, self._options, self._before, self._backends)])
-        return Appender(self._writer, self._options.reduce, self._silent)
+        return Appender(self._writer, self._options.reduce, silent)
+
+    def secure(self) -> None:
+        self._collector.drain(durable=True)
 
     def undo(self) -> None:
-        """Leave the folder as it was found. The collector has stopped by now."""
-        if self._appender is not None:
+        """Put the items back into the inbox, and leave the folder as it was found."""
+        self._collector.stop(wait=_UNDO_WAIT)
+        self._inbox.put_back(self._items)
+        if self._writer is None or self._appender is None:
+            return
+        with self._notices.guard("Moving the values from before training"):
             self._appender.close()
-        if self._writer is not None:
             self._writer.cut_back(self._before)
             self._writer.close()
             if self._before.start is None:

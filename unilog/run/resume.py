@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unilog.journal.identity import Identity, Place
+from unilog.journal.identity import Identity, Parent, Place
 
 STATE_FORMAT = 1
 
@@ -29,6 +29,10 @@ class Checkpoint:
         identity = Identity(str(state["id"]), str(state["project"]), str(state["name"]))
         val_batches = int(state["val_batches"]) if "val_batches" in state else None
         return cls(identity, Place(int(state["step"]), int(state["epoch"])), val_batches)
+
+    def precedes(self, parent: Parent | None) -> bool:
+        """Whether it lies in the history that a run shares with its `parent`."""
+        return parent is not None and parent.id == self.identity.id and self.place.step <= parent.step
 
     def state(self) -> dict[str, Any]:
         return {

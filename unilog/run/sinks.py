@@ -28,6 +28,11 @@ class Opening:
     joins: Path | None = None
     """For a guest: the run's folder."""
 
+    def is_served_by(self, open_now: Opening) -> bool:
+        """Whether the sink that is open can stay."""
+        same_run = self.identity.id == open_now.identity.id and self.joins == open_now.joins
+        return same_run and self.copies is None and not self.adopted
+
 
 class Sink(Protocol):
     """`Local`, which writes a run, or `Guest`, which adds to one."""

@@ -21,7 +21,7 @@ _OPENS = {State.SEARCHING, State.OPEN}
 TRANSITIONS: dict[State, set[State]] = {
     State.PREPARED: {State.PROVISIONAL, *_OPENS, State.HANDED_OVER, State.CLOSING, State.INERT},
     State.PROVISIONAL: {State.PREPARED, State.INERT},  # it is undone on the way to any other
-    State.SEARCHING: {State.OPEN, State.HANDED_OVER, State.CLOSING, State.INERT},
+    State.SEARCHING: {State.OPEN, State.CLOSING, State.INERT},
     State.OPEN: {State.PREPARED, State.HANDED_OVER, State.CLOSING, State.INERT},
     State.HANDED_OVER: {*_OPENS, State.CLOSING, State.INERT},
     State.CLOSING: {State.CLOSED, State.INERT},
