@@ -82,7 +82,11 @@ def test_a_fork_has_the_whole_curve_on_every_tracker_and_its_parent_stays_as_it_
 
     curve = [(step, 1 + (step > 10)) for step in range(1, 16)]
     history, theirs = unilog.read(fork.dir), stores.mlflow_run(database, fork.id)
-    for curves in (stores.csv_scalars(fork.dir), stores.wandb_scalars(fork.dir), stores.mlflow_scalars(database, fork.id)):
+    for curves in (
+        stores.csv_scalars(fork.dir),
+        stores.wandb_scalars(fork.dir),
+        stores.mlflow_scalars(database, fork.id),
+    ):
         assert curves["train/loss"] == curve and curves["val/loss"] == curves["train_epoch/loss"] == curve[4::5]
         assert curves["epoch"] == [(5, 1), (10, 2), (15, 3)]
     assert (history.parent, history.hparams, theirs.data.params) == ((parent.id, 10), {"lr": 0.01}, {"lr": "0.01"})
@@ -161,7 +165,11 @@ def test_a_new_run_from_a_checkpoint_has_a_parent_and_no_earlier_points():
         run.load_state_dict(state)
         train(run, 15, 2)
     history = unilog.read("anneal")
-    assert (history.parent, history.scalars("loss")[0], history.scalars("epoch")) == ((first.id, 10), (11, 2), [(15, 3)])
+    assert (history.parent, history.scalars("loss")[0], history.scalars("epoch")) == (
+        (first.id, 10),
+        (11, 2),
+        [(15, 3)],
+    )
     assert {"name": "parent_step", "value": "10"} in stores.csv_rows(run.dir, "tags.csv")
 
 

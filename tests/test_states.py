@@ -107,7 +107,9 @@ def test_a_run_that_was_never_used_leaves_nothing_unless_the_user_closes_it():
     unused, closed = driven(), driven()
     unused.abandon()
     closed.run.close()
-    assert list(closed.run.dir.parent.iterdir()) == [closed.run.dir] and unilog.read(closed.run.dir).status == "finished"
+    assert (
+        list(closed.run.dir.parent.iterdir()) == [closed.run.dir] and unilog.read(closed.run.dir).status == "finished"
+    )
 
 
 def test_a_start_that_fails_leaves_no_lock_no_thread_and_no_half_run():

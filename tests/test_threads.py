@@ -56,7 +56,10 @@ def test_early_values_and_flushes_that_race_the_start_of_training_all_arrive_onc
     driver = driven(memory := Memory())
     run = driver.run
     together(
-        lambda: train(driver, 20), run.flush, run.flush, lambda: [run.log({"n": str(n)}, phase="val") for n in range(50)]
+        lambda: train(driver, 20),
+        run.flush,
+        run.flush,
+        lambda: [run.log({"n": str(n)}, phase="val") for n in range(50)],
     )
     run.close()
     assert sorted({step for step, _ in memory.scalars("train/loss")}) == list(range(1, 21))

@@ -17,6 +17,7 @@ from unilog.delivery.workers import OWN_PROCESS_DEFAULTS
 from unilog.journal.folder import find_runs, is_run
 from unilog.journal.locate import locate, root_folder
 from unilog.reading.history import History
+from unilog.run.guest import take_in_leftovers
 from unilog.util.text import as_csv, for_stdout, printable
 
 app = typer.Typer(
@@ -129,7 +130,10 @@ def sync(
         roots = [Path(run).absolute() if Path(run).is_dir() else locate(run, root) for run in runs]
         delivered = syncing.follow(roots, names, step, timeout, forever=not all(map(is_run, roots)))
     else:
-        delivered = syncing.sync(_folders(runs, root), names, step, timeout)
+        folders = _folders(runs, root)
+        for folder in folders:
+            take_in_leftovers(folder)
+        delivered = syncing.sync(folders, names, step, timeout)
     raise typer.Exit(0 if delivered else 1)
 
 

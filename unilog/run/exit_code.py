@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
@@ -16,30 +18,18 @@ class _Exit:
     def __init__(self, original: Callable[..., NoReturn]) -> None:
         self.original = original
         self._raised: SystemExit | None = None
-        self._program: FrameType | None = None
+        self._callers: list[FrameType] = []
 
     def __call__(self, *code: object) -> NoReturn:
-        try:
-            self.original(*code)
-        except SystemExit as raised:
-            if threading.current_thread() is threading.main_thread():
-                self._raised = raised
-                self._program = _outermost(raised.__traceback__.tb_frame if raised.__traceback__ else None)
-            raise
+        if threading.current_thread() is threading.main_thread():
+            self._raised = SystemExit(*code)
+            self._callers = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        self.original(*code)
 
     def fatal(self) -> SystemExit | None:
-        """The call's exception, if it got as far as the program's outermost frame and that never returned."""
-        program = self._program
-        if self._raised is None or program is None or self._raised.__traceback__ is None:
-            return None
-        returned = dis.opname[program.f_code.co_code[program.f_lasti]].startswith("RETURN")
-        return self._raised if self._raised.__traceback__.tb_frame is program and not returned else None
-
-
-def _outermost(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_back is not None:
-        frame = frame.f_back
-    return frame
+        """The last call's exception, unless a caller has caught it, which shows in that caller having returned."""
+        last_steps = (dis.opname[frame.f_code.co_code[frame.f_lasti]] for frame in self._callers)
+        return None if any(step.startswith("RETURN") for step in last_steps) else self._raised
 
 
 _exit: _Exit | None = None

@@ -14,7 +14,7 @@ from unilog.backends import Backend
 from unilog.delivery.cursor import pull_back
 from unilog.journal.calls import Barrier, Call, End, Flush, HParamsChange, Item, PassEnd, Scope
 from unilog.journal.folder import AlreadyOpenError
-from unilog.journal.guests import GuestCall, GuestFile
+from unilog.journal.guests import GuestCall, GuestFile, waiting
 from unilog.journal.identity import Identity
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
@@ -94,7 +94,7 @@ class Guest:
         lines.clear()
 
     def _copy_if_free(self) -> None:
-        if self._copied < self._file.size and (summary := take_in_guests(self._folder, self._notices)) is not None:
+        if self._copied < self._file.size and (summary := _take_in_guests(self._folder, self._notices)) is not None:
             self._copied = summary.guests.get(self._file.writer, 0)
 
     def subscribe(self, listener: Backend) -> None:
@@ -131,7 +131,15 @@ class Guest:
             self._file.remove()
 
 
-def take_in_guests(folder: Path, notices: Notices) -> Summary | None:
+def take_in_leftovers(folder: Path) -> None:
+    """Of guests that died before anybody had copied all their values."""
+    notices = Notices()
+    with notices.guard(f"Reading what joined writers left in {folder}"):
+        if waiting(folder, {}) and waiting(folder, Summary.load(folder).guests):
+            _take_in_guests(folder, notices)
+
+
+def _take_in_guests(folder: Path, notices: Notices) -> Summary | None:
     """Copy the guests' values into a journal that nobody holds. None if somebody does."""
     try:
         writer = Writer(folder, notices, wait=0)

@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from unilog.backends import Backend
 from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
-from unilog.journal.calls import End, HParamsChange
+from unilog.journal.calls import End
 from unilog.journal.folder import remove_if_empty
 from unilog.journal.identity import Place
 from unilog.journal.summary import Summary
@@ -21,7 +21,6 @@ from unilog.loggables.hparams import Leaf
 from unilog.run import exits, hparams
 from unilog.run.handover import Receipt, Ticket
 from unilog.run.hparams import KeptHParams
-from unilog.run.collector import Collector
 from unilog.run.opener import Opener, fresh
 from unilog.run.options import Options
 from unilog.run.outcome import Ending, Outcome
