@@ -127,7 +127,7 @@ def test_a_step_that_may_get_more_micro_batches_is_not_sent_early(steps, explici
     watch = QuietWatch()
     for step in steps:
         watch.tick(Call(step, step, 0, 0, TRAIN._replace(explicit=explicit), 1, {}))
-    assert [now for now in range(100) if watch.due(now)][0] == seconds
+    assert next(now for now in range(100) if watch.due(now)) == seconds
 
 
 @pytest.mark.parametrize("lag", [3, 30, 250])

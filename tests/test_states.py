@@ -1,5 +1,6 @@
 """Every change of a run's state, and what each state does with values."""
 
+import itertools
 import pickle
 import signal
 from pathlib import Path
@@ -92,14 +93,15 @@ def test_each_action_leads_to_its_state(actions, states, monkeypatch):
     assert " ".join(seen) == states
     if life._stay is not None:
         life._stay.collector.stop()
-    life.undo_provisional() if life.is_active else None
+    if life.is_active:
+        life.undo_provisional()
 
 
 def test_those_paths_take_every_transition():
     taken = {("PREPARED", "CLOSING")}  # by the test below
     for states in PATHS.values():
         names = ["PREPARED", *states.split()]
-        taken |= set(zip(names, names[1:], strict=False))
+        taken |= set(itertools.pairwise(names))
     assert {(one.name, other.name) for one, others in TRANSITIONS.items() for other in others} <= taken
 
 
@@ -152,7 +154,8 @@ def test_early_values_move_to_the_checkpoints_run_and_step_but_a_named_step_stay
     with pytest.raises(MemoryError), unilog.start([], id="a") as first:
         for step in range(1, 9):
             first.log({"loss": step})
-            state = first.state_dict() if step == 5 else locals().get("state")
+            if step == 5:
+                state = first.state_dict()
         raise MemoryError
     driver = driven(id="a" if named else None)
     driver.run.log({"baseline": 0.5}, phase="val")

@@ -85,7 +85,7 @@ class ScalarWindows:
         self._heard_at: dict[str, int] = {}  # the run's step at each waiting late series' last value
 
     def add(self, moment: Moment, values: Accumulator) -> None:
-        if moment.step < self._own.last.step:
+        if moment.step < self._own.last.step or (self._heard_at and moment.step == self._own.last.step):
             self.add_late(moment, values)
             return
         self._own.add(moment, values)
