@@ -63,6 +63,7 @@ def test_the_examples_run(page, database, tmp_path, warnings):
 def test_links_and_named_tests_exist(page):
     for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / path).exists()
-        assert not anchor or f"## {anchor}\n" in (page.parent / path).read_text().lower()
+        headings = re.findall(r"^#+ (.+)", (page.parent / path).read_text().lower(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
     tests = "".join(path.read_text() for path in TESTS.glob("test_*.py"))
     assert [name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests] == []
