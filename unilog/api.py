@@ -168,6 +168,11 @@ class Run:
         return Run, (self._parts,)
 
 
+def parts_of(run: Run) -> Parts:
+    """For the drivers in `unilog.driver` that are handed a run."""
+    return run._parts  # noqa: SLF001 (this module's own class)
+
+
 def _whole(step: Any) -> int:
     """An integer of any library, or a float that is one."""
     with suppress(TypeError, ValueError, OverflowError):

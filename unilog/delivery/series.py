@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from unilog.journal.accumulator import NONFINITE, Accumulator
-from unilog.journal.entries import Role, Series
+from unilog.journal.entries import Repeats, Role, Series
 from unilog.journal.rewinds import EPOCH
 
 
@@ -14,6 +14,8 @@ class SeriesTable:
         self.reducers: dict[str, str] = {}
         self.roles: dict[str, Role] = {}
         self.epoch_names: dict[str, str] = {}
+        self.repeats: dict[str, Repeats] = {}
+        """Of the series whose steps are taken as given."""
         self._points: dict[tuple[str, ...], frozenset[str]] = {}
 
     def declare(self, series: Series) -> None:
@@ -22,6 +24,8 @@ class SeriesTable:
         self.roles[name] = series["role"]
         if series["role"] == "train":
             self.epoch_names[name] = series.get("epoch_name", f"train_epoch/{name.removeprefix('train/')}")
+        if "repeats" in series:
+            self.repeats[name] = series["repeats"]
         self._points.clear()
 
     def points_among(self, names: tuple[str, ...]) -> frozenset[str]:

@@ -13,6 +13,8 @@ from unilog.journal.entries import Entry, EpochLine, FlushLine, Line, Media, Sca
 from unilog.loggables import HParams, Record
 from unilog.loggables.hparams import Leaf
 
+_AT_ONCE = 0.5  # seconds, within which values count as logged together
+
 
 @dataclass(slots=True)
 class _Pass:
@@ -23,11 +25,20 @@ class _Pass:
 
 
 @dataclass(slots=True)
+class _Given:
+    """Values of series whose steps are taken as given. They travel together, and never merge."""
+
+    moment: Moment
+    values: dict[str, float]
+
+
+@dataclass(slots=True)
 class _Step:
     """A step that is not complete yet."""
 
     moment: Moment
     training: Accumulator | None = None
+    given: _Given | None = None
     passes: dict[int, _Pass] = field(default_factory=dict)
     media: list[Media] = field(default_factory=list)
     counted: bool = False  # by the window of media
@@ -115,6 +126,9 @@ class Throttle:
             step.passes[number].values.add({name: value for name, value in values.items() if name in points}, weight)
             self._epoch.given |= points
             values = {name: value for name, value in values.items() if name not in points}
+        if (repeats := self._table.repeats) and not repeats.keys().isdisjoint(values):
+            self._add_given(step, _Given(_moment(line), {name: values[name] for name in values if name in repeats}))
+            values = {name: value for name, value in values.items() if name not in repeats}
         if values:
             if step.training is None:
                 step.training = Accumulator(self._table.reducers)
@@ -122,13 +136,25 @@ class Throttle:
                     step.moment = _moment(line)
             step.training.add(values, weight)
 
+    def _add_given(self, step: _Step, new: _Given) -> None:
+        if (held := step.given) is not None:
+            replaces = all(self._table.repeats[name] == "replaced" for name in new.values)
+            belongs = abs(new.moment.time - held.moment.time) < _AT_ONCE and held.values.keys().isdisjoint(new.values)
+            if replaces or belongs:
+                held.values.update(new.values)
+                return
+            self._scalars.add_given(held.moment, held.values)
+        step.given = new
+
     def _add_media(self, line: Media) -> None:
         if "late" in line:
             self._aside_media.add(_moment(line), [line])
             return
         step = self._step_of(line)
-        if self._table.reducers.get(line["name"]) == "last":
-            step.media = [earlier for earlier in step.media if earlier["name"] != line["name"]]
+        name = line["name"]
+        usual = "replaced" if self._table.reducers.get(name) == "last" else "kept"
+        if self._table.repeats.get(name, usual) == "replaced":
+            step.media = [earlier for earlier in step.media if earlier["name"] != name]
         step.media.append(line)
 
     def _complete(self, steps: _Steps, before: int | None = None) -> None:
@@ -144,6 +170,9 @@ class Throttle:
             self._send_media(step, steps)
 
     def _send_training(self, step: _Step, steps: _Steps) -> None:
+        if step.given is not None:
+            self._scalars.add_given(step.given.moment, step.given.values)
+            step.given = None
         if step.training is None:
             return
         if steps is self._axis or steps is self._aside:

@@ -81,6 +81,8 @@ class ScalarWindows:
     def __init__(self, every: int | str, span: str, reducers: Mapping[str, str], emit: EmitNumbers) -> None:
         self._new = functools.partial(ScalarWindow, every, span, reducers, emit)
         self._own = self._new()
+        self._reducers = reducers
+        self._step = 0  # the run's
         self._late: dict[str, ScalarWindow] = {}
         self._heard_at: dict[str, int] = {}  # the run's step at each waiting late series' last value
 
@@ -89,15 +91,30 @@ class ScalarWindows:
             self.add_late(moment, values)
             return
         self._own.add(moment, values)
+        self._step = moment.step
         if self._heard_at:
             self._flush_outlasted(moment)
 
     def add_late(self, moment: Moment, values: Accumulator) -> None:
         for name, own in values.split().items():
-            if name not in self._late:
-                self._late[name] = self._new()
-            self._late[name].add(moment, own)
-            self._heard_at[name] = self._own.last.step
+            self._add_apart(name, moment, own)
+
+    def add_given(self, moment: Moment, values: Mapping[str, float]) -> None:
+        """For series whose steps are taken as given, so that each point lies on a step which its series has had."""
+        is_new_step = moment.step > self._step
+        self._step = max(self._step, moment.step)
+        for name, value in values.items():
+            own = Accumulator(self._reducers)
+            own.add({name: value}, 1.0)
+            self._add_apart(name, moment, own)
+        if is_new_step:
+            self._flush_outlasted(moment)
+
+    def _add_apart(self, name: str, moment: Moment, values: Accumulator) -> None:
+        if name not in self._late:
+            self._late[name] = self._new()
+        self._late[name].add(moment, values)
+        self._heard_at[name] = self._step
 
     def _flush_outlasted(self, now: Moment) -> None:
         for name, step in list(self._heard_at.items()):

@@ -49,6 +49,12 @@ def _announced() -> tuple[int, int]:
     return 0, 1
 
 
+def own_rank() -> int:
+    """According to the process group, or else to a launcher."""
+    group = current_group()
+    return _announced()[0] if group is None else group.rank
+
+
 def announced_size() -> int:
     return _announced()[1]
 

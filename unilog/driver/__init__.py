@@ -1,5 +1,6 @@
 """All that a framework's adapter may touch: the `Driver`, the scopes that it records under, and some helpers."""
 
+from unilog.driver.as_given import AsGiven
 from unilog.driver.driver import Driver
 from unilog.driver.hooks import batch_size, guarded
 from unilog.driver.setup import Setup
@@ -12,6 +13,6 @@ EPOCH = Scope("train", "epoch", shared=True)
 """An epoch's value that the framework has computed over all ranks."""
 
 __all__ = [
-    "EPOCH", "TRAIN", "Driver", "Scope", "ScopeRole", "Setup", "as_optimizers", "batch_size", "guarded",
+    "EPOCH", "TRAIN", "AsGiven", "Driver", "Scope", "ScopeRole", "Setup", "as_optimizers", "batch_size", "guarded",
     "make_readable", "unless_compiling",
 ]  # fmt: skip

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from unilog.journal.entries import Reducer, Status
+from unilog.journal.entries import Reducer, Repeats, Status
 from unilog.journal.identity import Parent
 from unilog.loggables import Value
 from unilog.loggables.base import pending
@@ -32,6 +32,7 @@ class Scope(NamedTuple):
     unasked: bool = False  # a stand-in, whose series any key of the user's that gives the same name continues
     evaluation: str | None = None  # the name of the evaluation, which goes between the phase and the key
     on_axis: bool = False  # the step that was given is one of the run's own, and no count of something else
+    repeats: Repeats | None = None  # for series whose steps are taken as given
 
 
 TRAIN = Scope("train", "train")

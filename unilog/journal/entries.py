@@ -17,6 +17,8 @@ Reducer = Literal["mean", "sum", "min", "max", "last"]
 Status = Literal["finished", "failed", "killed"]
 Role = Literal["train", "step", "point"]
 """``train`` series are throttled and get epoch means, ``step`` series are throttled only, ``point`` series neither."""
+Repeats = Literal["kept", "replaced"]
+"""What becomes of a value when its series, whose steps are taken as given, gets another on the same step."""
 
 
 class Line(TypedDict):
@@ -57,6 +59,7 @@ class Series(TypedDict):
     role: Role
     reduce: Reducer
     epoch_name: NotRequired[str]
+    repeats: NotRequired[Repeats]  # its steps are as given: only windows merge its values, and it has its own
 
 
 class ValueLine(Line):

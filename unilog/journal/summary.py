@@ -123,7 +123,7 @@ class Summary(BaseModel):
         for offset, entry in located:
             if entry["t"] == "series":
                 self.series[entry["name"]] = entry
-                self.latest.reducers[entry["name"]] = entry["reduce"]
+                self.latest.reducers[entry["name"]] = "last" if "repeats" in entry else entry["reduce"]
                 continue
             if entry["t"] == "scalars" or entry["t"] == "media":
                 self._fold_values(entry)

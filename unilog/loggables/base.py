@@ -127,6 +127,13 @@ def settle(value: Value) -> None:
     object.__setattr__(value, "_later", None)
 
 
+def begun(kind: type[V], snapshot: Callable[[], Later]) -> V:
+    """A value of `kind`, built as its constructor would from what `snapshot` takes."""
+    value = kind.__new__(kind)
+    (untraced(_take) if in_compiled_call() else _take)(value, snapshot)
+    return value
+
+
 def lazily(kind: type[V], load: Callable[[], Fields]) -> V:
     """A value of `kind` whose fields are loaded when they are first used."""
     value = kind.__new__(kind)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from unilog.loggables import device, pixels
-from unilog.loggables.base import NO_DATA, Blob, Fields, Later, Value
+from unilog.loggables.base import NO_DATA, Blob, Fields, Later, V, Value, begun
 from unilog.loggables.device import Array
 from unilog.util import limits
 from unilog.util.text import encodable
@@ -91,6 +91,11 @@ class File(Blob):
             Value.__init__(self, **fields, name=name)
         else:
             self._begin(lambda: _begin_named_file(source, name))
+
+
+def derived(kind: type[V], source: object, build: Callable[[Array], V]) -> V:
+    """The value that `build` will make, off the training thread, from a snapshot of the array `source`."""
+    return begun(kind, lambda: _begin_array(source, lambda array: dict(build(array))))
 
 
 def _begin_named_file(source: object, name: str | None) -> Later:

@@ -56,7 +56,7 @@ class LineBuilder:
             self._add_scalars(call)
         if call.samples is not None:
             self._quiet.tick(call)
-            if self._speed.tick(call):
+            if call.scope.repeats is None and self._speed.tick(call):  # steps as given may count anything
                 self._read_speed()
 
     def _add_scalars(self, call: Call) -> None:

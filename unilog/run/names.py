@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from unilog.journal.calls import Scope
-from unilog.journal.entries import Reducer, Role, Series
+from unilog.journal.entries import Reducer, Repeats, Role, Series
 from unilog.util import limits
 from unilog.util.notices import Notices
 from unilog.util.text import encodable, matches
@@ -151,7 +151,7 @@ class Names:
         reducer = reducer_of(self._rules, scope, key, self._series[name]["reduce"] if name in self._series else None)
         if rank and role == "train":
             role = "step"
-        series = self._declare(name, "" if scope.unasked else key, role, reducer)
+        series = self._declare(name, "" if scope.unasked else key, role, reducer, scope.repeats)
         if scope.role == "epoch" and "epoch_name" in series:
             return self._declare(series["epoch_name"], key, "point", reducer)["name"]
         return name
@@ -173,12 +173,14 @@ class Names:
             self._notices.warn(("name", key), f"{key!r} is logged as {name!r}, since {other!r} is {wanted!r} already.")
         return name
 
-    def _declare(self, name: str, key: str, role: Role, reducer: Reducer) -> Series:
+    def _declare(self, name: str, key: str, role: Role, reducer: Reducer, repeats: Repeats | None = None) -> Series:
         series = self._series.get(name)
         if series is None:
             series = {"t": "series", "name": name, "key": key, "role": role, "reduce": reducer}
             if role != "point":
                 series["epoch_name"] = self._epoch_name(name)
+            if repeats is not None:
+                series["repeats"] = repeats
         elif key and not series["key"]:
             series = {**series, "key": key}
         elif name in self._checked or series["reduce"] == reducer:

@@ -75,7 +75,7 @@ class Recorder:
 
     def record(
         self, values: Mapping[str, Any], scope: Scope, weight: Any = 1, step: int | None = None,
-        may_move: bool = False,
+        may_move: bool = False, when: float | None = None,
     ) -> None:  # fmt: skip
         """With `may_move`, a training number completes the next step, or the one that `step` names."""
         gate = self._gate
@@ -108,7 +108,7 @@ class Recorder:
         moves = moves and not context.in_trace
         with self._lock:
             clock = self.clock
-            call.time = _now()
+            call.time = when or _now()
             if moves:
                 call.samples = 0 if call.weight == 1 else call.weight
                 if step is None:
