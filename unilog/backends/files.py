@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
 
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import StartOver
@@ -13,9 +14,10 @@ from unilog.util.paths import inside
 class Ledger:
     """The files' lengths are saved with the cursor. What lies beyond them is cut off, since it will be sent again."""
 
-    def __init__(self, run_info: RunInfo, folder: str) -> None:
-        self.folder = inside(run_info.dir, folder)
-        self.folder.mkdir(exist_ok=True)
+    def __init__(self, run_info: RunInfo, folder: str | Path) -> None:
+        """A string names a folder within the run's."""
+        self.folder = inside(run_info.dir, folder) if isinstance(folder, str) else folder
+        self.folder.mkdir(parents=isinstance(folder, Path), exist_ok=True)
         self.sizes: dict[str, int] = run_info.state.setdefault("sizes", {})
 
     def is_whole(self) -> bool:
@@ -31,7 +33,7 @@ class Ledger:
         sizes = {}
         for name, data in additions.items():
             size = self.sizes.get(name, 0)
-            with inside(self.folder, name).open("ab") as file:
+            with self._writable(name).open("ab") as file:
                 if file.tell() > size:
                     file.truncate(size)
                 file.write(data)
@@ -43,7 +45,7 @@ class Ledger:
         sizes: dict[str, int] = {}
         for addition in additions:
             for name, data in addition.items():
-                with inside(self.folder, _temporary(name)).open("ab" if name in sizes else "wb") as file:
+                with self._writable(_temporary(name)).open("ab" if name in sizes else "wb") as file:
                     sizes[name] = sizes.get(name, 0) + file.write(data)
         for name in sizes:
             os.replace(self.folder / _temporary(name), self.folder / name)
@@ -52,6 +54,14 @@ class Ledger:
         self.sizes.clear()
         self.sizes.update(sizes)
 
+    def _writable(self, name: str) -> Path:
+        path = inside(self.folder, name)
+        if name not in self.sizes:
+            path.parent.mkdir(exist_ok=True)
+        return path
+
 
 def _temporary(name: str) -> str:
-    return f".{name.replace('tfevents', 'new')}.tmp"  # TensorBoard reads every file with "tfevents" in its name
+    path = PurePosixPath(name)
+    hidden = path.name.replace("tfevents", "new")  # TensorBoard reads every file with "tfevents" in its name
+    return str(path.with_name(f".{hidden}.tmp"))

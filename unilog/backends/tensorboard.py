@@ -2,73 +2,135 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import re
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pydantic import PrivateAttr
+from typing_extensions import Self
 
 from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.errors import StartOver
 from unilog.backends.fallbacks import as_code, as_markdown, as_pointer
 from unilog.backends.files import Ledger
-from unilog.backends.mixins import Addressed, PerRun, Rewritable
+from unilog.backends.mixins import Addressed, PerRun, Restorable, Rewritable
 from unilog.loggables import Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Video
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
 
 # Readers keep only a run's first hparams event, so the whole set lives in a file of its own that sorts first.
 _HPARAMS = "events.out.tfevents.0000000000.hparams"
+_PREFIX = "events.out.tfevents."
 
 
-class TensorBoard(Backend, PerRun, Addressed, Rewritable):
-    """Writes event files for ``tensorboard --logdir runs``."""
+class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
+    """Writes event files for ``tensorboard --logdir runs``, or into `log_dir`.
+
+    With `markdown`, text is rendered, under the tag that torch gives it, instead of being shown as it is.
+    """
+
+    log_dir: Path | None = None
+    markdown: bool = False
 
     traits = Traits(sdk="tensorboard", never_hangs=True)
     _info: RunInfo
     _ledger: Ledger
+    _lines: dict[str, _Line] = PrivateAttr(default_factory=dict)
+
+    def share_chart(self, name: str, chart: str, line: str) -> None:
+        """Draw the series `name` as one line of `chart`. TensorBoard needs a subfolder for each such line."""
+        if name not in self._lines:
+            self._lines[name] = _Line(chart, re.sub(r"[/\\\0]", "_", f"{chart}_{line}")[:200])
+
+    def for_run(self, project: str | None, name: str | None) -> Self:
+        return self.model_copy(update={"log_dir": self.log_dir and self.log_dir.expanduser().absolute()})
+
+    def destination(self) -> str:
+        return str(self.log_dir or "")
+
+    @classmethod
+    def restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
+        """A run that was moved to another machine gets its event files in its own folder."""
+        backend = cls(**settings)
+        return backend if backend.log_dir and backend.log_dir.is_dir() else backend.model_copy(update={"log_dir": None})
 
     def open(self, run_info: RunInfo) -> None:
         self._info = run_info
-        self._ledger = Ledger(run_info, "tensorboard")
+        self._ledger = self._ledger_of(run_info)
         self._ledger.check()
         if not self._ledger.sizes:
-            for stale in self._ledger.folder.glob("events.out.tfevents.*.unilog"):
+            own = f"{_PREFIX}*{self._suffix(run_info)}"
+            for stale in [*self._ledger.folder.glob(own), *self._ledger.folder.glob(f"*/{own}")]:
                 stale.unlink()
-            self._ledger.append({_new_name(): self._opening()})
+            self._ledger.append({self._new_name(): self._opening()})
         run_info.link = f"tensorboard --logdir {self._ledger.folder}"
 
     def still_has(self, run_info: RunInfo) -> bool:
-        return Ledger(run_info, "tensorboard").is_whole()
+        return self._ledger_of(run_info).is_whole()
+
+    def _ledger_of(self, run_info: RunInfo) -> Ledger:
+        """Other files lie in a `log_dir` too, so only names of this run's are accepted from the saved state."""
+        ledger = Ledger(run_info, self.log_dir or "tensorboard")
+        if self.log_dir and not all(name.endswith(self._suffix(run_info)) for name in ledger.sizes):
+            ledger.sizes.clear()
+            raise StartOver
+        return ledger
+
+    def _suffix(self, run_info: RunInfo) -> str:
+        if self.log_dir is None:
+            return ".unilog"
+        run = f"{run_info.id} {run_info.start_time}".encode()
+        return f".{hashlib.sha256(run).hexdigest()[:10]}.unilog"
+
+    def _new_name(self) -> str:
+        return f"{_PREFIX}{time.time():.6f}{self._suffix(self._info)}"
 
     def write(self, records: Sequence[Record]) -> None:
         self._ledger.check()
-        self._ledger.append({next(iter(self._ledger.sizes)): self._render(records)})
+        self._ledger.append(self._render(next(iter(self._ledger.sizes)), records))
 
     def replace(self, batches: Iterable[Sequence[Record]]) -> None:
-        name = _new_name()  # a running TensorBoard would go on reading the old file under an old name
-        self._ledger.replace({name: data} for data in itertools.chain([self._opening()], map(self._render, batches)))
+        name = self._new_name()  # a running TensorBoard would go on reading the old file under an old name
+        rendered = (self._render(name, records) for records in batches)
+        self._ledger.replace(itertools.chain([{name: self._opening()}], rendered))
 
     def _opening(self) -> bytes:
-        return _frame(wall_time=self._info.start_time, file_version="brain.Event:2")
+        return _event(wall_time=self._info.start_time, file_version="brain.Event:2")
 
-    def _render(self, records: Sequence[Record]) -> bytes:
-        frames = []
+    def _render(self, file: str, records: Sequence[Record]) -> dict[str, bytes]:
+        """What to add to `file`, and to its namesakes in subfolders."""
+        frames = defaultdict(list)
         for record in records:
-            numbers, objects = split(record)
-            values: list[dict[str, object]] = [
-                {"tag": self._tag(name, "scalar"), "simple_value": value} for name, value in numbers.items()
-            ]
-            for name, value in objects.items():
-                if isinstance(value, HParams):
-                    self._write_hparams(value)
-                else:
-                    content = _content(value)
-                    values.append({"tag": self._tag(name, content.plugin), **content.fields})
-            if values:
-                frames.append(_frame(wall_time=record.time, step=record.step, summary={"value": values}))
-        return b"".join(frames)
+            for path, values in self._values(file, record).items():
+                frames[path].append(_event(wall_time=record.time, step=record.step, summary={"value": values}))
+        return {path: b"".join(added) for path, added in frames.items()}
+
+    def _values(self, file: str, record: Record) -> dict[str, list[dict[str, object]]]:
+        values: dict[str, list[dict[str, object]]] = defaultdict(list)
+        numbers, objects = split(record)
+        lines = self._lines
+        for name, number in numbers.items():
+            if line := lines.get(name):
+                values[f"{line.folder}/{file}"].append({"tag": line.chart, "simple_value": number})
+            else:
+                values[file].append({"tag": self._tag(name, "scalar"), "simple_value": number})
+        for name, value in objects.items():
+            if isinstance(value, HParams):
+                self._write_hparams(value)
+            elif isinstance(value, Text) and self.markdown:
+                values[file].append({"tag": f"{name}/text_summary", **_text(value.text).fields})
+            else:
+                content = _content(value)
+                values[file].append({"tag": self._tag(name, content.plugin), **content.fields})
+        return values
 
     def _tag(self, name: str, plugin: str) -> str:
         """A tag belongs to the first kind written under it."""
@@ -80,12 +142,14 @@ class TensorBoard(Backend, PerRun, Addressed, Rewritable):
 
         values = {name: "None" if value is None else value for name, value in hparams.values.items()}
         summary = hparams_pb(values, trial_id=self._info.id, start_time_secs=self._info.start_time)
-        data = self._opening() + _frame(wall_time=self._info.start_time, summary=summary)
+        data = self._opening() + _event(wall_time=self._info.start_time, summary=summary)
         write_whole(self._ledger.folder / _HPARAMS, data)
 
 
-def _new_name() -> str:
-    return f"events.out.tfevents.{time.time():.6f}.unilog"
+@dataclass(frozen=True)
+class _Line:
+    chart: str
+    folder: str
 
 
 @dataclass(frozen=True)
@@ -110,21 +174,27 @@ def _content(value: Histogram | Table | Text | Blob) -> _Content:
         shape = {"dim": [{"size": size} for size in rows.shape]}
         return _tensor("histograms", {"dtype": "DT_DOUBLE", "tensor_shape": shape, "double_val": rows.ravel().tolist()})
     if isinstance(value, Table):
-        text = as_markdown(value)
-    else:
-        text = as_code(value.text if isinstance(value, Text) else as_pointer(value))
-    return _tensor("text", {"dtype": "DT_STRING", "string_val": [text.encode()]})
+        return _text(as_markdown(value))
+    return _text(as_code(value.text if isinstance(value, Text) else as_pointer(value)))
+
+
+def _text(markdown: str) -> _Content:
+    return _tensor("text", {"dtype": "DT_STRING", "string_val": [markdown.encode()]})
 
 
 def _tensor(plugin: str, tensor: dict[str, object]) -> _Content:
     return _Content(plugin, {"metadata": {"plugin_data": {"plugin_name": plugin}}, "tensor": tensor})
 
 
-def _frame(**event: object) -> bytes:
-    """One event in the TFRecord framing. TensorBoard's own writer would add a thread and hide its errors."""
+def _event(**fields: object) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event
+
+    return frame(Event(**fields).SerializeToString())
+
+
+def frame(event: bytes) -> bytes:
+    """One event in the TFRecord framing. TensorBoard's own writer would add a thread and hide its errors."""
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-    data = Event(**event).SerializeToString()
-    length = struct.pack("<Q", len(data))
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))
+    length = struct.pack("<Q", len(event))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, event))
