@@ -14,7 +14,6 @@ from typing import Any
 from typing_extensions import Self
 
 from unilog.backends import Backend, Traits
-from unilog.journal.calls import TRAIN
 from unilog.journal.identity import Identity
 from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
@@ -78,7 +77,7 @@ class Run:
         recorder = self._recorder
         try:
             if step is None and phase == "train":
-                recorder.record(values, TRAIN, weight, None, not recorder.driven)
+                recorder.record_step(values, weight)
             else:
                 scope = scope_of(phase, step is not None)
                 recorder.record(values, scope, weight, step if step is None else _whole(step), not recorder.driven)

@@ -42,13 +42,16 @@ class Clock:
         """The step on which `number` epochs were finished, if that is known."""
         return self._epoch_ends.get(number)
 
-    def advance(self, steps: int = 1) -> None:
-        self.completed += steps
-        self.current = self.completed
+    def advance(self, steps: int = 1) -> int:
+        """Complete further steps. Returns the last of them."""
+        step = self.completed + steps
+        self.completed = step
+        self.current = step
         self.trained += 1
         self.pass_number = 0
         self._passes = 0
         self._leading_keys = _NO_KEYS
+        return step
 
     def begin_step(self, steps: int = 1) -> None:
         """Values now belong to the coming step, or to the last of several that will be taken at once."""

@@ -21,6 +21,7 @@ from unilog.util.notices import Notices
 
 _VAL_BATCH = Scope("val_batch", "point", explicit=True)
 _now = time.time
+_PLAIN = (int, float)
 _all_floats = frozenset({float}).issuperset
 
 
@@ -73,19 +74,41 @@ class Recorder:
         self._contexts: dict[int, _ThreadContext] = {}  # of the threads that are in a trace or an evaluation
         self._sealed = False
 
+    def record_step(self, values: Mapping[str, Any], weight: Any) -> None:
+        """A training call with no `step`. This is `record`, with a short way for a loop's usual call."""
+        numbers = None
+        usual = type(values) is dict and not (self.driven or self._gate.attention or self._contexts)
+        if usual and self.keys.training.get(tuple(values)) and type(weight) in _PLAIN and 0 <= weight < math.inf:
+            numbers = values.copy() if _all_floats(map(type, values.values())) else snapshot.quick_numbers(values)
+        inbox = self.inbox
+        if numbers is not None and inbox.credit >= 0:
+            inbox.credit -= CALL_COST + VALUE_COST * len(numbers)
+            with self._lock:
+                if queued := not self._sealed:
+                    clock = self.clock
+                    step = clock.advance()
+                    samples = 0 if weight == 1 else weight
+                    inbox.put(Call(step, step, clock.epoch, _now(), TRAIN, weight, numbers, None, samples))
+            if queued:
+                return None if self.after_step is None else self.after_step(step)
+        return self.record(values if numbers is None else numbers, TRAIN, weight, may_move=not self.driven)
+
     def record(
         self, values: Mapping[str, Any], scope: Scope, weight: Any = 1, step: int | None = None,
         may_move: bool = False, when: float | None = None,
     ) -> None:  # fmt: skip
-        """With `may_move`, a training number completes the next step, or the one that `step` names."""
+        """With `may_move`, a training number completes the next step, or the one that `step` names.
+
+        `when` is the call's time, if that is not now.
+        """
         gate = self._gate
         if gate.attention and not gate.accepts():
             return
         pending = None
         numbers = None
         training = self.keys.training.get(tuple(values)) if type(values) is dict else None
-        if training is not None and type(weight) in (int, float) and 0 <= weight < math.inf:
-            numbers = dict(values) if _all_floats(map(type, values.values())) else snapshot.quick_numbers(values)
+        if training is not None and type(weight) in _PLAIN and 0 <= weight < math.inf:
+            numbers = values.copy() if _all_floats(map(type, values.values())) else snapshot.quick_numbers(values)
         if numbers is None:
             numbers, pending, weight = snapshot.take(values, weight, self._notices)
             keys = _number_keys(numbers, pending)
@@ -93,39 +116,39 @@ class Recorder:
                 return
             gate.expect_values()
             self.has_values = True
-            training = bool(keys) and (self.keys.learn(keys, scope) or scope.phase is None)
-        training = scope.role != "point" and (training or (scope.phase is None and bool(numbers)))
-        moves = may_move and training
-
-        inbox = self.inbox
-        inbox.credit -= CALL_COST + VALUE_COST * len(numbers) if pending is None else cost(numbers, pending)
-        call = Call(0, 0, 0, 0.0, scope, weight, numbers, pending)
-        if inbox.credit < 0 and not gate.make_room(has_media=bool(pending and pending.objects)):
-            inbox.dropped += call.size
+            training = bool(keys) and self.keys.learn(keys, scope)
+        if scope.phase is None:  # no key selects a phase then
+            training = bool(_number_keys(numbers, pending))
+        call = Call(0, 0, 0, when or 0.0, scope, weight, numbers, pending)
+        self.inbox.credit -= cost(numbers, pending)
+        if self.inbox.credit < 0 and not gate.make_room(has_media=bool(pending and pending.objects)):
+            self.inbox.dropped += call.size
             return
+        self._place(call, step, bool(training) and scope.role != "point", may_move)
 
-        context = self._contexts.get(threading.get_ident(), _OUTSIDE) if self._contexts else _OUTSIDE
-        moves = moves and not context.in_trace
+    def _place(self, call: Call, step: int | None, training: bool, may_move: bool) -> None:
+        """Give the call its step and time, and queue it."""
+        context = self._context() if self._contexts else _OUTSIDE
+        moves = training and may_move and not context.in_trace
         with self._lock:
             clock = self.clock
-            call.time = when or _now()
+            call.time = call.time or _now()
             if moves:
                 call.samples = 0 if call.weight == 1 else call.weight
                 if step is None:
                     clock.advance()
                 else:
-                    self._put(clock.move_to(step, _number_keys(numbers, pending), call.time))
+                    self._put(clock.move_to(step, _number_keys(call.numbers, call.pending), call.time))
             call.at = clock.current
             call.step = call.at if step is None else step
             call.epoch = clock.epoch
             call.pass_number = clock.pass_number
             if context.evaluation is not None:
                 _place_in(context.evaluation, call, takes_step=step is None and not training)
-            accepted = not self._sealed
-            if accepted:
-                inbox.put(call)
-        if not accepted:
-            gate.accepts()  # another thread has just closed the run, which this says
+            if queued := not self._sealed:
+                self.inbox.put(call)
+        if not queued:
+            self._gate.accepts()  # another thread has just closed the run, which this says
         elif moves and self.after_step is not None:
             self.after_step(call.at)
 
