@@ -38,9 +38,12 @@ def assert_merged(run_dir):
 
 
 def test_ranks_merge_whatever_each_logs():
-    done = one_node("merge", "uneven", "logs_on_rank_0", "opens_on_rank_0", "destroyed_first")
+    done = one_node("merge", "reducers", "uneven", "logs_on_rank_0", "opens_on_rank_0", "destroyed_first")
     assert_merged(folder("merge"))
     assert done.stdout.count(folder("merge").name) == 2
+    reduced = curves(folder("reducers"))
+    assert reduced["train/tokens"] == [(1, 130), (2, 260)]
+    assert (reduced["train/norm"], reduced["train/norm/max"]) == ([(1, 3), (2, 4)], [(1, 5), (2, 6)])
     assert curves(folder("uneven"))["train/x"] == [(step, 0.5 if step <= 7 else 1) for step in range(1, 13)]
     assert unilog.read(folder("uneven")).step == 12
     assert curves(folder("logs_on_rank_0"))["train/x"] == [(1, 0), (2, 1), (3, 2)]

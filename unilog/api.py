@@ -210,7 +210,8 @@ def start(
     tags: Mapping[str, Any] | Iterable[str] | None = None,
     group: str | None = None,
     fork: bool | None = None,
-    reduce: Mapping[str, str] | None = None,
+    reduce: Mapping[str, str | Sequence[str]] | None = None,
+    best: Mapping[str, str] | None = None,
     timeout: float = 30,
     per_rank: bool = False,
     val_batches: bool = False,
@@ -219,12 +220,13 @@ def start(
 
     `backends` holds names, dicts with a ``type``, or `Backend` instances; it defaults to ``UNILOG_BACKENDS``, else
     CSV. `dir` defaults to ``UNILOG_DIR``, else ``runs``. `group` gathers the runs of a sweep. `fork` says whether a
-    checkpoint always or never makes a fork of its run. `reduce` maps globs to ``mean``, ``sum``, ``min``, ``max`` or
-    ``last``. `timeout` is how long `flush` and `close` wait for a delivery that makes no progress.
+    checkpoint always or never makes a fork of its run. `reduce` maps globs to ``mean``, ``sum``, ``min``, ``max``,
+    ``last``, ``total`` or a list of them. `best` maps globs to ``min`` or ``max``, and adds ``best/<name>``.
+    `timeout` is how long `flush` and `close` wait for a delivery that makes no progress.
     """
     options = Options.parse(
         backends, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork, reduce=reduce,
-        timeout=timeout, per_rank=per_rank, val_batches=val_batches,
+        best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
     )  # fmt: skip
     parts = Parts.checked(options, hparams)
     parts.life.open()

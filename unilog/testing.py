@@ -35,7 +35,7 @@ class Memory(Backend):
         self.status = "running"
 
     def write(self, records: Sequence[Record]) -> None:
-        self.records += [Record(one.step, one.epoch, one.time, dict(one.values)) for one in records]
+        self.records += [Record(one.step, one.epoch, one.time, dict(one.values), x=one.x) for one in records]
 
     def close(self, status: str) -> None:
         self.status = status

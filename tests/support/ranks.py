@@ -35,6 +35,13 @@ def merge():
         print("folder", run.id)
 
 
+def reducers():
+    rank = join()
+    with unilog.start(project="reducers", reduce={"tokens": "total", "norm": ["mean", "max"]}) as run:
+        for step in range(2):
+            run.log({"tokens": [100, 30][rank], "norm": [1, 5][rank] + step})
+
+
 def uneven():
     rank = join()
     with unilog.start(project="uneven") as run:

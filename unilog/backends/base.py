@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from unilog.backends.settings import Every, Globs, Span
+from unilog.backends.settings import AxisName, Every, Globs, Span
 from unilog.loggables import KINDS, Record, Value
 from unilog.util.text import suggest
 
-CADENCES = frozenset({"every", "span", "media_every", "include", "exclude"})
+CADENCES = frozenset({"every", "span", "media_every", "include", "exclude", "x"})
 
 
 @dataclass
@@ -90,6 +90,8 @@ class Backend(BaseModel):
     media_every: Every = 1
     include: Globs = None
     exclude: Globs = None
+    x: AxisName = None
+    """A series such as ``"tokens"``, or ``"time"``, whose value at each step takes the step's place."""
 
     def open(self, run_info: RunInfo) -> None:
         """Create the run in the tracker, or continue it."""

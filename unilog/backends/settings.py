@@ -6,7 +6,7 @@ import numbers
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, StringConstraints
 
 _UNITS = {"ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -40,3 +40,4 @@ def _globs(value: object) -> object:
 Every = Annotated[int | str, BeforeValidator(cadence)]
 Span = Annotated[Literal["window", "epoch"], BeforeValidator(lowered)]
 Globs = Annotated[tuple[str, ...] | None, BeforeValidator(_globs)]
+AxisName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None

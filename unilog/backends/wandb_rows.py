@@ -51,6 +51,8 @@ class Row:
     numbers: dict[str, float]
     cells: dict[str, Cell] = field(default_factory=dict)
     config: dict[str, object] = field(default_factory=dict)
+    x: dict[str, float] = field(default_factory=dict)
+    """The key and value of the axis, where that is not the step."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ class Mark:
 def to_row(record: Record, folder: Path) -> Row:
     """The row of a record whose media lie in `folder`."""
     numbers, objects = split(record)
-    row = Row(record.step, record.time, record.position, {_key(name): number for name, number in numbers.items()})
+    step = record.step if record.x is None else record.x.step
+    x = {} if record.x is None else {_key(record.x.name): record.x.value}
+    row = Row(step, record.time, record.position, {_key(name): number for name, number in numbers.items()}, x=x)
     for name, value in objects.items():
         match value:
             case HParams():

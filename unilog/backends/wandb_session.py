@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -58,8 +58,7 @@ class Session:
         self._has_files = False
         self._files_restored = bool(past.files) and all(folder.is_dir() for folder in past.files)
         run.define_metric(AXIS)
-        if not shared:
-            run.define_metric("*", step_metric=AXIS)
+        self._axis: str | None = None
         for folder in past.files:
             self._upload_again(folder)
 
@@ -98,16 +97,26 @@ class Session:
     def _log(self, row: Row, values: Mapping[str, object]) -> None:
         if not values:
             return
-        if self._named is not None:
-            for name in values.keys() - self._named:
-                self.run.define_metric(name, step_metric=AXIS)
-            self._named.update(values)
+        self._define(values.keys(), axis=next(iter(row.x), AXIS))
+        values = {**values, **row.x}
         position = self._mark.position if self._mark.covers(row) else row.position
         fields = {AXIS: row.step, "_timestamp": row.time, POSITION: position}
         if row.time < self._latest:
             fields[LATEST] = self._latest
         self._latest = max(self._latest, row.time)
         self.run.log({**values, **fields})
+
+    def _define(self, names: Set[str], axis: str) -> None:
+        if self._axis is None:
+            self._axis = axis
+            if axis != AXIS:
+                self.run.define_metric(axis)
+            if self._named is None:
+                self.run.define_metric("*", step_metric=axis)
+        if self._named is not None:
+            for name in names - self._named - {axis}:
+                self.run.define_metric(name, step_metric=axis)
+            self._named.update(names)
 
     def _convert(self, cell: Cell, row: Row) -> object:
         import wandb

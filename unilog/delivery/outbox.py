@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unilog.backends import Backend
 from unilog.backends.base import traits_of
+from unilog.delivery.axes import Axis
 from unilog.delivery.windows import Moment
 from unilog.journal.accumulator import NONFINITE
 from unilog.journal.entries import Media
 from unilog.loggables import HParams, Record, Value
-from unilog.loggables.record import Values
+from unilog.loggables.record import OnAxis, Values
 from unilog.util.text import selects
 
 RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
+_LAST_STEP = 2**63 - 1  # that trackers can store
 
 LoadMedia = Callable[[dict[str, Any]], Value]
 
@@ -27,9 +30,10 @@ class _Due(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, settings: Backend, load: LoadMedia) -> None:
+    def __init__(self, settings: Backend, load: LoadMedia, axis: Axis | None) -> None:
         self.due: list[_Due] = []
         self._load = load
+        self._axis = axis
         self._wanted = _filter(settings)
         self._windows_only = traits_of(settings).windows_only
         self._window_steps: set[int] = set()
@@ -71,9 +75,21 @@ class Outbox:
         for number, ((step, epoch, time), numbers, objects) in enumerate(self.due):
             if not self._windows_only or step in self._window_steps:
                 position = offset * RECORDS_PER_LINE + min(number, RECORDS_PER_LINE - 1)
-                records.append(Record(step, epoch, time, Values(numbers, objects), position))
+                record = Record(step, epoch, time, Values(numbers, objects), position)
+                records.append(record if self._axis is None else _placed(record, self._axis))
         self.due.clear()
         self._window_steps.clear()
+
+
+def _placed(record: Record, axis: Axis) -> Record:
+    value = axis.place(record.values, record.step)
+    step = min(max(round(value), 0), _LAST_STEP)
+    if step != round(value):
+        axis.problem = axis.problem or (
+            f"x={axis.name!r} is {value:g} at step {record.step:,}, but where it stands in for the step, it stops at 0 "
+            f"and at {_LAST_STEP:.1e}. Log it in another unit."
+        )
+    return replace(record, step=step, x=OnAxis(axis.name, value, record.step))
 
 
 def _filter(settings: Backend) -> Callable[[str], bool] | None:

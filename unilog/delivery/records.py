@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from unilog.backends import Backend
+from unilog.delivery.axes import Axis
 from unilog.delivery.throttle import Throttle
 from unilog.journal import media
 from unilog.journal.entries import Entry
@@ -31,6 +32,7 @@ class RecordReader:
         self._rewinds = list(rewinds)
         self._reader = Reader(folder, notices=notices)
         self._throttle = Throttle(settings, functools.partial(media.load, folder))
+        self._notices = notices
         self._step = 0
         self._steps_to_tell = 0
 
@@ -41,6 +43,11 @@ class RecordReader:
     @property
     def total_steps(self) -> int | None:
         return self._throttle.total_steps
+
+    @property
+    def axis(self) -> Axis | None:
+        """What the settings' `x` names, as far as the journal has been read."""
+        return self._throttle.x
 
     def read(self, limit: int | None = None) -> list[Record] | None:
         """The records of the next lines. None when there are no more lines for now."""
@@ -67,7 +74,12 @@ class RecordReader:
                 self._throttle.feed(offset, entry, records)
             else:
                 self._feed_surviving(offset, entry, records)
+        self._check_axis()
         return records
+
+    def _check_axis(self) -> None:
+        if self.axis is not None and self.axis.problem is not None:
+            self._notices.warn(("x", self.axis.name), self.axis.problem)
 
     def _feed_surviving(self, offset: int, entry: Entry, records: list[Record]) -> None:
         left = surviving(self._rewinds, offset, entry)
@@ -85,6 +97,7 @@ class RecordReader:
         """What an ``end`` line at this offset would give. For a run that died, or is still going."""
         records: list[Record] = []
         self._feed_surviving(self.offset, {"t": "end", "step": self._step, "epoch": 0, "time": 0.0}, records)
+        self._check_axis()
         return records
 
     def batches(self, limit: int, flush: bool) -> Iterator[list[Record]]:

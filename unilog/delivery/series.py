@@ -7,6 +7,7 @@ from collections.abc import Collection
 from unilog.journal.accumulator import NONFINITE, Accumulator
 from unilog.journal.entries import Repeats, Role, Series
 from unilog.journal.rewinds import EPOCH
+from unilog.journal.running import Running
 
 
 class SeriesTable:
@@ -16,12 +17,18 @@ class SeriesTable:
         self.epoch_names: dict[str, str] = {}
         self.repeats: dict[str, Repeats] = {}
         """Of the series whose steps are taken as given."""
+        self.running = Running()
+        self.has_training_bests = False
         self._points: dict[tuple[str, ...], frozenset[str]] = {}
 
     def declare(self, series: Series) -> None:
         name = series["name"]
-        self.reducers[name] = series["reduce"]
+        self.running.declare(series)
+        if series["role"] == "point":  # its best value may be asked for later
+            self.running.watched.add(name)
+        self.reducers[name] = "last" if name in self.running.totals else series["reduce"]
         self.roles[name] = series["role"]
+        self.has_training_bests |= self.roles.get(series.get("best_of", ""), "point") != "point"
         if series["role"] == "train":
             self.epoch_names[name] = series.get("epoch_name", f"train_epoch/{name.removeprefix('train/')}")
         if "repeats" in series:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from unilog.backends import Backend
+from unilog.delivery.axes import axis_for
 from unilog.delivery.outbox import LoadMedia, Outbox
 from unilog.delivery.series import EpochValues, SeriesTable
 from unilog.delivery.windows import MediaWindow, Moment, ScalarWindows
@@ -56,7 +57,8 @@ class Throttle:
 
     def __init__(self, settings: Backend, load: LoadMedia) -> None:
         self.total_steps: int | None = None
-        self._outbox = Outbox(settings, load)
+        self.x = axis_for(settings.x)
+        self._outbox = Outbox(settings, load, self.x)
         self._table = SeriesTable()
         self._epoch = EpochValues(self._table)
         self._hparams: dict[str, Leaf] = {}
@@ -69,6 +71,8 @@ class Throttle:
 
     def feed(self, offset: int, entry: Entry, records: list[Record]) -> None:
         """Take the line at `offset`, and append the records that it makes due."""
+        if self.x is not None:
+            self.x.see(entry)
         if entry["t"] == "scalars":
             self._add_scalars(entry)
         elif entry["t"] == "media":
@@ -91,6 +95,8 @@ class Throttle:
 
     def pass_over(self, offset: int, step: int, records: list[Record]) -> None:
         """Take a line that a rewind took back. It had still completed the steps before it."""
+        if self.x is not None:
+            self.x.pass_over()
         self._complete(self._axis)
         self._scalars.reach(step)
         self._outbox.empty_into(records, offset)
@@ -117,7 +123,8 @@ class Throttle:
                 self._aside_media.flush()
             return
         step = self._step_of(line)
-        values = line["values"]
+        running = self._table.running
+        values = running.add_up(line["values"]) if running.totals else line["values"]
         weight = line.get("weight", 1.0)
         if points := self._table.points_among(tuple(values)):
             number = line.get("evaluation", 0)
@@ -125,6 +132,8 @@ class Throttle:
                 step.passes[number] = _Pass(_moment(line), Accumulator(self._table.reducers))
             step.passes[number].values.add({name: value for name, value in values.items() if name in points}, weight)
             self._epoch.given |= points
+            if self.x is not None and self.x.series in points:
+                self.x.note(line["step"], step.passes[number].values.result()[self.x.series])
             values = {name: value for name, value in values.items() if name not in points}
         if (repeats := self._table.repeats) and not repeats.keys().isdisjoint(values):
             self._add_given(step, _Given(_moment(line), {name: values[name] for name in values if name in repeats}))
@@ -135,15 +144,19 @@ class Throttle:
                 if step.moment.time != line["time"]:
                     step.moment = _moment(line)
             step.training.add(values, weight)
+            if self.x is not None and self.x.series in values:
+                self.x.note(line["step"], step.training.result()[self.x.series])
 
     def _add_given(self, step: _Step, new: _Given) -> None:
+        if self.x is not None and self.x.series in new.values:
+            self.x.note(new.moment.step, new.values[self.x.series])
         if (held := step.given) is not None:
             replaces = all(self._table.repeats[name] == "replaced" for name in new.values)
             belongs = abs(new.moment.time - held.moment.time) < _AT_ONCE and held.values.keys().isdisjoint(new.values)
             if replaces or belongs:
                 held.values.update(new.values)
                 return
-            self._scalars.add_given(held.moment, held.values)
+            self._send_given(held)
         step.given = new
 
     def _add_media(self, line: Media) -> None:
@@ -165,19 +178,43 @@ class Throttle:
                 return
             step = steps.pop(number)
             self._send_training(step, steps)
+            if self.x is not None and step.passes and steps is self._axis:
+                self.x.expect(number, self._table.roles, trained=False)
             for one in step.passes.values():
-                self._outbox.add_numbers(one.moment, one.values.result())
+                self._send_points(one.moment, one.values.result())
             self._send_media(step, steps)
+
+    def _send_points(self, moment: Moment, values: dict[str, float]) -> None:
+        """A best value that is found late goes on the series' furthest step, where a tracker looks for the last."""
+        running = self._table.running
+        improved = running.observe(moment.step, values)
+        self._outbox.add_numbers(moment, values)
+        for name in improved:
+            self._outbox.add_numbers(moment._replace(step=running.extremes[name].step), running.best(name))
+
+    def _send_given(self, given: _Given) -> None:
+        if self.x is not None:
+            self.x.expect(given.moment.step, self._table.roles, trained=False)
+        self._scalars.add_given(given.moment, given.values | self._bests(given.moment, given.values))
+
+    def _bests(self, moment: Moment, values: dict[str, float]) -> dict[str, float]:
+        running = self._table.running
+        due = running.observe(moment.step, values)
+        return {name: best for followed in due for name, best in running.best(followed).items()}
 
     def _send_training(self, step: _Step, steps: _Steps) -> None:
         if step.given is not None:
-            self._scalars.add_given(step.given.moment, step.given.values)
+            self._send_given(step.given)
             step.given = None
         if step.training is None:
             return
         if steps is self._axis or steps is self._aside:
             self._epoch.so_far.merge(step.training)
+        if self._table.has_training_bests:
+            step.training.add(self._bests(step.moment, step.training.result()), 1.0)
         if steps is self._axis:
+            if self.x is not None:
+                self.x.expect(step.moment.step, self._table.roles, trained=True)
             self._scalars.add(step.moment, step.training)
         else:
             self._scalars.add_late(step.moment, step.training)
@@ -220,7 +257,10 @@ class Throttle:
         self._scalars.end_epoch()
         self._media.end_epoch()
         self._aside_media.end_epoch()
-        self._outbox.add_numbers(_moment(line), self._epoch.end(line["epoch"], line.get("skips", ())))
+        values = self._epoch.end(line["epoch"], line.get("skips", ()))
+        if self.x is not None and self.x.series in values:
+            self.x.note(line["step"], values[self.x.series])
+        self._send_points(_moment(line), values)
 
 
 def _moment(line: Line) -> Moment:

@@ -14,7 +14,7 @@ from unilog.backends.registry import name_of
 from unilog.driver import torch_facts
 from unilog.driver.handover import Handover
 from unilog.driver.setup import Setup
-from unilog.journal.calls import Plan, Scope
+from unilog.journal.calls import Monitor, Plan, Scope
 from unilog.journal.identity import Place
 from unilog.loggables.hparams import flatten
 from unilog.parts import Parts
@@ -22,6 +22,7 @@ from unilog.run import exits
 from unilog.run.clock import Clock
 from unilog.run.outcome import Ending
 from unilog.run.resume import Checkpoint
+from unilog.run.rules import mode_of
 from unilog.util.notices import Notices
 
 _FAILURE_WAIT = 10.0
@@ -138,6 +139,11 @@ class Driver:
         """Hyperparameters that were found unasked. The user's own win."""
         with self.notices.guard("Collecting hyperparameters"):
             self._parts.life.note_hparams(flatten(config), auto=True)
+
+    def best(self, name: str, mode: str) -> None:
+        """The framework monitors `name`, so add ``best/<name>``. The user's `best=` wins. Call it after `begin`."""
+        monitor = functools.partial(Monitor, name=name, mode=mode_of(f"The mode of {name!r}", mode))
+        self._parts.life.recorder.event(monitor)
 
     def follow(self, model: object, optimizers: object, joins_equal_groups: bool = False) -> None:
         """Log the rates and settings of torch `optimizers`: one, a list or a dict. Watch `model`, if that was asked."""

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,8 @@ def attach(
     tags: Mapping[str, Any] | Iterable[str] | None = None,
     group: str | None = None,
     fork: bool | None = None,
-    reduce: Mapping[str, str] | None = None,
+    reduce: Mapping[str, str | Sequence[str]] | None = None,
+    best: Mapping[str, str] | None = None,
     timeout: float = 30,
     per_rank: bool = False,
     val_batches: bool = False,
@@ -69,7 +70,7 @@ def attach(
         raise TypeError(f"attach takes no {option}= for a {type(target).__name__}.")
     setup = Setup.of(
         backends, hparams, watch, traces, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork,
-        reduce=reduce, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
+        reduce=reduce, best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
     )  # fmt: skip
     return _attach(framework, target, setup, extras)
 

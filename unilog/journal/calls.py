@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from unilog.journal.entries import Reducer, Repeats, Status
+from unilog.journal.entries import Mode, Reducer, Repeats, Status
 from unilog.journal.identity import Parent
 from unilog.loggables import Value
 from unilog.loggables.base import pending
@@ -143,6 +143,14 @@ class Plan(Event):
     """Training is to end on `last_step`."""
 
     last_step: int
+
+
+@dataclass(slots=True)
+class Monitor(Event):
+    """A framework picks checkpoints or stops by the series that `name` means. It gives way to the user's `best=`."""
+
+    name: str
+    mode: Mode
 
 
 @dataclass(slots=True)

@@ -14,6 +14,9 @@ from unilog.loggables.hparams import Leaf
 FORMAT = 1
 
 Reducer = Literal["mean", "sum", "min", "max", "last"]
+Reduction = Literal["mean", "sum", "min", "max", "last", "total"]
+"""What a user can ask for. A ``total`` is stored as a ``sum``, and added up by whoever reads."""
+Mode = Literal["min", "max"]
 Status = Literal["finished", "failed", "killed"]
 Role = Literal["train", "step", "point"]
 """``train`` series are throttled and get epoch means, ``step`` series are throttled only, ``point`` series neither."""
@@ -60,6 +63,13 @@ class Series(TypedDict):
     reduce: Reducer
     epoch_name: NotRequired[str]
     repeats: NotRequired[Repeats]  # its steps are as given: only windows merge its values, and it has its own
+    reducers: NotRequired[list[Reduction]]  # where `reduce` does not say all; each further one has a series of its own
+    best_of: NotRequired[str]  # it has no values in the journal: it is the `reduce` so far of this other series
+
+
+def reductions_of(series: Series) -> list[Reduction]:
+    """The first is the series' own."""
+    return series.get("reducers") or [series["reduce"]]
 
 
 class ValueLine(Line):
@@ -108,6 +118,7 @@ class FlushLine(Line):
     status: NotRequired[Status]
     tags: NotRequired[dict[str, str]]
     quiet: NotRequired[bool]  # nobody asked: nothing has come since `step` for a while
+    after_gap: NotRequired[bool]  # in a fork: its parent was started or set back here
 
 
 class RewindLine(Line):

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from unilog.journal.entries import Entry, decode, encode
+from unilog.journal.entries import Entry, FlushLine, decode, encode
 from unilog.journal.folder import journal_path
 from unilog.journal.rewinds import Rewind, surviving
 from unilog.journal.summary import Summary
@@ -51,6 +51,7 @@ def copy_history(parent: Path, step: int, writer: Writer, notices: Notices) -> N
                 offset += len(line)
             writer.write(entries, lines)
     if decoded_from > 0:
+        writer.summary.tally.doubt()
         writer.summary.latest.doubt(summary.latest.scalar_names(), before=decoded_from)
 
 
@@ -64,11 +65,22 @@ def _inherited(rewinds: Sequence[Rewind], offset: int, line: bytes) -> Entry | N
         entry = decode(line)
     except ValueError:  # damaged
         return None
-    if entry["t"] == "start" or entry["t"] == "end" or (entry["t"] == "flush" and not entry.get("quiet")):
-        entry = {"t": "flush", "step": entry["step"], "epoch": entry["epoch"], "time": entry["time"]}
+    if entry["t"] in ("start", "rewind", "end") or (entry["t"] == "flush" and not entry.get("quiet")):
+        entry = _as_flush(entry)
     elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush"):
         return None
     return surviving(rewinds, offset, entry)
+
+
+def _as_flush(line: Entry) -> FlushLine:
+    """The parent's attempts are none of the fork's, but they cut its windows and its time in the same places."""
+    assert line["t"] != "series"
+    flush: FlushLine = {"t": "flush", "step": line["step"], "epoch": line["epoch"], "time": line["time"]}
+    if line["t"] in ("start", "rewind"):
+        flush["after_gap"] = True
+    if line["t"] == "rewind":
+        flush["quiet"] = True
+    return flush
 
 
 def _copy_media(entry: Entry, parent: Path, fork: Path, notices: Notices) -> None:

@@ -15,11 +15,33 @@ _MAX_PARTS = 64
 
 
 @dataclass
-class _OpenStep:
+class OpenStep:
     """The lines of one step, by the number of their pass. More may come."""
 
     step: int
     passes: dict[int, list[Part]] = field(default_factory=dict)
+
+    def add(self, number: int, values: dict[str, float], weight: float, reducers: Mapping[str, str]) -> None:
+        parts = self.passes.setdefault(number, [])
+        parts.append((values, weight))
+        if len(parts) > _MAX_PARTS:
+            parts[:] = _merged(parts, reducers).parts()[: _MAX_PARTS // 2]
+
+    def results(self, reducers: Mapping[str, str]) -> list[dict[str, float]]:
+        """Each pass's merged values."""
+        return [parts[0][0] if len(parts) == 1 else _merged(parts, reducers).result() for parts in self.passes.values()]
+
+
+def _merged(parts: Iterable[Part], reducers: Mapping[str, str]) -> Accumulator:
+    accumulator = Accumulator(reducers)
+    for values, weight in parts:
+        accumulator.add(values, weight)
+    return accumulator
+
+
+def stream_of(line: Scalars) -> str:
+    """Who logs: the run on its axis, the run off it, or a joined writer. Each completes only its own steps."""
+    return line.get("writer", _ASIDE) if "at" in line else _AXIS
 
 
 @dataclass
@@ -32,27 +54,23 @@ class Latest:
     """The furthest step of the run on which each series, media too, can have a value."""
     unknown: set[str] = field(default_factory=set)
     """Series whose last value was taken back. Only reading the journal again finds the one before."""
-    open: dict[str, _OpenStep] = field(default_factory=dict)
-    """By who logs: the run on its axis, the run off it, or a joined writer."""
+    open: dict[str, OpenStep] = field(default_factory=dict)
+    """By `stream_of`."""
     reducers: dict[str, str] = field(default_factory=dict)
 
     def add_scalars(self, line: Scalars) -> None:
         values = line["values"]
+        source = stream_of(line)
         if "at" in line:
-            source = line.get("writer", _ASIDE)
             self._reach(values, line["at"])
         else:
-            source = _AXIS
             self.reached.update(dict.fromkeys(values, line["step"]))
         opened = self.open.get(source)
         if opened is None or opened.step != line["step"]:
             self._complete(source)
-            opened = _OpenStep(line["step"])
+            opened = OpenStep(line["step"])
             self.open[source] = opened
-        parts = opened.passes.setdefault(line.get("evaluation", 0), [])
-        parts.append((values, line.get("weight", 1.0)))
-        if len(parts) > _MAX_PARTS:
-            parts[:] = self._merged(parts).parts()[: _MAX_PARTS // 2]
+        opened.add(line.get("evaluation", 0), values, line.get("weight", 1.0), self.reducers)
         if "done" in line:
             self._complete(source)
 
@@ -78,23 +96,16 @@ class Latest:
         if self.unknown and source == _AXIS:
             self.unknown -= self._names(opened)
 
-    def _keep(self, opened: _OpenStep, values: dict[str, float], steps: dict[str, int]) -> None:
+    def _keep(self, opened: OpenStep, values: dict[str, float], steps: dict[str, int]) -> None:
         step = opened.step
-        for parts in opened.passes.values():
-            merged = parts[0][0] if len(parts) == 1 else self._merged(parts).result()
+        for merged in opened.results(self.reducers):
             for name, value in merged.items():
                 if steps.get(name, step) <= step:
                     values[name] = value
                     steps[name] = step
 
-    def _merged(self, parts: Iterable[Part]) -> Accumulator:
-        accumulator = Accumulator(self.reducers)
-        for values, weight in parts:
-            accumulator.add(values, weight)
-        return accumulator
-
     @staticmethod
-    def _names(opened: _OpenStep) -> set[str]:
+    def _names(opened: OpenStep) -> set[str]:
         return {name for parts in opened.passes.values() for values, _ in parts for name in values}
 
     def take_back(self, rewind: Rewind) -> None:

@@ -18,11 +18,13 @@ from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.latest import Latest
 from unilog.journal.reader import Located, Reader, first_start
 from unilog.journal.rewinds import EPOCH, Rewind, surviving
+from unilog.journal.tally import Tally
 from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
 
 HEARTBEAT = 5.0
 _SILENCE = 60.0  # after which a run on another machine counts as dead
+_QUICK_RECOUNT = 2**24  # bytes; more of them would hold up the lines of a run that is going
 _FILE = "summary.json"
 
 
@@ -71,6 +73,7 @@ class Summary(BaseModel):
     """The hyperparameters that the user gave."""
     series: dict[str, Series] = Field(default_factory=dict)
     latest: Latest = Field(default_factory=Latest)
+    tally: Tally = Field(default_factory=Tally)
     backends: dict[str, Target] = Field(default_factory=dict)
     rewinds: list[Rewind] = Field(default_factory=list)
     guests: dict[str, int] = Field(default_factory=dict)
@@ -104,6 +107,8 @@ class Summary(BaseModel):
         self.offset = reader.offset
 
     def save(self, folder: Path) -> None:
+        if self.ended or self.offset - self.tally.counted_to < _QUICK_RECOUNT:  # once, and not by each reader
+            self.tally.recount(folder, self.rewinds, self.offset, self.series)
         self.beat = time.time()
         write_whole(folder / _FILE, self.model_dump_json().encode())
 
@@ -120,11 +125,15 @@ class Summary(BaseModel):
 
     def _fold(self, located: Iterable[Located]) -> None:
         updated = self.updated  # assigning through pydantic for each line would cost more than writing it
+        tally = self.tally
         for offset, entry in located:
             if entry["t"] == "series":
                 self.series[entry["name"]] = entry
                 self.latest.reducers[entry["name"]] = "last" if "repeats" in entry else entry["reduce"]
+                tally.declare(entry, self.series, has_values=entry.get("best_of") in self.latest.reached)
                 continue
+            if tally.in_use:
+                tally.fold(offset, entry, self.series)
             if entry["t"] == "scalars" or entry["t"] == "media":
                 self._fold_values(entry)
                 if entry.get("writer"):  # a guest does not keep the run alive
@@ -210,6 +219,7 @@ class Summary(BaseModel):
         axis = self.axis
         self.rewinds.append(rewind)
         self.latest.take_back(rewind)
+        self.tally.take_back(rewind)
         if rewind.again:
             axis.reach = self.latest.furthest()
             axis.floor = axis.reach
@@ -310,7 +320,9 @@ class Summary(BaseModel):
                 elif entry["t"] in ("start", "epoch", "flush", "end") and not entry.get("quiet"):
                     latest.complete()
             values = latest.result() or {}
-        return dict(values)
+        self.tally.recount(folder, self.rewinds, self.offset, self.series)
+        running = self.tally.result(self.series)
+        return {**values, **{n: value for n, value in running.items() if n in values or "best_of" in self.series[n]}}
 
     def is_alive(self, folder: Path) -> bool:
         """Whether a process is writing the run. Locks may not reach across machines, so its heartbeat counts too."""

@@ -11,8 +11,21 @@ from unilog.loggables.simple import Scalar
 
 
 @dataclass(frozen=True, slots=True)
+class OnAxis:
+    """Where a record lies on the axis that ``x=`` names."""
+
+    name: str
+    value: float
+    step: int
+    """The training step."""
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
-    """The values of one step. `epoch` counts from 0, and `time` is in seconds since 1970."""
+    """The values of one step. `epoch` counts from 0, and `time` is in seconds since 1970.
+
+    For a backend with ``x=``, `step` is the value of that axis, rounded, and `x` has the rest.
+    """
 
     step: int
     epoch: int
@@ -20,6 +33,7 @@ class Record:
     values: Mapping[str, Loggable]
     position: int = field(default=0, repr=False, compare=False)
     """Rises from record to record, and is the same when a record is sent again."""
+    x: OnAxis | None = field(default=None, repr=False)
 
 
 class Values(Mapping[str, Loggable]):

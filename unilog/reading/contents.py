@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.backends import Backend
+from unilog.delivery.axes import Axis
 from unilog.delivery.records import RecordReader
 from unilog.journal.summary import Summary
 from unilog.loggables import HParams, Loggable, Record
@@ -40,8 +41,8 @@ class Curve:
         self._times = array("d")
         self._values = array("d")
 
-    def add(self, record: Record, value: float) -> None:
-        self._steps.append(record.step)
+    def add(self, step: int, record: Record, value: float) -> None:
+        self._steps.append(step)
         self._epochs.append(record.epoch)
         self._times.append(record.time)
         self._values.append(value)
@@ -69,12 +70,20 @@ class Contents:
         self.notices = Notices()
         self._curves: dict[int | str, dict[str, Curve]] = {}
         self._media: dict[str, list[tuple[int, Loggable]]] = {}
+        self._axes: dict[str | None, Axis | None] = {None: None}
 
     def curves(self, every: int | str = 1) -> dict[str, Curve]:
         settings = _Cadence(every=every)
         if settings.every not in self._curves:
             self._read(settings)
         return self._curves[settings.every]
+
+    def axis(self, x: str | None, every: int | str = 1) -> Axis | None:
+        """What `x` puts in place of the step, or None for the step itself. The curves of `every` are read with it."""
+        settings = _Cadence(every=every, x=x)
+        if settings.x not in self._axes:
+            self._read(settings)
+        return self._axes[settings.x]
 
     def media(self) -> dict[str, list[tuple[int, Loggable]]]:
         if not self._curves:
@@ -91,13 +100,15 @@ class Contents:
         for records in reader.batches(self.summary.offset, flush=True):
             for record in records:
                 numbers, objects = split(record)
+                step = record.step if record.x is None else record.x.step
                 for name, number in numbers.items():
-                    curves[name].add(record, number)
+                    curves[name].add(step, record, number)
                 for name, value in objects.items():
                     if not isinstance(value, HParams):
-                        media[name].append((record.step, value))
+                        media[name].append((step, value))
         self._curves[settings.every] = dict(curves)
         self._media = dict(media)
+        self._axes[settings.x] = reader.axis
 
     def wide(self, every: int | str) -> WideTable:
         """A column for each series. Where one has two points on a step, that step has two rows."""

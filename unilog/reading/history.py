@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
 from unilog.reading.contents import Contents, Curve
+from unilog.run.keys import split_key
+from unilog.run.rules import mode_of
 from unilog.util.text import spellings, suggest
 
 if TYPE_CHECKING:
@@ -55,11 +58,40 @@ class History:
         """All series, scalars and media."""
         return self.contents.names()
 
-    def scalars(self, name: str, every: int | str = 1) -> list[tuple[int, float]]:
-        """A curve as ``[(step, value), ...]``, summarised as a backend with this `every` would get it."""
+    @overload
+    def scalars(self, name: str, every: int | str = 1, x: None = None) -> list[tuple[int, float]]: ...
+    @overload
+    def scalars(self, name: str, every: int | str = 1, x: str | None = None) -> list[tuple[float, float]]: ...
+
+    def scalars(self, name: str, every: int | str = 1, x: str | None = None) -> Sequence[tuple[float, float]]:
+        """A curve as ``[(step, value), ...]``, summarised as a backend with this `every` would get it.
+
+        With `x`, a series such as ``"tokens"`` or ``"time"``, its value at each step takes the step's place.
+        """
+        axis = self.contents.axis(x, every)
         curves = self.contents.curves(every)
         found = self._find(name, curves)
-        return [(point.step, point.value) for point in curves[found].points()] if found else []
+        if found is None:
+            return []
+        points = curves[found].points()
+        return [(point.step if axis is None else axis.place([found], point.step), point.value) for point in points]
+
+    def best(self, name: str, mode: str | None = None) -> tuple[int, float] | None:
+        """The ``(step, value)`` at which a curve first had its ``"min"`` or ``"max"``. None if it has only NaN.
+
+        Without `mode`, the run's ``best=`` decides, or the framework's monitor.
+        """
+        curves = self.contents.curves()
+        modes = {one["best_of"]: one["reduce"] for one in self.contents.summary.series.values() if "best_of" in one}
+        monitored = self._match(name, modes.keys() & curves.keys()) if mode is None and name not in curves else None
+        found = monitored or self._find(name, curves)
+        if found is None:
+            return None
+        if mode is None and found not in modes:
+            raise ValueError(f"The run {self.name} does not say what is best for {found!r}. Give mode='min' or 'max'.")
+        pick = min if mode_of("mode", modes[found] if mode is None else mode) == "min" else max
+        points = [(point.step, point.value) for point in curves[found].points() if not math.isnan(point.value)]
+        return pick(points, key=lambda point: point[1], default=None)
 
     def array(self, name: str, every: int | str = 1) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The curve that `scalars` gives, as ``(steps, values)`` in two NumPy arrays."""
@@ -91,6 +123,13 @@ class History:
         return frame.sort_values("step", kind="stable", ignore_index=True)
 
     def _find(self, name: str, known: Collection[str]) -> str | None:
+        found = self._match(name, known)
+        if found is None:
+            message = f"The run {self.name} has no such series as {name!r}.{suggest(name, known)}"
+            self.contents.notices.warn(("series", name), message)
+        return found
+
+    def _match(self, name: str, known: Collection[str]) -> str | None:
         """A series answers to its name, to other spellings of that, and to the key that it was logged under."""
         if name in known:
             return name
@@ -105,9 +144,8 @@ class History:
                 return series["name"]
             if series.get("epoch_name") in known and lowered == f"train_epoch/{key}":
                 return series["epoch_name"]
-        message = f"The run {self.name} has no such series as {name!r}.{suggest(name, known)}"
-        self.contents.notices.warn(("series", name), message)
-        return None
+        as_key = str(split_key("train", lowered))
+        return next((series for series in known if series.lower() == as_key), None)
 
 
 def _as_of(folder: Path, summary: Summary, attempt: int) -> Summary:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from unilog.journal import guests
 from unilog.journal.calls import Barrier, Call, End, Event, Flush, HParamsChange, Item, Seek
-from unilog.journal.entries import Reducer
 from unilog.journal.writer import Writer
 from unilog.loggables import HParams
 from unilog.loggables.hparams import flatten
 from unilog.run.encoder import Encoder, Encoding
 from unilog.run.lines import LineBuilder
+from unilog.run.rules import Rules
 from unilog.util.notices import Notices, describe
 
 _PATIENCE = 0.2  # seconds for which one round's lines wait for media, in order to stay in order
@@ -27,7 +27,7 @@ class Appender:
     behind them.
     """
 
-    def __init__(self, writer: Writer, rules: Mapping[str, Reducer], notices: Notices) -> None:
+    def __init__(self, writer: Writer, rules: Rules, notices: Notices) -> None:
         self.progress = 0
         """Rises with each late value that is written."""
         self._writer = writer

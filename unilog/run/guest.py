@@ -22,6 +22,7 @@ from unilog.loggables import HParams
 from unilog.run.appender import Appender
 from unilog.run.encoder import Encoding
 from unilog.run.options import Options
+from unilog.run.rules import Rules
 from unilog.util.notices import Notices
 
 _POLL = 0.05
@@ -147,5 +148,5 @@ def _take_in_guests(folder: Path, notices: Notices) -> Summary | None:
         return None
     with closing(writer):
         pull_back(folder, writer.summary.offset)
-        Appender(writer, {}, notices).take_in_guests()
+        Appender(writer, Rules(), notices).take_in_guests()
     return writer.summary

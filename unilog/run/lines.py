@@ -5,16 +5,17 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from unilog.journal.calls import Call, End, EpochEnd, Event, Flush, HParamsChange, PassEnd, Plan, Scope, Seek
-from unilog.journal.entries import Entry, FlushLine, HParamsLine, Media, Reducer, Scalars, SeekLine, ValueLine
+from unilog.journal.calls import Call, End, EpochEnd, Event, Flush, HParamsChange, Monitor, PassEnd, Plan, Scope, Seek
+from unilog.journal.entries import Entry, FlushLine, HParamsLine, Media, Scalars, SeekLine, ValueLine
 from unilog.journal.guests import Arrival
 from unilog.journal.rewinds import EPOCH
 from unilog.journal.writer import Writer
 from unilog.run.names import Names
 from unilog.run.retakes import Retakes
+from unilog.run.rules import Rules
 from unilog.run.speed import QuietWatch, Speedometer
 from unilog.util.notices import Notices
 
@@ -26,6 +27,7 @@ class _Shape(NamedTuple):
     """What calls with the same scope and keys have in common."""
 
     names: list[str | None]
+    repeated: list[str]  # the keys whose values come again after the others, for their further reducers
     has_points: bool
     only_points: bool  # none of them is throttled
     weightless: bool  # all are like learning rates: only the last value counts
@@ -34,7 +36,7 @@ class _Shape(NamedTuple):
 class LineBuilder:
     """Lines gather until `commit` appends them."""
 
-    def __init__(self, writer: Writer, rules: Mapping[str, Reducer], notices: Notices) -> None:
+    def __init__(self, writer: Writer, rules: Rules, notices: Notices) -> None:
         self._writer = writer
         self._notices = notices
         self._names = Names(writer.summary.series, rules, notices)
@@ -77,7 +79,10 @@ class LineBuilder:
             self._lines.append(line)
 
     def _named(self, shape: _Shape, call: Call) -> dict[str, float]:
-        values: dict[Any, float] = dict(zip(shape.names, call.numbers.values(), strict=True))
+        numbers: Iterable[float] = call.numbers.values()
+        if shape.repeated:
+            numbers = [*numbers, *(call.numbers[key] for key in shape.repeated)]
+        values: dict[Any, float] = dict(zip(shape.names, numbers, strict=True))
         values.pop(None, None)  # past the limit of series
         if not math.isfinite(sum(values.values())):
             for name, value in values.items():
@@ -140,11 +145,13 @@ class LineBuilder:
             return shape
         if len(self._shapes) > 1_000:
             self._shapes.clear()
-        names = self._names.of(scope, keys)
+        copies = self._names.copies(scope, keys)
+        names = self._names.of(scope, [*keys, *copies])
         self._lines += self._names.take_declared()
         series = [self._names.series(name) for name in names if name]
         shape = _Shape(
             names,
+            repeated=list(copies.values()),
             has_points=any(one["role"] == "point" for one in series),
             only_points=all(one["role"] == "point" for one in series),
             weightless=all(one["role"] == "step" and one["reduce"] == "last" for one in series),
@@ -210,6 +217,9 @@ class LineBuilder:
             self._lines.append(
                 {"t": "plan", "step": step, "epoch": event.epoch, "time": event.time, "count": event.last_step}
             )
+        elif isinstance(event, Monitor):
+            self._names.monitor(event.name, event.mode)
+            self._lines += self._names.take_declared()
         elif isinstance(event, PassEnd):
             self._lines.append({**_empty_line(step, event.epoch, event.time), "at": step, "writer": "", "done": True})
         else:
@@ -234,6 +244,8 @@ class LineBuilder:
             line["status"] = event.status
         if isinstance(event, End):
             line["t"] = "end"
+            if event.status == "finished" and event.step:
+                self._names.check_bests()
             if event.tags:
                 line["tags"] = event.tags
         self._lines.append(line)

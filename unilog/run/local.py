@@ -56,7 +56,7 @@ class Local:
             if opening.parent is not None:
                 self._note_parent(opening.parent)
             self._writer.save_summary()
-            self._appender = Appender(self._writer, options.reduce, notices)
+            self._appender = Appender(self._writer, options.rules, notices)
             self._deliveries.start(info)
             undo.pop_all()
 

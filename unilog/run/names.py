@@ -5,30 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 from unilog.journal.calls import Scope
-from unilog.journal.entries import Reducer, Repeats, Role, Series
+from unilog.journal.entries import Mode, Reduction, Repeats, Role, Series, reductions_of
+from unilog.run.keys import PhasedKey, phase_of, split_key
+from unilog.run.rules import Rules, copy_keys, fits, merging, original_of
 from unilog.util import limits
 from unilog.util.notices import Notices
-from unilog.util.text import encodable, matches
+from unilog.util.text import encodable, suggest
 
-_PHASES = {"training": "train", "valid": "val", "validation": "val", "eval": "val", "testing": "test"}
-_WORDS = "train|val|valid|validation|eval|test"
-_PREFIX = re.compile(rf"(?i)({_WORDS})([/_])(.+)", re.DOTALL)
-_SUFFIX = re.compile(rf"(?i)(.+)/({_WORDS})", re.DOTALL)
-_ORDINARY_WORDS = ("valid", "validation")  # as in "valid_tokens"
-_LAST = re.compile(r"(?i)(^|[/_.-])(lr|learning[_ -]?rate)($|[/_.\d-])|^(\w+/)?epoch$")
-
-
-class PhasedKey(NamedTuple):
-    phase: str | None
-    bare: str
-    """The name within the phase."""
-
-    def __str__(self) -> str:
-        return self.bare if self.phase is None else f"{self.phase}/{self.bare}"
+_SIDE_SERIES = re.compile(r"rank\d+/|val_batch/")  # which have no best values
 
 
 @functools.lru_cache(maxsize=256)
@@ -36,7 +23,7 @@ def scope_of(phase: str | None, explicit: bool) -> Scope:
     if phase is not None:
         if not isinstance(phase, str) or not 0 < len(phase.strip()) <= 100:
             raise ValueError(f"phase is a name such as 'val', or None, not {phase!r}")
-        known = _phase_of(phase.strip())
+        known = phase_of(phase.strip())
         phase = known if known in ("train", "val", "test") else encodable(phase.strip())
     return Scope(phase, "train" if phase in ("train", None) else "point", explicit=explicit)
 
@@ -48,40 +35,6 @@ def evaluation_name(name: object) -> str | None:
     if not 0 < len(text) <= 100:
         raise ValueError(f"An evaluation's name has 1 to 100 characters, as in 'ood', not {text[:120]!r}.")
     return text
-
-
-def _phase_of(word: str) -> str:
-    return _PHASES.get(word.lower(), word.lower())
-
-
-def split_key(phase: str | None, key: str) -> PhasedKey:
-    """A key may repeat its call's phase, at its start or as its last segment. A training key may name another."""
-    if phase is None:
-        return PhasedKey(None, key)
-    if key.lower().startswith((f"{phase.lower()}/", f"{phase.lower()}_")) and len(key) > len(phase) + 1:
-        return PhasedKey(phase, key[len(phase) + 1 :])
-    if match := _PREFIX.fullmatch(key):
-        word, separator, bare = match.groups()
-        if _phase_of(word) == phase.removesuffix("_batch"):
-            return PhasedKey(phase, bare)
-        if phase == "train" and (separator == "/" or word.lower() not in _ORDINARY_WORDS):
-            return PhasedKey(_phase_of(word), bare)
-    if match := _SUFFIX.fullmatch(key):
-        bare, word = match.groups()
-        if _phase_of(word) == phase.removesuffix("_batch"):
-            return PhasedKey(phase, bare)
-        if phase == "train":
-            return PhasedKey(_phase_of(word), bare)
-    return PhasedKey(phase, key)
-
-
-def reducer_of(rules: Mapping[str, Reducer], scope: Scope, key: str, so_far: Reducer | None = None) -> Reducer:
-    name = str(split_key(scope.phase, key))
-    as_given = str(PhasedKey(scope.phase, key))
-    for glob, reducer in rules.items():
-        if matches(name, glob) or glob in (key, as_given) or (_SUFFIX.fullmatch(key) and matches(as_given, glob)):
-            return reducer
-    return so_far or scope.reduce or ("last" if _LAST.search(name) else "mean")
 
 
 class KnownKeys:
@@ -110,7 +63,7 @@ class KnownKeys:
 class Names:
     """The run's series."""
 
-    def __init__(self, known: Mapping[str, Series], rules: Mapping[str, Reducer], notices: Notices) -> None:
+    def __init__(self, known: Mapping[str, Series], rules: Rules, notices: Notices) -> None:
         self._series = dict(known)
         self._epoch_names = {series["epoch_name"] for series in known.values() if "epoch_name" in series}
         self._rules = rules
@@ -118,17 +71,25 @@ class Names:
         self._names: dict[tuple[Scope, str], str] = {}
         self._checked: set[str] = set()
         self._declared: list[Series] = []
+        self._monitors: dict[str, Mode] = {}
+        self._bests = {series["best_of"]: series for series in known.values() if "best_of" in series}
 
     def of(self, scope: Scope, keys: Iterable[str]) -> list[str | None]:
         """Each key's series, or None for one past the limit."""
         keys = list(keys)
         new = [key for key in keys if (scope, key) not in self._names]
-        for key in sorted(new, key=lambda key: split_key(scope.phase, key).bare != key):  # bare names choose first
+        for key in sorted(new, key=functools.partial(_turn, scope)):
             if len(self._series) >= limits.SERIES and str(split_key(scope.phase, key)) not in self._series:
                 self._notices.problem("series", f"Skipped {key!r}: a run has at most {limits.SERIES:,} series.")
             else:
                 self._names[scope, key] = self._resolve(scope, key)
         return [self._names.get((scope, key)) for key in keys]
+
+    def copies(self, scope: Scope, keys: Sequence[str]) -> dict[str, str]:
+        """The keys that further reducers add to `keys`, each with the key whose value it repeats."""
+        named = zip(keys, self.of(scope, keys), strict=True)
+        wanted = {c: key for key, name in named if name for c in copy_keys(key, reductions_of(self._series[name]))}
+        return {copy: key for copy, key in wanted.items() if copy not in keys}
 
     def series(self, name: str) -> Series:
         return self._series[name]
@@ -140,6 +101,8 @@ class Names:
         return declared
 
     def _resolve(self, scope: Scope, key: str) -> str:
+        if (original := original_of(key)) is not None and (scope, original) in self._names:
+            return self._resolve_copy(self._series[self._names[scope, original]], scope, key)
         split = self._split(scope, key)
         role: Role = "point" if split.phase != scope.phase else "train" if scope.role == "epoch" else scope.role
         rank = "" if scope.rank is None else f"rank{scope.rank}/"
@@ -148,13 +111,21 @@ class Names:
         name = (
             wanted if scope.unasked else self._free(key, wanted, rank + str(PhasedKey(split.phase, evaluation + key)))
         )
-        reducer = reducer_of(self._rules, scope, key, self._series[name]["reduce"] if name in self._series else None)
+        so_far = reductions_of(self._series[name]) if name in self._series else ()
+        reductions = self._rules.reductions(scope._replace(role=role), key, so_far)
         if rank and role == "train":
             role = "step"
-        series = self._declare(name, "" if scope.unasked else key, role, reducer, scope.repeats)
+        series = self._declare(name, "" if scope.unasked else key, role, reductions, scope.repeats)
         if scope.role == "epoch" and "epoch_name" in series:
-            return self._declare(series["epoch_name"], key, "point", reducer)["name"]
+            reductions = self._rules.reductions(scope, key, so_far)
+            return self._declare(series["epoch_name"], key, "point", reductions)["name"]
         return name
+
+    def _resolve_copy(self, original: Series, scope: Scope, key: str) -> str:
+        reductions = self._rules.reductions(scope, key)
+        wanted = f"{original['name']}/{reductions[0]}"
+        name = self._free(key, wanted, wanted)
+        return self._declare(name, key, original["role"], reductions, scope.repeats)["name"]
 
     def _split(self, scope: Scope, key: str) -> PhasedKey:
         """A run that has the key whole, as in ``train/Loss/val``, keeps it so. So do the keys that unilog makes up."""
@@ -173,25 +144,32 @@ class Names:
             self._notices.warn(("name", key), f"{key!r} is logged as {name!r}, since {other!r} is {wanted!r} already.")
         return name
 
-    def _declare(self, name: str, key: str, role: Role, reducer: Reducer, repeats: Repeats | None = None) -> Series:
-        series = self._series.get(name)
-        if series is None:
-            series = {"t": "series", "name": name, "key": key, "role": role, "reduce": reducer}
+    def _declare(
+        self, name: str, key: str, role: Role, reductions: Sequence[Reduction], repeats: Repeats | None = None
+    ) -> Series:
+        earlier = self._series.get(name)
+        if earlier is None:
+            series: Series = {"t": "series", "name": name, "key": key, "role": role, "reduce": "mean"}
             if role != "point":
                 series["epoch_name"] = self._epoch_name(name)
             if repeats is not None:
                 series["repeats"] = repeats
-        elif key and not series["key"]:
-            series = {**series, "key": key}
-        elif name in self._checked or series["reduce"] == reducer:
+        else:
+            series = {**earlier, "key": earlier["key"] or key}
+        if name not in self._checked:  # a run may be resumed with other reducers
+            series["reduce"] = merging(reductions[0])
+            series.pop("reducers", None)
+            if list(reductions) != [series["reduce"]]:
+                series["reducers"] = list(reductions)
             self._checked.add(name)
-            return series
-        else:  # resumed with another reducer
-            series = {**series, "reduce": reducer}
-        self._checked.add(name)
-        self._series[name] = series
-        self._declared.append(series)
+        self._put(series)
+        self._declare_bests(series)
         return series
+
+    def _put(self, series: Series) -> None:
+        if self._series.get(series["name"]) != series:
+            self._series[series["name"]] = series
+            self._declared.append(series)
 
     def _epoch_name(self, name: str) -> str:
         epoch_name = f"train_epoch/{name.removeprefix('train/')}"
@@ -199,3 +177,51 @@ class Names:
             epoch_name += "_"
         self._epoch_names.add(epoch_name)
         return epoch_name
+
+    # Best values
+
+    def monitor(self, name: str, mode: Mode) -> None:
+        """A framework watches the series that `name` means, now or later. The first to name one decides its mode."""
+        self._monitors.setdefault(name, mode)
+        for series in list(self._series.values()):
+            self._declare_bests(series)
+
+    def _declare_bests(self, series: Series) -> None:
+        if "best_of" in series or _SIDE_SERIES.match(series["name"]):
+            return
+        for name in filter(None, (series["name"], series.get("epoch_name"))):
+            unasked = {} if name in self._bests else self._monitors
+            rules = itertools.chain(self._rules.best.items(), unasked.items())
+            if mode := next((mode for glob, mode in rules if _means(glob, name, series)), None):
+                key = f"{name} [best]"
+                own = self._free(key, f"best/{name}", f"best/{name}")
+                best: Series = {
+                    "t": "series",
+                    "name": own,
+                    "key": key,
+                    "role": "point",
+                    "reduce": mode,
+                    "best_of": name,
+                }
+                self._bests[name] = best
+                self._put(best)
+
+    def check_bests(self) -> None:
+        """Tell of each name in `best=` that no series has answered to."""
+        keys = {series["key"] for series in self._series.values()}
+        for glob in self._rules.best:
+            if glob not in keys and not any(fits(name, glob) for name in self._bests):
+                hint = suggest(glob, self._series)
+                self._notices.warn(("best", glob), f"best= names {glob!r}, but the run has no such series.{hint}")
+
+
+def _turn(scope: Scope, key: str) -> int:
+    """Bare keys choose their names first, and copies last."""
+    return 2 if original_of(key) is not None else split_key(scope.phase, key).bare != key
+
+
+def _means(glob: str, name: str, series: Series) -> bool:
+    """`name` is that of `series`, or of the epoch values that unilog makes of it, which only their own name means."""
+    if name != series["name"]:
+        return glob.lower().startswith("train_epoch") and fits(name, glob)
+    return fits(name, glob) or glob == series["key"]

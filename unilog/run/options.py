@@ -9,18 +9,16 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast, get_args
 
 from unilog.backends import Backend
 from unilog.backends.registry import build
-from unilog.backends.settings import lowered
-from unilog.journal.entries import Reducer
 from unilog.journal.locate import launch_folder, root_folder
 from unilog.loggables.hparams import flatten
+from unilog.run.rules import Rules
 from unilog.util import limits
 from unilog.util.masking import mask_arguments
 from unilog.util.text import encodable, shorten
@@ -36,7 +34,7 @@ class Options:
     id: str | None
     root: Path
     tags: dict[str, str]
-    reduce: dict[str, Reducer]
+    rules: Rules
     timeout: float
     per_rank: bool
     val_batches: bool
@@ -53,7 +51,8 @@ class Options:
         id: object = None,
         dir: str | os.PathLike[str] | None = None,
         tags: Mapping[str, object] | Iterable[str] | None = None,
-        reduce: Mapping[str, str] | None = None,
+        reduce: Mapping[str, str | Sequence[str]] | None = None,
+        best: Mapping[str, str] | None = None,
         timeout: float = 30,
         per_rank: bool = False,
         val_batches: bool = False,
@@ -72,7 +71,7 @@ class Options:
             id=_label("id", id),
             root=root_folder(dir),
             tags=_tags(tags) | ({"group": group} if group else {}),
-            reduce=_reducers(reduce or {}),
+            rules=Rules(reduce, best),
             timeout=min(float(timeout), 1e9),
             per_rank=per_rank,
             val_batches=val_batches,
@@ -98,15 +97,6 @@ def _tags(tags: Mapping[str, object] | Iterable[str] | None) -> dict[str, str]:
     if not isinstance(tags, Mapping):
         tags = dict.fromkeys([tags] if isinstance(tags, str) else tags or (), "")
     return {name: str(value) for name, value in flatten(tags).items()}
-
-
-def _reducers(reduce: Mapping[str, str]) -> dict[str, Reducer]:
-    if not isinstance(reduce, Mapping):
-        raise TypeError("reduce maps names or globs to reducers, as in {'tokens': 'sum'}.")
-    for glob, reducer in reduce.items():
-        if lowered(reducer) not in get_args(Reducer):
-            raise ValueError(f"reduce[{glob!r}] is {reducer!r}. Use one of: {', '.join(get_args(Reducer))}.")
-    return {str(glob): cast(Reducer, lowered(reducer)) for glob, reducer in reduce.items()}
 
 
 def provenance() -> dict[str, str]:

@@ -64,7 +64,7 @@ class Provisional:
         self._writer = Writer(self._opening.identity.folder(self._options.root), silent)
         self._before = self._writer.summary.model_copy(deep=True)
         self._writer.append([start_line(self._opening, self._options, self._before, self._backends)])
-        return Appender(self._writer, self._options.reduce, silent)
+        return Appender(self._writer, self._options.rules, silent)
 
     def secure(self) -> None:
         self._collector.drain(durable=True)

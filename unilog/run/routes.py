@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +16,6 @@ from unilog.distributed.messages import Hello, Wish
 from unilog.distributed.roles import Follower, Leader, find_leader
 from unilog.journal.calls import Item
 from unilog.journal.identity import Identity, Progress
-from unilog.run.names import reducer_of
 from unilog.run.options import Options
 from unilog.run.sinks import Sink
 from unilog.util.notices import Notices
@@ -153,8 +151,8 @@ class Router:
         return hello.checkpoints >= self._host.checkpoints
 
     def _become_leader(self, size: int) -> Leader:
-        reducer = functools.partial(reducer_of, self._options.reduce)
-        self._leader = Leader(size, self._options.timeout, self._options.per_rank, reducer, self._notices)
+        options = self._options
+        self._leader = Leader(size, options.timeout, options.per_rank, options.rules.reducer, self._notices)
         return self._leader
 
     def announce(self) -> None:
@@ -175,7 +173,7 @@ class Router:
 
     def write(self, items: list[Item]) -> bool:
         if self._follower is not None:
-            self._follower.write(items)
+            self._follower.write(self._options.rules.with_copies(items))
             return False
         with self._lock:
             if self._leader is not None and self._group is None:
@@ -183,7 +181,7 @@ class Router:
             if self._announced is None:
                 self.announce()
             if self._leader is not None:
-                items = self._leader.merge(items)
+                items = self._leader.merge(self._options.rules.with_copies(items))
             assert self.sink is not None
             progressed = self.sink.write(items)
         return progressed or (self._leader is not None and self._leader.holds_values)
