@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,pandas,plot
 PYTEST := $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test lint bench test-oldest test-tensorflow
+.PHONY: demo test lint bench test-oldest test-tensorflow test-chaos
 
 demo: $(VENV)/.demo
 	@mkdir -p demo
@@ -22,6 +22,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(PYTEST)
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -q tests/test_keras.py
+
+test-chaos: $(VENV)/.test
+	CHAOS_SEEDS=$(or $(SEEDS),200) $(BIN)/python -m pytest -q -n 4 --dist=load tests/test_chaos.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

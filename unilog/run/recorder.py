@@ -74,7 +74,7 @@ class Recorder:
         self._contexts: dict[int, _ThreadContext] = {}  # of the threads that are in a trace or an evaluation
         self._sealed = False
 
-    def record_step(self, values: Mapping[str, Any], weight: Any) -> None:
+    def record_step(self, values: Any, weight: Any) -> None:
         """A training call with no `step`. This is `record`, with a short way for a loop's usual call."""
         numbers = None
         usual = type(values) is dict and not (self.driven or self._gate.attention or self._contexts)
@@ -94,7 +94,7 @@ class Recorder:
         return self.record(values if numbers is None else numbers, TRAIN, weight, may_move=not self.driven)
 
     def record(
-        self, values: Mapping[str, Any], scope: Scope, weight: Any = 1, step: int | None = None,
+        self, values: Any, scope: Scope, weight: Any = 1, step: int | None = None,
         may_move: bool = False, when: float | None = None,
     ) -> None:  # fmt: skip
         """With `may_move`, a training number completes the next step, or the one that `step` names.

@@ -1,0 +1,116 @@
+"""Random faults among real processes. ``make test-chaos`` runs many seeds."""
+
+import multiprocessing
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from support import chaos, stores
+from support.processes import TESTS, until
+
+import unilog
+
+pytestmark = pytest.mark.xdist_group("server")
+FAULTS = [None, None, None, "refuse", "lose", 400, 503, "hang"]
+
+
+@pytest.fixture
+def launch(proxy, wandb_service, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    context, children = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(chaos.PRELOAD)
+    environment = {"MLFLOW_TRACKING_URI": proxy.url, **wandb_service.environment}
+
+    def launch(function, *arguments):
+        children.append(context.Process(target=function, args=(tmp_path, environment, *arguments)))
+        children[-1].start()
+        return children[-1]
+
+    yield launch
+    for child in children:
+        child.kill()
+        child.join()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", 1))))
+def test_random_faults_among_forks_and_guests_lose_nothing_and_harm_no_run(seed, launch, proxy, wandb_service):
+    chance = random.Random(seed)
+    backends = ["csv", {"type": "mlflow", "every": 1, "process": seed % 10 == 5}]
+    backends += [{"type": "wandb", "every": 1}] * (seed % 4 == 0)
+    losses, guests = {}, []  # by each run's folder, as they stood when its last life ended
+    for life in (1, 2, 3):
+        state = chance.choice(chaos.notes("checkpoints")) if life > 1 else None
+        options = chance.choice([{}, {}, {"fork": True}, {"id": state["id"]}]) if state else {}
+        child = launch(chaos.train, backends, life, state, options, chance.randint(12, 50), chance.random() < 0.3)
+        until(lambda: len(chaos.notes("lives")) == life and chaos.notes("checkpoints"))  # noqa: B023
+        began = chaos.notes("lives")[-1]
+        if chance.random() < 0.5:
+            guests.append(launch(chaos.evaluate, chance.choice([began["dir"], *losses]), f"guest{life}"))
+        for _ in range(3):
+            proxy.fault, wandb_service.fault = chance.choice(FAULTS), chance.choice(FAULTS)
+            time.sleep(chance.uniform(0.1, 0.7))
+        if guests and chance.random() < 0.4:
+            guests[-1].kill()
+        if (number := chance.choice([None, None, signal.SIGKILL, signal.SIGTERM])) and child.is_alive():
+            os.kill(child.pid, number)
+        child.join()
+        check_life(began, state, losses)
+    proxy.fault = wandb_service.fault = None
+    for guest in guests:
+        guest.join()
+    (syncing := launch(chaos.sync)).join()
+    assert syncing.exitcode == 0, Path("said.txt").read_text()
+
+    for folder, curve in losses.items():
+        history = unilog.read(folder)
+        assert history.scalars("train/loss") == curve
+        check_guests(history)
+        check_trackers(history, proxy.upstream, wandb_service if len(backends) > 2 else None)
+
+
+def check_life(began, state, losses):
+    """It has the history up to its checkpoint, then its own steps without a hole, up to its last checkpoint at least."""
+    life, folder = began["life"], began["dir"]
+    inherited = []
+    if state:
+        (parent,) = (curve for other, curve in losses.items() if Path(other).name == state["id"])
+        inherited = [point for point in parent if point[0] <= state["step"]]
+    curve = unilog.read(folder).scalars("train/loss")
+    own = curve[len(inherited) :]
+    assert curve[: len(inherited)] == inherited
+    assert own == [(began["from"] + number, life) for number in range(1, len(own) + 1)]
+    saved = [one["step"] for one in chaos.notes("checkpoints") if one["life"] == life]
+    assert began["from"] + len(own) >= max(saved, default=0)
+    losses[folder] = curve
+
+
+def check_guests(history):
+    noted = [one for one in chaos.notes("evaluated") if one["dir"] == str(history.dir)]
+    for name in {one["name"] for one in noted}:
+        steps = [one["step"] for one in noted if one["name"] == name]
+        assert history.scalars(f"test/{name}")[: len(steps)] == [(step, step) for step in steps]
+
+
+def check_trackers(history, mlflow, wandb):
+    """Trackers keep the points that a rewind took back, beside the clean curve."""
+    curves = {name: history.scalars(name) for name in history.contents.curves()}
+    pictures = {step for step, _ in history.media("train/picture")}
+    rewound = bool(history.contents.summary.rewinds)
+    assert {name: sorted(curve) for name, curve in stores.csv_scalars(history.dir).items()} == {
+        name: sorted(curve) for name, curve in curves.items()
+    }
+    sent = stores.mlflow_scalars(mlflow, history.id)
+    for name, curve in curves.items():
+        assert set(sent[name]) >= set(curve) if rewound else sent[name] == sorted(curve), name
+    run = stores.mlflow_run(mlflow, history.id)
+    files = [one.path for one in stores.mlflow_client(mlflow).list_artifacts(run.info.run_id, "images")]
+    assert all(any(f"step+{step}+" in path or f"step%{step}%" in path for path in files) for step in pictures), files
+    assert run.info.status == history.status.upper()
+    if wandb is not None:
+        sent = wandb.scalars(history.id)
+        for name, curve in curves.items():
+            assert set(sent.get(name, ())) >= set(curve), name
+        assert {row["step"] for row in wandb.history[history.id].values() if "train/picture" in row} >= pictures
