@@ -12,6 +12,7 @@ import threading
 from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote
 
 from support.processes import until
 from support.stores import curves_of
@@ -128,6 +129,8 @@ class WandBStandIn(FaultyServer):
         super().__init__()
         self.history = defaultdict(dict)  # run id -> line number -> row
         self.summaries, self.exit_codes, self.runs = {}, {}, {}
+        self.files = {}  # "<run id>/<name>" -> bytes
+        self.output = defaultdict(str)
         self.environment = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40}
 
     def scalars(self, id):
@@ -138,6 +141,8 @@ class WandBStandIn(FaultyServer):
             body = gzip.decompress(body)
         if request.path.endswith("/file_stream"):
             self._stream(request.path.split("/")[-2], json.loads(body))
+        elif request.path.startswith("/upload/"):
+            self.files[unquote(request.path.removeprefix("/upload/"))] = body
         elif request.path.endswith("/graphql"):
             sent = json.loads(body)
             return 200, json.dumps({"data": self._query(sent["query"], sent.get("variables") or {})}).encode()
@@ -149,8 +154,28 @@ class WandBStandIn(FaultyServer):
             self.history[id].update(enumerate(map(json.loads, history["content"]), history["offset"]))
         if summary := files.get("wandb-summary.json"):
             self.summaries[id] = summary["content"][-1]
+        if output := files.get("output.log"):
+            self.output[id] += "\n".join(output["content"])
         if "exitcode" in sent:
             self.exit_codes[id] = sent["exitcode"]
+
+    def _slot(self, id, name):
+        return f"{self.url}/upload/{id}/{quote(name)}"
+
+    def _artifact_query(self, query, given):
+        artifact = {"id": "artifact", "state": "PENDING", "digest": "", "artifactSequence": {"latestArtifact": None}}
+        if "createArtifactFiles" in query:
+            names = [file["name"] for file in given["artifactFiles"]]
+            nodes = [{"uploadUrl": self._slot("artifacts", name), "artifact": artifact} for name in names]
+            return {"createArtifactFiles": {"files": {"edges": [{"node": node} for node in nodes]}}}
+        manifest = {"id": "manifest", "file": {"id": "f", "uploadUrl": self._slot("artifacts", "manifest")}}
+        return {
+            "project": {"artifact": None},
+            "createArtifact": {"artifact": artifact},
+            "commitArtifact": {"artifact": artifact},
+            "createArtifactManifest": {"artifactManifest": manifest},
+            "updateArtifactManifest": {"artifactManifest": manifest},
+        }
 
     def _query(self, query, variables):
         if "upsertBucket" in query:
@@ -159,7 +184,7 @@ class WandBStandIn(FaultyServer):
             project = {"id": "p", "name": self.runs[id].get("project"), "entity": {"id": "e", "name": "team"}}
             return {"upsertBucket": {"bucket": {"id": id, "name": id, "displayName": id, "project": project}}}
         if "createRunFiles" in query:
-            files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]]
+            files = [{"name": name, "uploadUrl": self._slot(variables["run"], name)} for name in variables["files"]]
             return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
         if "RunResumeStatus" in query and (id := variables["name"]) in self.runs:
             rows = self.history[id]
@@ -167,6 +192,11 @@ class WandBStandIn(FaultyServer):
                 "id": id, "name": id, "historyLineCount": len(rows), "eventsLineCount": 0, "logLineCount": 0,
                 "historyTail": json.dumps([json.dumps(rows[max(rows)])] if rows else []), "eventsTail": "[]",
                 "summaryMetrics": self.summaries.get(id, "{}"), "config": "{}", "wandbConfig": '{"t": {}}',
+                "tags": self.runs[id].get("tags"),
             }  # fmt: skip
             return {"model": {"id": "p", "name": "p", "entity": {"id": "e", "name": "team"}, "bucket": bucket}}
+        if "rtifact" in query:
+            return self._artifact_query(query, variables.get("input", variables))
+        if "ServerFeaturesQuery" in query:
+            return {"serverInfo": {"features": []}}
         return {"viewer": {"id": "u", "entity": "team", "username": "user"}} if "viewer" in query else {}

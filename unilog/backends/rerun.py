@@ -8,17 +8,30 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from unilog.backends.base import CADENCES, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_markdown, as_pointer
 from unilog.backends.mixins import Addressed, PerRun, Restorable
-from unilog.loggables import Histogram, HParams, Image, Record, Table, Text, Video
+from unilog.loggables import Histogram, HParams, Image, Loggable, Record, Table, Text, Video
+from unilog.loggables.base import Blob
 from unilog.loggables.record import split
 from unilog.util.paths import inside
 from unilog.util.text import rename
+
+if TYPE_CHECKING:
+    import rerun as rr
+
+_PAUSE = 0.5  # seconds between two clips
+
+
+@dataclass(frozen=True, slots=True)
+class _Point:
+    record: Record
+    value: float
 
 
 class Rerun(Backend, PerRun, Addressed, Restorable):
@@ -27,8 +40,8 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
     viewer: bool | str = False
 
     traits = Traits(sdk="rerun", package="rerun-sdk", never_hangs=True)
-    _stream: Any = None
-    _timeout: float = 30
+    _stream: rr.RecordingStream
+    _info: RunInfo
 
     def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
         importlib.import_module("rerun")  # registers an exit hook, after which data is dropped silently
@@ -42,8 +55,8 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
     def open(self, run_info: RunInfo) -> None:
         import rerun as rr
 
-        recording = hashlib.sha256(f"{run_info.project}/{run_info.id}".encode()).hexdigest()[:32]
-        stream = rr.RecordingStream(rename(run_info.project, r"[^A-Za-z0-9_.-]", 100), recording_id=recording)
+        application = rename(run_info.project, r"[^A-Za-z0-9_.-]", 100)
+        stream = rr.RecordingStream(application, recording_id=_recording_id(run_info))
         if self.viewer:
             stream.connect_grpc(None if self.viewer is True else self.viewer)
             run_info.link = "the running Rerun viewer"
@@ -53,39 +66,82 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
             stream.save(folder / f"{time.time():.3f}.rrd")  # saving overwrites, so each process has its own file
             run_info.link = f"rerun {folder}/*.rrd"
         stream.send_recording_name(run_info.name)
-        self._stream, self._timeout = stream, run_info.timeout
+        self._stream = stream
+        self._info = run_info
 
     def write(self, records: Sequence[Record]) -> None:
-        import rerun as rr
-
-        stream = self._stream
-        stream.flush(timeout_sec=self._timeout)  # an outage shows here, before anything is queued a second time
-        points: dict[str, list[tuple[int, int, float, float]]] = defaultdict(list)
+        self._flush()  # an outage shows here, before anything is queued a second time
+        series: dict[str, list[_Point]] = defaultdict(list)
         for record in records:
             numbers, objects = split(record)
             for name, number in numbers.items():
-                points[name].append((record.step, record.epoch, record.time, number))
+                series[name].append(_Point(record, number))
             for name, value in objects.items():
-                stream.set_time("step", sequence=record.step)
-                stream.set_time("epoch", sequence=record.epoch)
-                stream.set_time("time", timestamp=record.time)
-                stream.log(_path(name), _archetype(value))
-        for name, rows in points.items():
-            steps, epochs, times, values = zip(*rows, strict=True)
-            timelines = [
-                rr.TimeColumn("step", sequence=steps),
-                rr.TimeColumn("epoch", sequence=epochs),
-                rr.TimeColumn("time", timestamp=np.array(times)),
-            ]
-            stream.send_columns(_path(name), timelines, rr.Scalars.columns(scalars=values))
-        stream.flush(timeout_sec=self._timeout)
+                self._log(record, name, value)
+        for name, points in series.items():
+            self._send_points(name, points)
+        self._flush()
+
+    def _send_points(self, name: str, points: Sequence[_Point]) -> None:
+        import rerun as rr
+
+        timelines = [
+            rr.TimeColumn("step", sequence=[point.record.step for point in points]),
+            rr.TimeColumn("epoch", sequence=[point.record.epoch for point in points]),
+            rr.TimeColumn("time", timestamp=np.array([point.record.time for point in points])),
+        ]
+        values = rr.Scalars.columns(scalars=[point.value for point in points])
+        self._stream.send_columns(_path(name), timelines, values)
+
+    def _log(self, record: Record, name: str, value: Loggable) -> None:
+        stream = self._stream
+        stream.reset_time()
+        stream.set_time("step", sequence=record.step)
+        stream.set_time("epoch", sequence=record.epoch)
+        stream.set_time("time", timestamp=record.time)
+        if not (isinstance(value, Video) and value.suffix == ".mp4" and self._log_clip(name, value)):
+            stream.log(_path(name), _archetype(value))
+
+    def _log_clip(self, name: str, video: Video) -> bool:
+        """A step shows the clip's first frame, and a name's clips play in turn on the timeline ``clip``.
+
+        Returns False for a file in which Rerun finds no frames.
+        """
+        import rerun as rr
+
+        asset = rr.AssetVideo(contents=video.data, media_type="video/mp4")
+        try:
+            frames = asset.read_frame_timestamps_nanos()
+        except RuntimeError:
+            return False
+        if not len(frames):
+            return False
+        ends = self._info.state.setdefault("clips", {})
+        times = ends.get(name, 0.0) + (frames - frames[0]) * 1e-9
+        self._stream.set_time("clip", duration=times[0])
+        self._stream.log(_path(name), asset, rr.VideoFrameReference(nanoseconds=int(frames[0])))
+        references = rr.VideoFrameReference.columns_nanos(frames)
+        self._stream.send_columns(_path(name), [rr.TimeColumn("clip", duration=times)], references)
+        ends[name] = float(times[-1]) + _PAUSE
+        return True
 
     def close(self, status: str) -> None:
         import rerun as rr
 
         self._stream.send_property("run", rr.AnyValues(status=status))
-        self._stream.flush(timeout_sec=self._timeout)
+        self._flush()
         self._stream.disconnect()
+
+    def _flush(self) -> None:
+        self._stream.flush(timeout_sec=self._info.timeout)
+
+
+def _recording_id(info: RunInfo) -> str:
+    """A viewer merges all that has one id, so two runs of the same `id` differ by their start."""
+    name = f"{info.project}/{info.id}"
+    if not any(info.dir.glob("rerun/*.rrd")):  # files with no state beside them have the id without the start
+        name += f"/{info.start_time:.3f}"
+    return str(info.state.setdefault("recording", hashlib.sha256(name.encode()).hexdigest()[:32]))
 
 
 def _path(name: str) -> str:
@@ -95,7 +151,7 @@ def _path(name: str) -> str:
     return str(rr.new_entity_path(rename(name, r"^/|^__|/$|(?<=/)/", 2_000, "-").split("/")))
 
 
-def _archetype(value: Any) -> Any:
+def _archetype(value: Loggable) -> rr.AsComponents:
     import rerun as rr
 
     if isinstance(value, Text):
@@ -105,10 +161,9 @@ def _archetype(value: Any) -> Any:
         return rr.BarChart(np.array(value.counts), abscissa=edges[:-1], widths=np.diff(edges))
     if isinstance(value, Image):
         return rr.EncodedImage(contents=value.data, media_type="image/png")
-    if isinstance(value, Video) and value.suffix == ".mp4":
-        return rr.AssetVideo(contents=value.data, media_type="video/mp4")
     if isinstance(value, HParams):
         return rr.TextDocument(json.dumps(value.values, indent=2, ensure_ascii=False), media_type="text/plain")
     if isinstance(value, Table):
         return rr.TextDocument(as_markdown(value), media_type="text/markdown")
+    assert isinstance(value, Blob)
     return rr.TextLog(as_pointer(value))

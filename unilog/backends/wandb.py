@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 from unilog.backends import wandb_process
 from unilog.backends.base import CADENCES, Backend, RunInfo, Traits, check_options
-from unilog.backends.errors import PermanentError, Resend
+from unilog.backends.errors import PermanentError, Resend, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
 from unilog.backends.settings import Every
 from unilog.backends.wandb_account import Account
@@ -164,6 +164,9 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
                 self._writer.write([to_row(record, self._opener.info.dir) for record in records])
 
     def update(self, run_info: RunInfo) -> None:
+        if self._opener.is_in_wrong_run(run_info):
+            self.discard()
+            raise StartOver("a checkpoint has named the run to continue")
         if self._run is not None:
             with self._setbacks.counted():
                 self._writer.relabel(self._opener.labels(run_info.tags))

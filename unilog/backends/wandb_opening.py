@@ -42,6 +42,7 @@ class Opener:
         self._other_tags = list(options.get("tags") or account.settings.run_tags or ())
         self._environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         self._cwd = os.getcwd()
+        self._kept_apart = False  # from an older W&B run of the same id
 
     def labels(self, tags: Mapping[str, str]) -> target.Labels:
         """What to send for `tags`. Notes go only when they have changed, so that an edit in W&B stays."""
@@ -80,6 +81,10 @@ class Opener:
             self._open_offline(run)
         info.state["opened"] = True
 
+    def is_in_wrong_run(self, info: RunInfo) -> bool:
+        """Whether the run has been adopted since it was opened, so that the older W&B run is its own after all."""
+        return self._kept_apart and info.adopted and "parent" not in info.tags
+
     def confirm(self) -> None:
         """The session has finished cleanly."""
         self.info.state.update(unfinished=None, unconfirmed=[])
@@ -105,6 +110,7 @@ class Opener:
         opened = run.open(self._request(chosen.id, how, past))
         info.link = opened.url
         info.state["id"] = opened.id
+        self._kept_apart = not info.adopted and chosen.id != (named or target.plain_id(info))
         if opened.file.is_relative_to(info.dir):
             info.state["unconfirmed"] = [*unconfirmed, os.path.relpath(opened.file.parent / "files", info.dir)]
 
