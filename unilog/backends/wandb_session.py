@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import glob
 import inspect
+from collections import deque
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from unilog.backends.errors import Resend
+from unilog.backends.wandb_artifacts import Saves
 from unilog.backends.wandb_log import CoreLog
 from unilog.backends.wandb_rows import AXIS, LATEST, POSITION, START, Attachment, Cell, Mark, Media, Row
 from unilog.backends.wandb_target import Labels
@@ -28,6 +30,13 @@ class Past:
     """How far W&B has got. With None, the summary of the resumed run says it."""
     files: tuple[Path, ...] = ()
     """The SDK's file folders of the sessions that did not finish cleanly. Their media may be missing."""
+
+
+@dataclass(frozen=True)
+class _Held:
+    row: Row
+    key: str
+    cell: Cell
 
 
 class Writer(Protocol):
@@ -53,7 +62,10 @@ class Session:
         self.run = run
         self.log = CoreLog(Path(run.settings.log_internal))
         self._mark = past.mark or Mark.of({key: run.summary.get(key) for key in (POSITION, LATEST, "_timestamp")})
-        self._latest = self._mark.time
+        self._reached = self._mark
+        self._saves = None if shared or run.offline else Saves(run)
+        self._held: deque[_Held] = deque()
+        self._refused: str | None = None
         self._named: set[str] | None = set() if shared else None
         self._has_files = False
         self._files_restored = bool(past.files) and all(folder.is_dir() for folder in past.files)
@@ -79,32 +91,46 @@ class Session:
         for row in rows:
             if row.config:
                 self.run.config.update(row.config, allow_val_change=True)
-            if self._mark.covers(row):
-                self._complete(row)
-            else:
-                self._log(row, {**row.numbers, **{key: self._convert(cell, row) for key, cell in row.cells.items()}})
+            arrived = self._mark.covers(row)
+            values: dict[str, object] = {} if arrived else dict(row.numbers)
+            for key, cell in row.cells.items():
+                if isinstance(cell, Table | Attachment) and (self._held or not self._has_room()):
+                    self._held.append(_Held(row, key, cell))
+                else:
+                    values |= self._values(row, key, cell)
+            self._log(row, values)
+        self._release()
 
-    def _complete(self, row: Row) -> None:
-        """W&B has this row, but nothing has confirmed its files."""
-        again = {}
-        for key, cell in row.cells.items():
-            if isinstance(cell, Attachment):
-                self._convert(cell, row)
-            elif isinstance(cell, Table) or (isinstance(cell, Media) and not self._files_restored):
-                again[key] = self._convert(cell, row)
-        self._log(row, again)
+    def _has_room(self) -> bool:
+        return self._saves is None or self._saves.has_room()
+
+    def _release(self) -> None:
+        """Log the artifacts that were held back, each in a row of its own, while there is room."""
+        while self._held and self._has_room():
+            held = self._held.popleft()
+            try:
+                self._log(held.row, self._values(held.row, held.key, held.cell))
+            except (ValueError, TypeError) as error:  # too late to be set aside, and no fault of the rows in hand
+                self._refused = f"{held.key!r} at step {held.row.step} ({type(error).__name__})"
+
+    def _values(self, row: Row, key: str, cell: Cell) -> dict[str, object]:
+        """What `cell` adds to its row. If W&B has that row, only files are sent, since nothing has confirmed them."""
+        if not self._mark.covers(row) or isinstance(cell, Table):
+            return {key: self._convert(cell, row)}
+        if isinstance(cell, Media) and not self._files_restored:
+            return {key: self._convert(cell, row)}
+        if isinstance(cell, Attachment):
+            self._convert(cell, row)
+        return {}
 
     def _log(self, row: Row, values: Mapping[str, object]) -> None:
         if not values:
             return
         self._define(values.keys(), axis=next(iter(row.x), AXIS))
-        values = {**values, **row.x}
-        position = self._mark.position if self._mark.covers(row) else row.position
-        fields = {AXIS: row.step, "_timestamp": row.time, POSITION: position}
-        if row.time < self._latest:
-            fields[LATEST] = self._latest
-        self._latest = max(self._latest, row.time)
-        self.run.log({**values, **fields})
+        reached = Mark(max(self._reached.position, row.position), max(self._reached.time, row.time))
+        latest = {LATEST: reached.time} if row.time < reached.time else {}
+        self.run.log({**values, **row.x, AXIS: row.step, "_timestamp": row.time, POSITION: reached.position, **latest})
+        self._reached = reached
 
     def _define(self, names: Set[str], axis: str) -> None:
         if self._axis is None:
@@ -161,7 +187,10 @@ class Session:
 
     def finish(self, exit_code: int) -> None:
         """End the run. Returns only if the service has all that was written."""
+        while self._saves and self._held:
+            self._saves.wait_for_room()
+            self._release()
         self.run.finish(exit_code=exit_code)
         self.check()
-        if self.log.lost_files and self._has_files:
-            raise Resend(f"it refused a file: {self.log.lost_files}")
+        if lost := self._refused or (self._has_files and self.log.lost_files):
+            raise Resend(f"it refused a file: {lost}")
