@@ -41,6 +41,7 @@ class Opener:
         self._options = options
         self._other_tags = list(options.get("tags") or account.settings.run_tags or ())
         self._environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        self._environment["WANDB_BASE_URL"] = account.settings.base_url  # parts of the SDK ignore the run's own
         self._cwd = os.getcwd()
         self._kept_apart = False  # from an older W&B run of the same id
 
