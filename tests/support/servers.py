@@ -195,6 +195,8 @@ class WandBStandIn(FaultyServer):
                 "tags": self.runs[id].get("tags"),
             }  # fmt: skip
             return {"model": {"id": "p", "name": "p", "entity": {"id": "e", "name": "team"}, "bucket": bucket}}
+        if "inputFields" in query:  # older SDKs ask what the server takes
+            return {"TypeInfo": {"inputFields": []}}
         if "rtifact" in query:
             return self._artifact_query(query, variables.get("input", variables))
         if "ServerFeaturesQuery" in query:
