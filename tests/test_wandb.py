@@ -129,7 +129,7 @@ def test_rows_that_are_always_refused_stay_unsent_until_a_sync(service, synced, 
     service.refusal = lambda path, body: b"wandb-history" in body and 400
     with unilog.start(service.backend(), id="a", timeout=1e6) as run:
         train(run, 5)
-    assert sum("cannot take this run" in warning for warning in warnings()) == 1
+    assert sum("cannot go on: it refused rows" in warning for warning in warnings()) == 1
     service.refusal = lambda path, body: None
     assert synced(run.dir) and service.curve("a") == line(5)
 

@@ -102,7 +102,8 @@ class _Uploads:
 
     def measure(self, session: Session) -> int:
         with suppress(Exception):  # the run may end at any moment
-            interface = session.run._interface
+            # The SDK shows its uploads only on a terminal. Older ones keep the interface one level down.
+            interface = getattr(session.run, "_interface", None) or session.run._backend.interface
             state = interface.deliver_poll_exit().wait_or(timeout=1).response.poll_exit_response
             self.most_bytes = max(self.most_bytes, state.pusher_stats.uploaded_bytes)
             running = {one.desc for one in state.operation_stats.operations if one.desc.startswith("uploading")}

@@ -64,7 +64,7 @@ class Visit:
         self._health.set_aside = self._cursor.set_aside
         with self._lane.calling():
             self._backend.open(self._info)
-        if not self._health.repeating:
+        if not self._health.repeating and not self._traits.confirms_at_close:  # there a poll or `close` shows it
             self._lane.succeeded()
         self._cursor.closed = None
         self._cursor.link = self._info.link
