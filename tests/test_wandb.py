@@ -226,6 +226,26 @@ def test_the_users_own_init_neither_gets_nor_ends_our_run():
     assert stores.wandb_scalars(only_run())["train/x"] == line(2)
 
 
+def test_a_joined_run_that_lost_rows_is_completed_in_its_own_project_and_a_fork_keeps_out(service, synced):
+    code = """
+        import time, unilog, wandb
+        from unilog.backends import WandB
+        theirs = wandb.init(id="theirs", project="elsewhere", settings={"x_file_stream_transmit_interval": 1})
+        with unilog.start(WandB(join=True), id="a") as run:
+            run.log({"x": 1})
+            run.flush()
+            while "fatal error" not in open(theirs.settings.log_internal).read():
+                time.sleep(0.05)
+        with unilog.start(WandB(join=True), id="fork", dir="forks", tags={"parent": "a"}) as run:
+            run.log({"x": 101})
+    """
+    service.refusal = lambda path, body: "/theirs/" in path and b"wandb-history" in body and 400
+    assert "unilog sync" in script(code, env=service.environment).stderr
+    service.refusal = lambda path, body: None
+    assert synced(only_run()) and service.runs["theirs"]["project"] == "elsewhere"
+    assert service.curve("theirs") == line(1) and service.curve("fork") == line(1, offset=100)
+
+
 def test_a_resumed_offline_run_says_how_to_upload_it(capsys):
     for resumed in (False, True):
         with unilog.start("wandb", id="a") as run:

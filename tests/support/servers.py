@@ -199,6 +199,10 @@ class WandBStandIn(FaultyServer):
             return {"TypeInfo": {"inputFields": []}}
         if "rtifact" in query:
             return self._artifact_query(query, variables.get("input", variables))
-        if "ServerFeaturesQuery" in query:
-            return {"serverInfo": {"features": []}}
-        return {"viewer": {"id": "u", "entity": "team", "username": "user"}} if "viewer" in query else {}
+        answers = {
+            "QueryType": {"fields": [{"name": "serverInfo"}]},
+            "ServerInfoType": {"fields": [{"name": "cliVersionInfo"}]},
+            "serverInfo": {"features": [], "cliVersionInfo": {"max_cli_version": "1.0.0"}},
+            "viewer": {"id": "u", "entity": "team", "username": "user"},
+        }
+        return {field: answer for field, answer in answers.items() if field in query}

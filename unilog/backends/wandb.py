@@ -117,7 +117,7 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
 
     def stored(self) -> dict[str, Any]:
         stored = {option: value for option, value in super().stored().items() if option in _STORED}
-        return stored | (self._run.address() if isinstance(self._run, SharedRun) else {})
+        return stored | ({"id": self._run.run.id} if isinstance(self._run, SharedRun) else {})
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], named: bool) -> Self:

@@ -1,7 +1,8 @@
 """Opens the W&B run: the arguments of `wandb.init`, and what the cursor remembers between sessions.
 
-That state holds the W&B ``id``, the ``name`` and ``notes`` and the names of the ``tags`` that were last sent, the
-offline file that is ``unfinished``, and the folders whose uploads are ``unconfirmed``.
+That state says whether the run was ever ``opened``, under which W&B ``id`` or in which ``joined`` run; the ``name``,
+``notes`` and names of ``tags`` that were last sent; the row that it was last ``rewound`` to; the offline file that is
+``unfinished``; and the folders whose uploads are ``unconfirmed``.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from unilog.backends import wandb_host as host
 from unilog.backends import wandb_target as target
 from unilog.backends.base import RunInfo
+from unilog.backends.errors import StartOver
 from unilog.backends.wandb_account import Account
 from unilog.backends.wandb_process import OwnRun
 from unilog.backends.wandb_rows import Mark
@@ -75,7 +77,7 @@ class Opener:
         if run is None:
             info.link = "disabled"
         elif isinstance(run, SharedRun):
-            info.link = run.open(continued=bool(info.state.get("opened")))
+            self._open_shared(run)
         elif self._account.online:
             self._open_online(run)
         else:
@@ -90,30 +92,48 @@ class Opener:
         """The session has finished cleanly."""
         self.info.state.update(unfinished=None, unconfirmed=[])
 
+    def _open_shared(self, run: SharedRun) -> None:
+        info = self.info
+        info.link = run.open(continued=bool(info.state.get("opened")))
+        info.state["joined"] = run.address()
+        info.state["name"] = self._options.get("name") or info.name  # so that a sync leaves its own name alone
+
     def _open_online(self, run: OwnRun) -> None:
         info = self.info
         settings = self._account.settings
         named = self._options.get("id") or (settings.resume_from and settings.resume_from.run)
+        if joined := info.state.get("joined"):
+            if joined["id"] != named:
+                raise StartOver("it was sent to a run of the user's before")
+            self._options = {**self._options, "entity": joined["entity"], "project": joined["project"]}
         look_up = functools.partial(self._account.look_up, self._options.get("entity"), self._project())
-        chosen = target.choose(info, named, settings.resume not in (None, "never"), look_up)
-        continued = bool(info.state.get("opened"))
+        resume = bool(settings.resume_from) or settings.resume not in (None, "never")
+        chosen = target.choose(info, named, resume, look_up)
         if chosen.found:
             ours = [*info.tags, *info.state.get("tags", ())]
             self._other_tags = target.added_by_hand([*chosen.found.tags, *self._other_tags], ours)
-        how = {"resume": settings.resume, "fork_from": settings.fork_from, "resume_from": settings.resume_from}
-        if continued or not any(how.values()) or (named and chosen.id != named):
-            how = {"resume": "allow"}
         unconfirmed = info.state.get("unconfirmed", [])
         mark = chosen.found.mark if chosen.found else Mark()
-        past = Past(
-            None if continued and not chosen.known else mark, tuple(inside(info.dir, path) for path in unconfirmed)
-        )
-        opened = run.open(self._request(chosen.id, how, past))
+        only_sdk_knows = info.state.get("opened") and not chosen.known
+        past = Past(None if only_sdk_knows else mark, tuple(inside(info.dir, path) for path in unconfirmed))
+        opened = run.open(self._request(chosen.id, self._beginning(chosen), past))
         info.link = opened.url
         info.state["id"] = opened.id
         self._kept_apart = not info.adopted and chosen.id != (named or target.plain_id(info))
         if opened.file.is_relative_to(info.dir):
             info.state["unconfirmed"] = [*unconfirmed, os.path.relpath(opened.file.parent / "files", info.dir)]
+
+    def _beginning(self, chosen: target.Target) -> dict[str, object]:
+        """One of the SDK's three ways to begin, which exclude each other. The user's holds once, not for a resend."""
+        settings = self._account.settings
+        rewind = settings.resume_from
+        if rewind and rewind.run == chosen.id and self._if_changed("rewound", str(rewind.value)):
+            return {"resume_from": rewind}
+        if chosen.found or self.info.state.get("opened"):
+            return {"resume": "allow"}
+        if settings.fork_from:
+            return {"fork_from": settings.fork_from}
+        return {"resume": "allow" if "parent" in self.info.tags else settings.resume or "allow"}
 
     def _open_offline(self, run: OwnRun) -> None:
         info = self.info

@@ -47,8 +47,8 @@ class SharedRun:
         run.finish = finish_after_flush
 
     def address(self) -> dict[str, str]:
-        """The options that let `unilog sync` find this run again."""
-        return {"id": self.run.id}
+        """What `unilog sync` needs to find this run again."""
+        return {"id": self.run.id, "entity": self.run.entity, "project": self.run.project}
 
     def open(self, continued: bool) -> str:
         """Begin to write, and say where the run can be seen. It is `continued` if it was sent to W&B before."""

@@ -46,7 +46,7 @@ def choose(info: RunInfo, named: str | None, resume: bool, look_up: Callable[[st
         raise StartOver("another id was given")
     try:
         found = look_up(earlier or wanted)
-        if earlier and found is None and info.state.get("id"):
+        if earlier and found is None:
             raise StartOver(f"W&B no longer has the run {earlier}")
         if earlier or found is None or _may_continue(found, info, named=bool(named), resume=resume):
             return Target(earlier or wanted, found)
