@@ -70,8 +70,8 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     join: bool | None = None
 
     traits = Traits(sdk="wandb", remote=True, confirms_at_close=True)
-    _account: Account
     _opener: Opener
+    _entered: Account | None = None  # fixed once the run begins, whatever the environment says later
     _run: OwnRun | SharedRun | None = None
     _setbacks: _Setbacks
     _checked: float = 0.0
@@ -82,6 +82,10 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         return self.model_extra
 
     @property
+    def _account(self) -> Account:
+        return self._entered or Account.load(self._options)
+
+    @property
     def _writer(self) -> Writer:
         assert self._run is not None
         return self._run
@@ -90,10 +94,7 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         import wandb
 
         check_options("WandB", self._options, [*type(self).model_fields, *inspect.signature(wandb.init).parameters])
-        resolved = super().for_run(project, name)
-        resolved._account = Account.load(self._options)
-        resolved._setbacks = _Setbacks()
-        settings = resolved._account.settings
+        settings = Account.load(self._options).settings
         taken = wandb.run is not None and wandb.run.id == settings.run_id
         found = {
             "project": project or settings.project,
@@ -101,8 +102,8 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
             "entity": settings.entity,
             "id": None if taken else settings.run_id,
         }
-        resolved._options.update({key: value for key, value in found.items() if value and key not in self._options})
-        return resolved
+        filled_in = {key: value for key, value in found.items() if value and key not in self._options}
+        return self.model_copy(update=filled_in)
 
     def destination(self) -> str:
         account = self._account
@@ -129,6 +130,8 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
 
     def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
         account = self._account
+        self._entered = account
+        self._setbacks = _Setbacks()
         if account.mode == "disabled":
             notices.show("W&B is disabled by its mode, and stores nothing of this run.")
         elif account.lacks_key:

@@ -103,7 +103,7 @@ class _Uploads:
     def measure(self, session: Session) -> int:
         with suppress(Exception):  # the run may end at any moment
             # The SDK shows its uploads only on a terminal. Older ones keep the interface one level down.
-            interface = getattr(session.run, "_interface", None) or session.run._backend.interface
+            interface = getattr(session.run, "_interface", None) or session.run._backend.interface  # noqa: SLF001
             state = interface.deliver_poll_exit().wait_or(timeout=1).response.poll_exit_response
             self.most_bytes = max(self.most_bytes, state.pusher_stats.uploaded_bytes)
             running = {one.desc for one in state.operation_stats.operations if one.desc.startswith("uploading")}
