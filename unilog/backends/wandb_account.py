@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from unilog.backends.errors import CredentialsError
 from unilog.backends.wandb_rows import START, Mark
+from unilog.util.masking import without_credentials
 
 if TYPE_CHECKING:
     import wandb
@@ -105,7 +106,8 @@ class Account:
         import urllib.request
 
         settings = self.settings
-        if not self.key or settings.https_proxy or settings.http_proxy:
+        has_user = without_credentials(settings.base_url) != settings.base_url  # urllib takes it for the host's name
+        if not self.key or has_user or settings.https_proxy or settings.http_proxy:
             raise CannotAskError
         headers = {
             "Content-Type": "application/json",

@@ -23,7 +23,7 @@ from unilog.backends.wandb_process import OwnRun
 from unilog.backends.wandb_rows import Mark
 from unilog.backends.wandb_session import Past
 from unilog.backends.wandb_shared import SharedRun
-from unilog.util.masking import mask_arguments
+from unilog.util.masking import mask_arguments, mask_text
 from unilog.util.paths import inside
 from unilog.util.text import rename
 
@@ -82,6 +82,7 @@ class Opener:
             self._open_online(run)
         else:
             self._open_offline(run)
+        info.link = mask_text(info.link or "")
         info.state["opened"] = True
 
     def is_in_wrong_run(self, info: RunInfo) -> bool:
