@@ -1,6 +1,7 @@
 """``x=`` puts a series' value, or the time, in place of the step."""
 
 import math
+import pickle
 import time
 
 import pytest
@@ -8,6 +9,10 @@ from support import stores
 
 import unilog
 from unilog.backends import CSV, MLflow, Rerun, TensorBoard, WandB
+from unilog.compat import SummaryWriter
+from unilog.delivery.throttle import Throttle
+from unilog.journal.reader import Reader
+from unilog.journal.summary import Summary
 from unilog.testing import Memory
 
 LOSS = [(300, 1.5), (1000, 3.5)]
@@ -130,3 +135,25 @@ def test_time_leaves_out_gaps_and_what_was_taken_back(monkeypatch):
     times, states = attempt(3, states[0], id="a")
     assert times == pytest.approx([10, 20, 30, 40, 50, 60])
     assert attempt(1, states[0], fork=True)[0] == pytest.approx([10, 20, 30, 40, 50])
+
+
+@pytest.mark.parametrize("x", ["tokens", "time"])
+def test_a_throttle_can_be_saved_and_restored_at_any_line(x):
+    lines = list(Reader(train([]).dir))
+    settings = Memory(x=x, every=3, exclude="perf/*")
+    whole, restored = Throttle(settings, dict), Throttle(settings, dict)
+    wanted, found = [], []
+    for offset, entry in lines:
+        whole.feed(offset, entry, wanted)
+        restored = pickle.loads(pickle.dumps(restored))
+        restored.feed(offset, entry, found)
+    assert found == wanted and len(found) > 3
+
+
+def test_steps_that_are_taken_as_given_have_axes_and_best_values():
+    with SummaryWriter(backends=[memory := Memory(x="seen")], best={"acc": "max"}, reduce={"seen": "total"}) as writer:
+        for step, acc in enumerate([0.5, 0.75, 0.25]):
+            writer.add_scalar("acc", acc, step)
+            writer.add_scalar("seen", 10, step)
+    assert memory.scalars("best/acc") == [(10, 0.5), (20, 0.75), (30, 0.75)]
+    assert Summary.load(writer.run.dir).last_values(writer.run.dir)["best/acc"] == 0.75

@@ -11,8 +11,8 @@ from unilog.journal.entries import Entry, Series, reductions_of
 from unilog.journal.rewinds import EPOCH
 from unilog.util.text import spellings, suggest
 
-TOKENS_SEEN = "num_input_tokens_seen"
-"""Hugging Face's count. It answers to ``tokens`` too, in a run that has no series of that name."""
+# Hugging Face's count, and ours where it keeps none. Each stands in for a name before it that the run lacks.
+_TOKENS = ("tokens", "num_input_tokens_seen", "input_tokens_seen")
 
 
 class Axis:
@@ -113,7 +113,7 @@ def _distance(wanted: str, series: Series) -> float:
         lowered in (whole, joined),
         training and wanted == series["key"],
         training and lowered in (bare, series["key"].lower()),
-        training and lowered in ("tokens", "train/tokens") and bare == TOKENS_SEEN,
+        training and lowered.removeprefix("train/") in _TOKENS and bare in _TOKENS[1:],
     ]
     return fits.index(True) if any(fits) else math.inf
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ class Outbox:
         self.due: list[_Due] = []
         self._load = load
         self._axis = axis
-        self._wanted = _filter(settings)
+        self._wanted = _Filter(settings) if settings.include is not None or settings.exclude else None
         self._windows_only = traits_of(settings).windows_only
         self._window_steps: set[int] = set()
 
@@ -44,12 +43,12 @@ class Outbox:
 
     def add_numbers(self, moment: Moment, numbers: dict[str, float]) -> None:
         if self._wanted is not None:
-            numbers = {name: value for name, value in numbers.items() if self._wanted(name)}
+            numbers = {name: value for name, value in numbers.items() if name in self._wanted}
         if numbers:
             self._join(_Due(moment, numbers, {}))
 
     def add_media(self, moment: Moment, line: Media) -> None:
-        if self._wanted is None or self._wanted(line["name"]):
+        if self._wanted is None or line["name"] in self._wanted:
             self._join(_Due(moment, {}, {line["name"]: self._load(line["value"])}))
 
     def add_hparams(self, moment: Moment, hparams: HParams) -> None:
@@ -92,17 +91,21 @@ def _placed(record: Record, axis: Axis) -> Record:
     return replace(record, step=step, x=OnAxis(axis.name, value, record.step))
 
 
-def _filter(settings: Backend) -> Callable[[str], bool] | None:
-    include = settings.include
-    exclude = settings.exclude or ()
-    if include is None and not exclude:
-        return None
+class _Filter:
+    """A backend's `include` and `exclude`."""
 
-    @functools.cache
-    def wanted(name: str) -> bool:
-        names = {name, name.removeprefix(NONFINITE)}  # a count follows its series
-        if any(selects(one, glob) for one in names for glob in exclude):
-            return False
-        return include is None or any(selects(one, glob) for one in names for glob in include)
+    def __init__(self, settings: Backend) -> None:
+        self._include = settings.include
+        self._exclude = settings.exclude or ()
+        self._answers: dict[str, bool] = {}
 
-    return wanted
+    def __contains__(self, name: str) -> bool:
+        if name not in self._answers:
+            included = self._include is None or _any_selects(self._include, name)
+            self._answers[name] = included and not _any_selects(self._exclude, name)
+        return self._answers[name]
+
+
+def _any_selects(globs: Sequence[str], name: str) -> bool:
+    """A count of values that are not finite follows its series."""
+    return any(selects(one, glob) for one in (name, name.removeprefix(NONFINITE)) for glob in globs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from unilog.journal.entries import Mode, Reducer, Repeats, Status
+from unilog.journal.entries import Mode, Reduction, Repeats, Status
 from unilog.journal.identity import Parent
 from unilog.loggables import Value
 from unilog.loggables.base import pending
@@ -25,7 +25,7 @@ class Scope(NamedTuple):
 
     phase: str | None
     role: ScopeRole
-    reduce: Reducer | None = None  # what the source suggests; the user's `reduce=` wins
+    reduce: Reduction | None = None  # what the source suggests; the user's `reduce=` wins
     shared: bool = False  # the same on all ranks, so only rank 0's counts
     explicit: bool = False  # the caller gave the step
     rank: int | None = None  # for the curves of one rank

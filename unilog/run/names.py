@@ -182,15 +182,16 @@ class Names:
 
     def monitor(self, name: str, mode: Mode) -> None:
         """A framework watches the series that `name` means, now or later. The first to name one decides its mode."""
-        self._monitors.setdefault(name, mode)
-        for series in list(self._series.values()):
-            self._declare_bests(series)
+        if name not in self._monitors:
+            self._monitors[name] = mode
+            for series in list(self._series.values()):
+                self._declare_bests(series)
 
     def _declare_bests(self, series: Series) -> None:
         if "best_of" in series or _SIDE_SERIES.match(series["name"]):
             return
         for name in filter(None, (series["name"], series.get("epoch_name"))):
-            unasked = {} if name in self._bests else self._monitors
+            unasked = {} if name in self._bests or name.startswith("test/") else self._monitors
             rules = itertools.chain(self._rules.best.items(), unasked.items())
             if mode := next((mode for glob, mode in rules if _means(glob, name, series)), None):
                 key = f"{name} [best]"
