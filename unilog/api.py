@@ -14,6 +14,7 @@ from typing import Any
 from typing_extensions import Self
 
 from unilog.backends import Backend, Traits
+from unilog.capture.settings import DEFAULT
 from unilog.journal.identity import Identity
 from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
@@ -91,6 +92,14 @@ class Run:
         """Add or change hyperparameters: a dict, Namespace, dataclass, pydantic model or OmegaConf."""
         with self._notices.guard("log_hparams"):
             self._life.note_hparams(flatten(config), auto=False)
+
+    def alert(self, text: object) -> None:
+        """Call for attention: a warning, a point in the text series ``alerts``, W&B's own alert, and ``on_alert``."""
+        if in_compiled_call():
+            return untraced(Run.alert)(self, text)
+        with self._notices.guard("A call to alert"):
+            self._recorder.alert(text)
+        return None
 
     def end_epoch(self) -> None:
         """End the epoch: its means go out as ``train_epoch/<name>``. A framework's epochs end by themselves."""
@@ -215,6 +224,9 @@ def start(
     timeout: float = 30,
     per_rank: bool = False,
     val_batches: bool = False,
+    capture: Iterable[str] = DEFAULT,
+    stall: float | None = None,
+    on_alert: Callable[[str], object] | None = None,
 ) -> Run:
     """Start a run for a plain loop, or continue the one that `id` names.
 
@@ -223,10 +235,13 @@ def start(
     checkpoint always or never makes a fork of its run. `reduce` maps globs to ``mean``, ``sum``, ``min``, ``max``,
     ``last``, ``total`` or a list of them. `best` maps globs to ``min`` or ``max``, and adds ``best/<name>``.
     `timeout` is how long `flush` and `close` wait for a delivery that makes no progress.
+    `capture` lists any of ``system``, ``environment``, ``diff`` and ``output``. `stall` is how many seconds without
+    a step raise an alert, or 0 for none. `on_alert` is called with each alert's text, off the training thread.
     """
     options = Options.parse(
         backends, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork, reduce=reduce,
         best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
+        capture=capture, stall=stall, on_alert=on_alert,
     )  # fmt: skip
     parts = Parts.checked(options, hparams)
     parts.life.open()
@@ -238,7 +253,7 @@ def join(run: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None)
 
     The run's step, status and tags stay as they are. Values without ``step=`` land on its latest step.
     """
-    options = replace(Options.parse((), dir=dir), merges_ranks=False)
+    options = replace(Options.parse((), dir=dir, capture=(), stall=0), merges_ranks=False)
     opening = None
     if not switched_on("UNILOG_DISABLED"):
         folder = locate(run, dir)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unilog.backends import Backend
 from unilog.loggables.hparams import flatten
@@ -16,6 +16,7 @@ from unilog.run.options import Options
 from unilog.run.recorder import Evaluation
 from unilog.run.resume import Checkpoint
 from unilog.run.sinks import Opening
+from unilog.util.alerts import Listener, OnAlert
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class _Luggage:
     probes: PortableProbes
     listeners: list[Backend]
     evaluation: Evaluation | None
+    on_alert: OnAlert | None
 
 
 class Parts:
@@ -31,6 +33,7 @@ class Parts:
     def __init__(self, life: Lifecycle) -> None:
         self.life = life
         self.probes = Probes(life.recorder, life.notices)
+        self._listener: Listener | None = None
         self._travels = False
         self._undo: list[Callable[[], object]] = []
         life.on_close(_weakly(self._detach))
@@ -39,11 +42,17 @@ class Parts:
     @classmethod
     def checked(cls, options: Options, hparams: object = None, opening: Opening | None = None) -> Parts:
         """Of a run that is not open yet. Raises for what would keep it from opening."""
-        life = Lifecycle(options, opening)
+        life = Lifecycle(replace(options, capture=options.capture.without_function()), opening)
         if hparams is not None:
             life.note_hparams(flatten(hparams), auto=False)
         life.check()
-        return cls(life)
+        parts = cls(life)
+        parts._listen(options.capture.on_alert)
+        return parts
+
+    def _listen(self, on_alert: OnAlert | None) -> None:
+        if on_alert is not None:
+            self._listener = Listener(on_alert, self.life.notices.alerts)
 
     def on_close(self, undo: Callable[[], object]) -> None:
         """For what refers to the user's trainer. If that is garbage, there is nothing to undo."""
@@ -69,12 +78,16 @@ class Parts:
         if ticket is None:
             return _inert_copy, (Options.parse((), dir=life.opener.options.root), life.checkpoint())
         listeners = [one for one in life.opener.listeners if travels("A subscriber", one, life.notices)]
-        return _arrive, (ticket,), _Luggage(self.probes.portable(), listeners, life.recorder.evaluation)
+        on_alert = None if self._listener is None else self._listener.function
+        if on_alert is not None and not travels("on_alert", on_alert, life.notices):
+            on_alert = None
+        return _arrive, (ticket,), _Luggage(self.probes.portable(), listeners, life.recorder.evaluation, on_alert)
 
     def __setstate__(self, luggage: _Luggage) -> None:
         self.probes.restore(luggage.probes)
         self.life.opener.listeners = luggage.listeners
         self.life.recorder.set_evaluation(luggage.evaluation)
+        self._listen(luggage.on_alert)
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:

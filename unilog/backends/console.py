@@ -22,7 +22,7 @@ from unilog.util.text import printable
 if TYPE_CHECKING:
     import rich.console
 
-_NOT_RESULTS = ("train/", "perf/", "gradients/", "nonfinite/", "val_batch/", "rank")
+_NOT_RESULTS = ("train/", "perf/", "system/", "gradients/", "nonfinite/", "val_batch/", "rank")
 _MAX_SHOWN = 12
 # Output that is closed or full is not worth a retry. For a broken pipe, as under `| head`, rich raises SystemExit.
 _OUTPUT_GONE = (OSError, SystemExit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import inspect
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -16,10 +17,14 @@ from unilog.backends.wandb_log import CoreLog
 from unilog.backends.wandb_rows import AXIS, LATEST, POSITION, START, Attachment, Cell, Mark, Media, Row
 from unilog.backends.wandb_target import Labels
 from unilog.loggables import Histogram, Table
+from unilog.util.alerts import ALERTS
 from unilog.util.text import folder_name, rename
 
 if TYPE_CHECKING:
     import wandb
+
+_NEWS = 3_600.0  # seconds
+_TITLE_LENGTH = 63
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,13 @@ class Session:
                 else:
                     values |= self._values(row, key, cell)
             self._log(row, values)
+            self._alert(values.get(ALERTS), row)
         self._release()
+
+    def _alert(self, text: object, row: Row) -> None:
+        """An old alert that is synced, or that a fork has inherited, wakes nobody."""
+        if isinstance(text, str) and time.time() - row.time < _NEWS:
+            self.run.alert(" ".join(text.split())[:_TITLE_LENGTH], text, level="WARN")
 
     def _has_room(self) -> bool:
         return self._saves is None or self._saves.has_room()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _BUCKETS = 1_000
 _MAX_PANELS = 12
-_ASIDE = ("perf/", "nonfinite/", "val_batch/", "rank")
+_ASIDE = ("perf/", "system/", "nonfinite/", "val_batch/", "rank")
 _STYLES: dict[str, dict[str, object]] = {
     "train": {"linewidth": 1, "alpha": 0.45},
     "train_epoch": {"linewidth": 1.6},

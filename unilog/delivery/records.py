@@ -10,7 +10,7 @@ from unilog.backends import Backend
 from unilog.delivery.axes import Axis
 from unilog.delivery.throttle import Throttle
 from unilog.journal import media
-from unilog.journal.entries import Entry
+from unilog.journal.entries import CAPTURED, Entry
 from unilog.journal.reader import Reader
 from unilog.journal.rewinds import Rewind, applying_to, surviving
 from unilog.loggables import Record
@@ -87,7 +87,7 @@ class RecordReader:
             left = None  # it must not cut the windows of steps that stand
         if left is not None:
             self._throttle.feed(offset, left, records)
-        elif entry["t"] != "series":
+        elif entry["t"] != "series" and entry.get("writer") != CAPTURED:
             step = entry.get("at", entry["step"])
             assert isinstance(step, int)
             if entry["t"] != "media" or step > self._step:  # else it was taken back by name, from a step that stands

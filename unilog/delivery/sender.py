@@ -11,6 +11,7 @@ from unilog.delivery.lanes import Lane
 from unilog.loggables import Blob, HParams, Record, Scalar, Value
 from unilog.loggables.base import settle
 from unilog.loggables.record import Values, split
+from unilog.util.alerts import ALERTS
 from unilog.util.notices import describe
 
 _PATIENCE = (0.5, 1.0, 2.0)  # an overloaded MLflow answers 400, so a first refusal is not final
@@ -65,7 +66,7 @@ class Sender:
         return kept
 
     def _takes(self, name: str, kind: type) -> bool:
-        if kind not in self._backend.kinds and not traits_of(self._backend).live_only:
+        if kind not in self._backend.kinds and not traits_of(self._backend).live_only and name != ALERTS:
             label = self._lane.label
             message = f"{label} does not take {kind.__name__} values such as {name!r}; the journal has them."
             self._lane.notices.warn(("kind", label, kind), message)

@@ -10,7 +10,7 @@ from unilog.delivery.outbox import LoadMedia, Outbox
 from unilog.delivery.series import EpochValues, SeriesTable
 from unilog.delivery.windows import MediaWindow, Moment, ScalarWindows
 from unilog.journal.accumulator import Accumulator
-from unilog.journal.entries import Entry, EpochLine, FlushLine, Line, Media, Scalars
+from unilog.journal.entries import CAPTURED, Entry, EpochLine, FlushLine, Line, Media, Scalars
 from unilog.loggables import HParams, Record
 from unilog.loggables.hparams import Leaf
 
@@ -74,9 +74,15 @@ class Throttle:
         if self.x is not None:
             self.x.see(entry)
         if entry["t"] == "scalars":
-            self._add_scalars(entry)
+            if entry.get("writer") == CAPTURED:
+                self._outbox.add_numbers(_moment(entry), dict(entry["values"]))
+            else:
+                self._add_scalars(entry)
         elif entry["t"] == "media":
-            self._add_media(entry)
+            if entry.get("writer") == CAPTURED:
+                self._outbox.add_media(_moment(entry), entry)
+            else:
+                self._add_media(entry)
         elif entry["t"] == "series":
             self._table.declare(entry)
         elif entry["t"] == "hparams":

@@ -6,11 +6,12 @@ import importlib
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from unilog.api import Run
+from unilog.capture.settings import DEFAULT
 from unilog.driver import Driver, Setup
 
 
@@ -54,6 +55,9 @@ def attach(
     timeout: float = 30,
     per_rank: bool = False,
     val_batches: bool = False,
+    capture: Iterable[str] = DEFAULT,
+    stall: float | None = None,
+    on_alert: Callable[[str], object] | None = None,
     watch: Any = False,
     traces: Mapping[str, Any] | None = None,
     **extras: Any,
@@ -71,6 +75,7 @@ def attach(
     setup = Setup.of(
         backends, hparams, watch, traces, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork,
         reduce=reduce, best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
+        capture=capture, stall=stall, on_alert=on_alert,
     )  # fmt: skip
     return _attach(framework, target, setup, extras)
 

@@ -154,6 +154,39 @@ class Monitor(Event):
 
 
 @dataclass(slots=True)
+class Note(Event):
+    """Something that is recorded beside the training, and is no part of it."""
+
+
+@dataclass(slots=True)
+class Sample(Note):
+    """The system, as one rank sees it every `period` seconds."""
+
+    values: dict[str, float]
+    host: str
+    period: float
+    rank: int = 0
+
+
+@dataclass(slots=True)
+class Alert(Note):
+    """Both texts are masked, and either may be empty."""
+
+    text: str
+    stacks: str = ""
+    rank: int = 0
+
+
+@dataclass(slots=True)
+class Document(Note):
+    """A file that describes the whole attempt, for the series `name`."""
+
+    name: str
+    file_name: str
+    text: str
+
+
+@dataclass(slots=True)
 class Barrier:
     """`reached` is called once all before it is in the journal."""
 

@@ -12,6 +12,9 @@ from typing_extensions import NotRequired, TypedDict
 from unilog.loggables.hparams import Leaf
 
 FORMAT = 1
+CAPTURED = "unilog"
+"""The `writer` of what is recorded beside the training: system metrics, alerts, stacks, the diff and the output."""
+SYSTEM = "system/"
 
 Reducer = Literal["mean", "sum", "min", "max", "last"]
 Reduction = Literal["mean", "sum", "min", "max", "last", "total"]

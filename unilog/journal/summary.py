@@ -12,7 +12,19 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from unilog.journal.attempts import Attempt, AttemptSoFar
-from unilog.journal.entries import Entry, FlushLine, Media, Scalars, SeekLine, Series, Start, Status, Target, run_step
+from unilog.journal.entries import (
+    CAPTURED,
+    Entry,
+    FlushLine,
+    Media,
+    Scalars,
+    SeekLine,
+    Series,
+    Start,
+    Status,
+    Target,
+    run_step,
+)
 from unilog.journal.folder import is_locked, is_run, journal_size
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.latest import Latest
@@ -131,6 +143,8 @@ class Summary(BaseModel):
                 self.series[entry["name"]] = entry
                 self.latest.reducers[entry["name"]] = "last" if "repeats" in entry else entry["reduce"]
                 tally.declare(entry, self.series, has_values=entry.get("best_of") in self.latest.reached)
+                continue
+            if entry.get("writer") == CAPTURED:  # it says nothing of where the run stands
                 continue
             if tally.in_use:
                 tally.fold(offset, entry, self.series)
@@ -315,7 +329,7 @@ class Summary(BaseModel):
             latest = Latest(reducers=self.latest.reducers)
             for offset, entry in Reader(folder).up_to(self.offset):
                 left = surviving(self.rewinds, offset, entry)
-                if left is not None and left["t"] == "scalars":
+                if left is not None and left["t"] == "scalars" and left.get("writer") != CAPTURED:
                     latest.add_scalars(left)
                 elif entry["t"] in ("start", "epoch", "flush", "end") and not entry.get("quiet"):
                     latest.complete()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unilog.journal.entries import Entry, EpochLine, Scalars, Series, run_step
+from unilog.journal.entries import CAPTURED, Entry, EpochLine, Scalars, Series, run_step
 from unilog.journal.latest import OpenStep, stream_of
 from unilog.journal.reader import Reader
 from unilog.journal.rewinds import Rewind, surviving
@@ -107,7 +107,7 @@ class Tally:
             return
         if offset // _MARK_EVERY > self.marked // _MARK_EVERY:
             self._mark(offset, count)
-        if entry["t"] == "scalars":
+        if entry["t"] == "scalars" and entry.get("writer") != CAPTURED:
             count.add(entry, series)
         elif entry["t"] == "series":
             count.running.declare(entry)

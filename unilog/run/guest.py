@@ -12,17 +12,18 @@ from pathlib import Path
 from unilog import sync
 from unilog.backends import Backend
 from unilog.delivery.cursor import pull_back
-from unilog.journal.calls import Barrier, Call, End, Flush, HParamsChange, Item, PassEnd, Scope
+from unilog.journal.calls import Alert, Barrier, Call, End, Flush, HParamsChange, Item, PassEnd, Scope
 from unilog.journal.folder import AlreadyOpenError
 from unilog.journal.guests import GuestCall, GuestFile, waiting
 from unilog.journal.identity import Identity
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
-from unilog.loggables import HParams
+from unilog.loggables import HParams, Text
 from unilog.run.appender import Appender
 from unilog.run.encoder import Encoding
 from unilog.run.options import Options
 from unilog.run.rules import Rules
+from unilog.util.alerts import ALERTS
 from unilog.util.notices import Notices
 
 _POLL = 0.05
@@ -54,6 +55,9 @@ class Guest:
         for item in items:
             if isinstance(item, Call):
                 self._add_call(item, lines)
+            elif isinstance(item, Alert):
+                lines.append(GuestCall(item.time, Scope(None, "point"), media={ALERTS: Text(item.text).model_dump()}))
+                self._complete = False
             elif isinstance(item, PassEnd | Flush | End) and not self._complete:
                 lines.append(GuestCall(item.time, Scope(None, "point"), done=True))
                 self._complete = True

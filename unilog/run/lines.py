@@ -8,12 +8,27 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from unilog.journal.calls import Call, End, EpochEnd, Event, Flush, HParamsChange, Monitor, PassEnd, Plan, Scope, Seek
+from unilog.journal.calls import (
+    Alert,
+    Call,
+    End,
+    EpochEnd,
+    Event,
+    Flush,
+    HParamsChange,
+    Monitor,
+    Note,
+    PassEnd,
+    Plan,
+    Scope,
+    Seek,
+)
 from unilog.journal.entries import Entry, FlushLine, HParamsLine, Media, Scalars, SeekLine, ValueLine
 from unilog.journal.guests import Arrival
 from unilog.journal.rewinds import EPOCH
 from unilog.journal.writer import Writer
 from unilog.run.names import Names
+from unilog.run.notes import NoteLines
 from unilog.run.retakes import Retakes
 from unilog.run.rules import Rules
 from unilog.run.speed import QuietWatch, Speedometer
@@ -44,6 +59,8 @@ class LineBuilder:
         self._speed = Speedometer()
         self._quiet = QuietWatch()
         self._retakes = Retakes(writer.summary)
+        self._notes = NoteLines(writer, notices)
+        self._loss_was_finite = True
         self._lines: list[Entry] = []
 
     def commit(self) -> None:
@@ -87,8 +104,15 @@ class LineBuilder:
         if not math.isfinite(sum(values.values())):
             for name, value in values.items():
                 if not math.isfinite(value):
-                    self._notices.warn(("nonfinite", name), f"{name!r} is {value} at step {call.step}.")
+                    self._report_nonfinite(name, value, call)
         return values
+
+    def _report_nonfinite(self, name: str, value: float, call: Call) -> None:
+        message = f"{name!r} is {value} at step {call.step}."
+        self._notices.warn(("nonfinite", name), message)
+        if self._loss_was_finite and "loss" in name.lower():
+            self._loss_was_finite = False
+            self._lines += self._notes.of(Alert(call.at, call.epoch, call.time, message))
 
     def _joins_last_line(self, line: Scalars) -> bool:
         """Put a step's learning rates on the line of its losses, since every line costs each backend time."""
@@ -213,6 +237,8 @@ class LineBuilder:
         step = event.step
         if isinstance(event, HParamsChange):
             self._add_hparams(event)
+        elif isinstance(event, Note):
+            self._lines += self._notes.of(event)
         elif isinstance(event, Plan):
             self._lines.append(
                 {"t": "plan", "step": step, "epoch": event.epoch, "time": event.time, "count": event.last_step}

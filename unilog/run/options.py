@@ -9,13 +9,14 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from unilog.backends import Backend
 from unilog.backends.registry import build
+from unilog.capture.settings import DEFAULT, Capture
 from unilog.journal.locate import launch_folder, root_folder
 from unilog.loggables.hparams import flatten
 from unilog.run.rules import Rules
@@ -40,6 +41,7 @@ class Options:
     val_batches: bool
     fork: bool | None = None
     merges_ranks: bool = True
+    capture: Capture = field(default_factory=Capture)
 
     @classmethod
     def parse(
@@ -58,6 +60,9 @@ class Options:
         val_batches: bool = False,
         group: object = None,
         fork: bool | None = None,
+        capture: Iterable[str] = DEFAULT,
+        stall: float | None = None,
+        on_alert: Callable[[str], object] | None = None,
     ) -> Options:
         if fork not in (None, True, False):
             raise ValueError(f"fork is True, False or None, not {fork!r}.")
@@ -76,6 +81,7 @@ class Options:
             per_rank=per_rank,
             val_batches=val_batches,
             fork=None if fork is None else bool(fork),
+            capture=Capture.parse(capture, stall, on_alert),
         )
 
     def default_project(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
@@ -10,14 +11,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from unilog.journal.calls import TRAIN, Call, Event, PassEnd, PendingValues, Scope
+from unilog.journal.calls import TRAIN, Alert, Call, Event, PassEnd, PendingValues, Scope
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.loggables import Value
 from unilog.run import snapshot
 from unilog.run.clock import Clock
 from unilog.run.inbox import CALL_COST, VALUE_COST, Inbox, cost
 from unilog.run.names import KnownKeys
+from unilog.util import limits
+from unilog.util.masking import mask_text
 from unilog.util.notices import Notices
+from unilog.util.text import encodable
 
 _VAL_BATCH = Scope("val_batch", "point", explicit=True)
 _now = time.time
@@ -178,6 +182,15 @@ class Recorder:
         self.inbox.credit -= CALL_COST
         if self.inbox.credit < 0:
             self._gate.make_room(has_media=False)
+
+    def alert(self, text: object) -> None:
+        if not self._gate.accepts():
+            return
+        message = mask_text(encodable(str(text)[: 2 * limits.ALERT_LENGTH]))[: limits.ALERT_LENGTH] or "Alert"
+        self._notices.warn(("alert", message), message)
+        self._gate.expect_values()
+        self.has_values = True
+        self.event(functools.partial(Alert, text=message))
 
     def end_epoch(self) -> None:
         if self._gate.accepts():

@@ -27,6 +27,7 @@ class Stay:
         self.collector = Collector(recorder.inbox, self.router, notices, options.timeout)
         self._recorder = recorder
         self._notices = notices
+        self._timeout = options.timeout
         self._stuck_at: int | None = None  # the collector's progress when waiting for it last failed
 
     def subscribe(self, listener: Backend) -> None:
@@ -48,6 +49,8 @@ class Stay:
         self.collector.drain(at_most)
         if (sink := self.router.sink) is not None:
             sink.deliver(None if at_most is None else at_most - (time.monotonic() - began), patient)
+        if patient:
+            self._notices.alerts.wait(self._timeout)
 
     def make_room(self, has_media: bool) -> bool:
         """Speed gives way: wait for the collector. False if it gets nowhere."""
@@ -86,3 +89,4 @@ class Stay:
             if lost:
                 self._notices.emit(logging.WARNING, f"{lost:,} values in all could not be written to the journal.")
             self.router.close(at_most, discard)
+            self._notices.alerts.wait(self._timeout if at_most is None else min(at_most, self._timeout))

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from unilog.util.alerts import Messenger
 from unilog.util.masking import mask_text
 from unilog.util.text import printable
 
@@ -75,6 +76,7 @@ class Notices:
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
+        self.alerts = Messenger(self._alert_failed)
         self._sorts: dict[Hashable, _Sort] = {}
         self._problem: str | None = None
 
@@ -117,6 +119,9 @@ class Notices:
 
     def skipped(self, name: str, reason: object) -> None:
         self.problem(("skipped", name), f"Skipped {name[:120]!r}: {reason}.")
+
+    def _alert_failed(self, error: BaseException) -> None:
+        self.problem("on_alert", f"on_alert failed, and training goes on: {describe(error)}")
 
     def emit(self, level: int, message: str) -> None:
         tell(level, message)
