@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import stores
+from support.processes import cli
 
 import unilog
 from unilog.journal import reader, tally
@@ -198,6 +199,15 @@ def test_epoch_values_have_a_best_too():
             run.end_epoch()
     assert unilog.read(run.dir).scalars("best/train_epoch/loss") == [(2, 5), (4, 2), (6, 2)]
     assert last_values(run.dir)["best/train_epoch/loss"] == 2
+
+
+def test_ls_shows_best_values_and_totals():
+    with unilog.start(reduce={"tokens": "total"}, best={"val/acc": "max"}) as run:
+        for acc in (0.875, 0.5):
+            run.log({"tokens": 21, "val_acc": acc})
+    header, row = cli("ls").stdout.splitlines()
+    shown = dict(zip(header.split(), row.split(), strict=True))
+    assert (shown["best/val/acc"], shown["val/acc"], shown["train/tokens"]) == ("0.875", "0.5", "42")
 
 
 def test_a_best_value_of_nothing_is_reported(warnings):

@@ -23,6 +23,7 @@ _COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "killed": "
 _BARS = "▁▂▃▄▅▆▇█"
 _RESULTS = ("val/", "test/", "train/")
 _MAX_METRICS = 3
+_MAX_BESTS = 2
 _MAX_HPARAMS = 4
 _GAP = 2  # between two columns
 
@@ -87,7 +88,9 @@ def _main_metrics(runs: Sequence[Facts]) -> list[str]:
             len(name),
         )
 
-    return sorted(sorted(counts.keys() - {"epoch", "train/lr"}, key=rank)[:_MAX_METRICS])
+    bests = {name.removeprefix("best/") for run in runs for name in run["metrics"] if name.startswith("best/")}
+    shown = [f"best/{name}" for name in sorted(sorted(bests), key=rank)[:_MAX_BESTS]]
+    return shown + sorted(sorted(counts.keys() - {"epoch", "train/lr"}, key=rank)[:_MAX_METRICS])
 
 
 def _differing(runs: Sequence[Facts]) -> list[str]:
