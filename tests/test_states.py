@@ -119,11 +119,14 @@ def test_a_start_that_fails_leaves_no_lock_no_thread_and_no_half_run():
         def enter(self, run_info, flush):
             raise OSError("no")
 
-    with pytest.raises(OSError, match="no") as held:
+    with pytest.raises(OSError, match="no"):
         unilog.start(Broken(), id="a")
     assert not list(Path("runs").rglob("journal.jsonl"))
     with unilog.start([], id="a") as run:
         run.log({"x": 1})
+    with pytest.raises(OSError, match="no") as held:  # as a notebook holds it
+        unilog.start(Broken(), id="a")
+    unilog.start([], id="a").close()
     assert unilog.read("a").scalars("x") == [(1, 1)] and held
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from pydantic import field_serializer
@@ -29,24 +29,23 @@ def together():
 
 
 def test_a_flush_while_the_run_is_opening_waits_and_opens_nothing_twice():
-    flushers = []
+    pools, flushes = [], []
 
     class Slow(Memory):
         label: str = ""
 
         @field_serializer("label")
         def while_opening(self, label):
-            if not flushers:
-                flushers.append(threading.Thread(target=driver.run.flush))
-                flushers[0].start()
-                flushers[0].join(0.3)
+            if pools:
+                flushes.append(pools.pop().submit(driver.run.flush))
+                wait(flushes, 0.3)
             return label
 
-    flushers.append(None)
     driver = driven(memory := Slow(label="x"))
-    flushers.clear()
-    train(driver, 3)
-    flushers[0].join()
+    with ThreadPoolExecutor() as pool:
+        pools.append(pool)
+        train(driver, 3)
+    assert [flush.result() for flush in flushes] == [None]
     driver.run.close()
     assert memory.scalars("train/loss") == [(1, 1), (2, 1), (3, 1)] and len(unilog.read(driver.run.dir).attempts) == 1
 
@@ -97,6 +96,17 @@ def test_each_call_that_races_close_is_kept_or_the_refusal_is_said(round, togeth
 
     together(log, lambda: (until(lambda: made), run.close()))
     assert unilog.read(run.dir).scalars("x") == [(step, step) for step in made[:-1]] and "closed" in warnings()[0]
+
+
+def test_a_call_that_close_overtakes_is_refused_aloud(warnings):
+    class Slow(int):
+        def __float__(self):
+            run.close()
+            return 1.0
+
+    run = unilog.start([])
+    run.log({"x": Slow()})
+    assert unilog.read(run.dir).names == [] and "closed" in warnings()[0]
 
 
 def test_a_traces_own_call_joins_its_step_while_another_threads_gets_the_next():
