@@ -173,6 +173,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     def upload(self, records: Sequence[Record]) -> None:
         if self._is_open:
             with self._calling(), artifact_store():
+                mlflow_files.aim_at_server(self._run, str(self.tracking_uri))
                 for record in records:
                     mlflow_files.upload(self._writer.client, self._writer.run_id, record)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import tempfile
 from pathlib import Path
@@ -13,6 +14,20 @@ from unilog.util.text import folder_name, rename
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+
+def aim_at_server(run: Run, uri: str) -> None:
+    """MLflow 2 sends ``mlflow-artifacts:`` files to the global tracking URI, whichever the client was given."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
+
+    knows_uri = "tracking_uri" in inspect.signature(get_artifact_repository).parameters
+    if not knows_uri and run.info.artifact_uri.startswith("mlflow-artifacts:"):
+        from mlflow.tracking._tracking_service.utils import _artifact_repos_cache  # no public name reaches it
+
+        resolved = MlflowArtifactsRepository.resolve_uri(run.info.artifact_uri, uri)
+        _artifact_repos_cache[run.info.run_id] = get_artifact_repository(resolved)
 
 
 def upload(client: MlflowClient, run_id: str, record: Record) -> None:

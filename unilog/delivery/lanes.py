@@ -174,4 +174,8 @@ class UploadLane(Lane):
         return self.health.uploads
 
     def _is_worth_telling(self, failures: int) -> bool:
-        return failures >= _QUIET_UPLOAD_FAILURES and not self.health.writes
+        return failures >= _QUIET_UPLOAD_FAILURES
+
+    def _announce(self, message: str) -> None:
+        if not self.health.writes:
+            super()._announce(message)
