@@ -30,3 +30,14 @@ def test_existing_calls_arrive_and_saved_state_resumes_the_run():
         (step, 0.125) for step in (1, 2, 3)
     ]
     assert (history.hparams["width"], history.status) == (8, "finished")
+
+
+def test_the_project_of_init_trackers_is_the_runs_unless_that_has_begun(warnings):
+    early = unilog.attach(accelerator := Accelerator(cpu=True))
+    accelerator.init_trackers("birds")
+    accelerator.end_training()
+    assert early.dir.parent.name == "birds" and only_run() == early.dir and warnings() == []
+    late = unilog.attach(accelerator := Accelerator(cpu=True))
+    accelerator.log({"loss": 1})
+    accelerator.init_trackers("birds")
+    assert late.dir.parent.name != "birds" and "project='birds'" in warnings()[0]

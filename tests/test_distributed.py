@@ -87,7 +87,8 @@ def test_two_ranks_give_the_curves_of_one_process_on_the_same_global_batches():
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
 def test_lightning(strategy, database):
     python(RANKS, strategy, env={"BACKENDS": "csv,mlflow" if strategy == "ddp_spawn" else "csv"})
-    wanted = ONE_PROCESS | {"test/loss": ONE_PROCESS["val/loss"][1:], "train/score": [(4, 4)]}
+    tested = "test/ood/loss" if strategy == "ddp_spawn" else "test/loss"
+    wanted = ONE_PROCESS | {tested: ONE_PROCESS["val/loss"][1:], "train/score": [(4, 4)]}
     wanted |= {
         "train/synced": [(step, 3) for step in (1, 2, 3, 4)],
         "train/rank": [(step, 0.5) for step in (1, 2, 3, 4)],

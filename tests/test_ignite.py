@@ -2,7 +2,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
-from ignite.metrics import Average, RunningAverage
+from ignite.metrics import Average, ConfusionMatrix, Recall, RunningAverage
 from support import known, stores
 from support.known import TRAIN, VAL, assert_curves, curves, loader
 from support.processes import only_run
@@ -75,3 +75,18 @@ def test_an_update_in_a_handler_moves_the_step_and_loaders_stay_apart():
     found = curves(run.dir)
     assert found["train/loss"] == [(1, 1.5), (2, 5.5)] and found["epoch"] == [(2, 1)]
     assert (found["val/mean"], found["val/mean/dataloader_idx_1"]) == ([(2, 1)], [(2, 1.5)])
+
+
+def test_results_for_each_class_are_curves_and_a_matrix_is_a_table(warnings):
+    trainer = Engine(lambda engine, batch: 1.0)
+    evaluator = Engine(lambda engine, batch: (torch.eye(2)[[0, 0, 1]], torch.tensor([0, 1, 1])))
+    Recall(average=False).attach(evaluator, "recall")
+    ConfusionMatrix(2).attach(evaluator, "confusion")
+    evaluator.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.state.metrics.update(many=torch.ones(1001)))
+    with unilog.attach(trainer, [], evaluator=evaluator) as run:
+        trainer.run([0])
+        evaluator.run([0])
+    assert_curves(curves(run.dir), {"val/recall/0": [(1, 1)], "val/recall/1": [(1, 0.5)]})
+    assert isinstance(unilog.read(run.dir).media("val/confusion")[0][1], unilog.Table)
+    (warning,) = warnings()
+    assert "'many'" in warning and "1,001 classes" in warning

@@ -189,3 +189,59 @@ def test_a_models_own_optimizer_is_logged_and_the_unused_default_is_not():
     found, hparams = curves(run.dir), unilog.read(run.dir).hparams
     assert found["train/lr/own"] == [(1, 0.25), (2, 0.25), (3, 0.25)] and "train/lr" not in found
     assert hparams["optimizer.own.name"] == "SGD" and "optimizer.name" not in hparams
+
+
+def test_a_result_for_each_class_gives_a_curve_for_each(warnings):
+    guesses = np.eye(2, dtype="float32")[[0, 0, 1]]
+    truth = np.eye(2, dtype="float32")[[0, 1, 1]]
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, kernel_initializer="identity")])
+    model.compile(keras.optimizers.SGD(0.0), "mse", metrics=[keras.metrics.F1Score(name="f1")])
+    with unilog.attach(model, []) as run:
+        model.fit(guesses, truth, validation_data=(truth, truth), verbose=0)
+    assert_curves(curves(run.dir), {"train_epoch/f1/0": [(1, 2 / 3)], "val/f1/1": [(1, 1)]})
+    assert warnings() == []
+
+
+def test_a_backup_continues_its_run_without_an_id():
+    def crash(batch, logs):
+        if first.run.step == 5:
+            raise MemoryError
+
+    first = UnilogCallback("csv")
+    crasher = keras.callbacks.LambdaCallback(on_train_batch_begin=crash)
+    with pytest.raises(MemoryError), first.run:
+        keras_fit(keras_model(), callbacks=[keras.callbacks.BackupAndRestore("backup"), crasher, first])
+    second = UnilogCallback("csv")
+    with second.run:
+        keras_fit(keras_model(), callbacks=[keras.callbacks.BackupAndRestore("backup"), second])
+    assert_curves(stores.csv_scalars(only_run()), known.expected())
+
+
+def test_a_loaded_model_forks_the_run_that_id_names():
+    with unilog.attach(model := keras_model(), id="a") as parent:
+        keras_fit(model, callbacks=[keras.callbacks.ModelCheckpoint("{epoch}.keras")])
+    journal = (parent.dir / "journal.jsonl").read_bytes()
+    with unilog.attach(model := keras.models.load_model("1.keras"), id="a", fork=True) as fork:
+        keras_fit(model, initial_epoch=1)
+    assert unilog.read(fork.dir).parent == ("a", 3) and (parent.dir / "journal.jsonl").read_bytes() == journal
+    assert_curves(curves(fork.dir), known.expected())
+
+
+def test_weights_that_were_saved_within_an_epoch_or_restored_as_best_are_evaluated_on_their_step():
+    saver = keras.callbacks.ModelCheckpoint("{epoch}-{batch}.weights.h5", save_weights_only=True, save_freq=2)
+    worst = keras.callbacks.EarlyStopping("loss", patience=5, mode="max", restore_best_weights=True)
+    with unilog.attach(model := keras_model(), []) as run:
+        keras_fit(model, callbacks=[saver, worst])
+        best = model.evaluate(*keras_data(VAL), verbose=0)
+        model.load_weights("2-1.weights.h5")
+        fourth = model.evaluate(*keras_data(VAL), verbose=0)
+    assert_curves(curves(run.dir), known.expected() | {"test/loss": [(3, best), (4, fourth)]})
+
+
+def test_an_epoch_that_is_cut_short_is_not_counted():
+    def stop(batch, logs):
+        model.stop_training = run.step == 3
+
+    with unilog.attach(model := keras_model(), []) as run:
+        keras_fit(model, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=stop)])
+    assert (run.step, curves(run.dir)["epoch"]) == (4, [(3, 1)])

@@ -287,3 +287,26 @@ def test_resuming_after_max_steps_goes_on_with_the_same_epoch():
         trainer.save_checkpoint("stopped.ckpt")
     found = fit(Module(), ckpt_path="stopped.ckpt", max_epochs=3)
     assert found["epoch"][-1] == (found["train/loss"][-1][0], 3)
+
+
+def test_an_epoch_that_is_cut_short_is_not_counted():
+    assert fit(Module(), max_steps=5)["epoch"] == [(3, 1)]
+    assert fit(Module(), max_steps=4, limit_train_batches=2)["epoch"] == [(2, 1), (4, 2)]
+
+
+def test_a_name_logged_twice_in_a_batch_counts_twice_and_in_order():
+    class Twice(Module):
+        def log_twice(self, *names):
+            for value in (1.0, 3.0):
+                self.log_dict(dict.fromkeys(names, value))
+
+        def training_step(self, batch, index):
+            self.log_twice("mean", "latest")
+            return super().training_step(batch, index)
+
+        def validation_step(self, batch, index):
+            self.log_twice("error")
+
+    found = fit(Twice(), max_epochs=1, attach={"val_batches": True, "reduce": {"latest": "last"}})
+    assert (found["train/mean"][0], found["train/latest"][0]) == ((1, 2), (1, 3))
+    assert found["val_batch/error"] == [(1, 2), (2, 2)]

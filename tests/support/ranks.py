@@ -143,7 +143,8 @@ def _lightning(strategy):
     )
     module = sys.modules[__name__].Module()
     trainer.fit(module, val_dataloaders=known.loader(known.VAL, 2))
-    trainer.test(module, known.loader(known.VAL, 2), verbose=False)
+    with run.evaluation("ood" if strategy == "ddp_spawn" else None):
+        trainer.test(module, known.loader(known.VAL, 2), verbose=False)
     run.log({"score": run.step})
 
 

@@ -1,18 +1,20 @@
 """All that a framework's adapter may touch: the `Driver`, the scopes that it records under, and some helpers."""
 
 from unilog.driver.as_given import AsGiven
-from unilog.driver.driver import Driver
+from unilog.driver.callers import callers_in
+from unilog.driver.driver import Driver, State
+from unilog.driver.folds import Folds
 from unilog.driver.hooks import batch_size, guarded
 from unilog.driver.setup import Setup
 from unilog.driver.torch_facts import as_optimizers
 from unilog.journal.calls import TRAIN, Scope, ScopeRole
 from unilog.probes.subjects import make_readable
-from unilog.probes.updates import unless_compiling
+from unilog.probes.updates import hook_forwards, unless_compiling
 
 EPOCH = Scope("train", "epoch", shared=True)
 """An epoch's value that the framework has computed over all ranks."""
 
 __all__ = [
-    "EPOCH", "TRAIN", "AsGiven", "Driver", "Scope", "ScopeRole", "Setup", "as_optimizers", "batch_size", "guarded",
-    "make_readable", "unless_compiling",
+    "EPOCH", "TRAIN", "AsGiven", "Driver", "Folds", "Scope", "ScopeRole", "Setup", "State", "as_optimizers",
+    "batch_size", "callers_in", "guarded", "hook_forwards", "make_readable", "unless_compiling",
 ]  # fmt: skip

@@ -11,12 +11,16 @@ from typing import Any
 
 from unilog.api import Run
 from unilog.backends.registry import name_of
+from unilog.distributed import launch
 from unilog.driver import torch_facts
 from unilog.driver.handover import Handover
 from unilog.driver.setup import Setup
 from unilog.journal.calls import Monitor, Plan, Scope
+from unilog.journal.folder import is_run
 from unilog.journal.identity import Place
+from unilog.journal.summary import Summary
 from unilog.loggables.hparams import flatten
+from unilog.loggables.lists import per_class
 from unilog.parts import Parts
 from unilog.run import exits
 from unilog.run.clock import Clock
@@ -47,13 +51,15 @@ class Driver:
         self.setup = setup
         self._parts = Parts.checked(setup.options, setup.hparams)
         self.run = Run(self._parts)
-        self.handover: Handover | None = None
+        self.handover = Handover(self._parts)
         self._counts_updates = False
         self._step: _Step | None = None
         self._first_epoch = 0  # the run's epoch at the trainer's epoch 0
         self._just_begun = False
         self._watched: object = None
         self._evaluation: ExitStack | None = None
+        self._paused = False
+        self._travels = False
 
     @classmethod
     def of(cls, backends: object, options: Mapping[str, Any]) -> Driver:
@@ -67,8 +73,12 @@ class Driver:
 
     @property
     def is_active(self) -> bool:
-        """Whether the run takes calls."""
-        return self._parts.life.is_active
+        """Whether the run takes the framework's calls."""
+        return self._parts.life.is_active and not self._paused
+
+    @property
+    def name(self) -> str:
+        return self._parts.life.opener.identity.name
 
     @property
     def is_open(self) -> bool:
@@ -104,14 +114,22 @@ class Driver:
         self._parts.probes.step_moved()
         self._add_traces()
 
+    def start_if_continued(self) -> None:
+        """A run that `id` names opens now, so that its step can be read. A new one waits to be used."""
+        options = self.setup.options
+        if options.id is not None and not options.fork and (is_run(self._parts.life.folder) or launch.may_follow()):
+            self.start()
+        else:
+            self._add_traces()
+
     def _add_traces(self) -> None:
         for name, trace in self.setup.traces.items():
             self.run.trace(name, trace.fn, trace.every)
 
-    def let_travel(self) -> Handover:
+    def let_travel(self) -> None:
         """For a framework that copies its callbacks into worker processes."""
-        self.handover = Handover(self._parts)
-        return self.handover
+        self._parts.let_travel()
+        self._travels = True
 
     def on_close(self, undo: Callable[[], object]) -> None:
         self._parts.on_close(undo)
@@ -132,6 +150,42 @@ class Driver:
     def abandon(self, error: BaseException | None = None) -> None:
         """Close the run. If it was never used, that leaves nothing."""
         self._parts.life.close(Ending.of(error), deliberate=False)
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        """Around a tuning pass, of which the adapter's hooks are to hear nothing."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    # Which run this is
+
+    def rename(self, name: str, group: str | None = None) -> bool:
+        """As if `name` and `group` had been given. False if the run is open already, and stays as it is."""
+        life = self._parts.life
+        setup = self.setup.labelled(name, group)
+        renamed = life.reconsider(setup.options, replace(life.opener.identity, name=name))
+        if renamed:
+            self.setup = setup
+        return renamed
+
+    def suggest_project(self, project: str) -> bool:
+        """In place of the default project. Returns whether the run is in `project` now."""
+        life = self._parts.life
+        if self.setup.options.project is None:
+            life.reconsider(self.setup.options, replace(life.opener.identity, project=project))
+        return life.opener.identity.project == project
+
+    def tag_at_close(self, tags: Mapping[str, str]) -> None:
+        self._parts.life.outcome.tags.update(tags)
+
+    def setup_to_reopen(self) -> Setup:
+        """For a later driver that adds to this run."""
+        identity = self._parts.life.opener.identity
+        options = replace(self.setup.options, id=identity.id, project=identity.project, fork=None)
+        return replace(self.setup, options=options, hparams=None)
 
     # What is trained
 
@@ -177,9 +231,18 @@ class Driver:
         state = self.run.state_dict() if on_disk else self._parts.life.checkpoint().state()
         return {**state, "first_epoch": self._first_epoch}
 
+    def state_after(self, epoch: int) -> State | None:
+        """As it was when the trainer's `epoch` had ended, if that has."""
+        finished = self._first_epoch + epoch + 1
+        step = self.end_of_epoch(finished)
+        return None if step is None else {**self.state(on_disk=False), "step": step, "epoch": finished}
+
     def begin(self, epoch: int, saved: State | None = None, resumed_at: int = 0) -> None:
         """Training begins at the trainer's `epoch`: from a checkpoint with our `saved` state, or at `resumed_at`."""
         life = self._parts.life
+        options = self.setup.options
+        if not saved and resumed_at and options.fork and options.id == life.opener.identity.id:
+            saved = Checkpoint(life.opener.identity, Place(resumed_at)).state()  # `id` says whose checkpoint it is
         if saved:
             self._first_epoch = saved.get("first_epoch", 0)
             life.resume(Checkpoint.of({**saved, "epoch": self._first_epoch + epoch}))
@@ -190,8 +253,17 @@ class Driver:
         life.outcome.begin_training()
         exits.note_beginning(life)
 
+    def begin_again(self, state: State) -> None:
+        """The trainer starts over, so all that came after `state` was a tuning pass."""
+        self.leave_step()
+        self._parts.life.open(Checkpoint.of(state).place)
+        self._just_begun = True
+
     def end_of_epoch(self, number: int) -> int | None:
         """The step on which the run had finished `number` epochs, if it has."""
+        life = self._parts.life
+        if not life.is_open and is_run(life.folder):
+            return Summary.load(life.folder).progress().epoch_ends.get(number)
         return self._clock.end_of_epoch(number)
 
     def plan(self, steps_left: float | None) -> None:
@@ -255,13 +327,27 @@ class Driver:
         self._clock.leave_step()
         self._parts.probes.abandon_step()
 
-    def end_epoch(self, results: Iterable[tuple[Values, Scope, object]] = ()) -> None:
-        """`results` are the framework's own, each with its scope and weight. An epoch without steps is passed over."""
+    def end_epoch(self, results: Iterable[tuple[Values, Scope, object]] = (), cut_short: bool = False) -> None:
+        """`results` are the framework's own, each with its scope and weight.
+
+        An epoch without steps is passed over. One that is `cut_short` by the end of training is not counted.
+        """
         self.leave_step()
         if self._clock.epoch_has_steps:  # a resumed trainer may end its checkpoint's epoch a second time
             for values, scope, weight in results:
-                self.record(values, scope, weight)
-            self.run.end_epoch()
+                self.record(self._per_class(values), scope, weight)
+            if not cut_short:
+                self.run.end_epoch()
+
+    def _per_class(self, results: Values) -> Values:
+        """A result for each class becomes a series for each, and a matrix a table."""
+        spread = {}
+        for name, result in results.items():
+            try:
+                spread[name] = per_class(result)
+            except ValueError as refusal:
+                self.notices.skipped(name, refusal)
+        return spread
 
     # Evaluating
 
@@ -300,7 +386,8 @@ class Driver:
         life = self._parts.life
         life.open()
         self._end_late_step()
-        life.recorder.record(values, scope, weight, None if self._step is None else self._clock.completed)
+        step = None if self._step is None else self._clock.completed
+        life.recorder.record(self._per_class(values), scope, weight, step)
 
     def val_batch(self, groups: Iterable[tuple[Values, object]]) -> None:
         """One validation batch's values, each group with its weight."""
@@ -323,7 +410,7 @@ class Driver:
         if self._evaluation is not None:
             self.end_evaluation()
         self.leave_step()
-        if self.handover is not None and self.handover.in_worker:
+        if self._travels and self.handover.in_worker:
             self.handover.depart(Ending.of(error))
             return
         life.outcome.rest(Ending.of(error))

@@ -23,7 +23,6 @@ class Handover:
         self._parts = parts
         self._parent = os.getpid()
         self._file: Path | None = None
-        parts.let_travel()
 
     @property
     def in_worker(self) -> bool:

@@ -12,7 +12,8 @@ _MAX_DEPTH = 4
 
 
 class _Adapter(Protocol):
-    driver: Driver
+    @property
+    def driver(self) -> Driver: ...
 
 
 Hook = TypeVar("Hook", bound=Callable[..., None])

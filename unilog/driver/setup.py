@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unilog.backends.base import check_options
@@ -29,6 +29,19 @@ class Setup:
             for name, trace in (traces or {}).items()
         }
         return cls(Options.parse(backends, **options), hparams, _watch_settings(watch), checked)
+
+    @property
+    def group(self) -> str | None:
+        return self.options.tags.get("group")
+
+    def labelled(self, name: str, group: str | None) -> Setup:
+        tags = self.options.tags | ({"group": group} if group else {})
+        return replace(self, options=replace(self.options, name=name, tags=tags))
+
+    def sibling(self, name: str, group: str) -> Setup:
+        """For another run of the same search."""
+        labelled = self.labelled(name, group)
+        return replace(labelled, options=replace(labelled.options, id=None))
 
 
 def _watch_settings(watch: Any) -> WatchSettings | None:

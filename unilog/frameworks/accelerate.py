@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from unilog.driver import Driver, guarded
+import torch
+
+from unilog.driver import Driver, State, guarded, hook_forwards
 
 _FILE = "unilog.json"
 _ARGUMENTS = ("gradient_accumulation_steps", "mixed_precision", "num_processes")
@@ -20,13 +22,18 @@ class _Hooks:
     def __init__(self, accelerator: Any, driver: Driver) -> None:
         self.driver = driver
         self._accelerator = accelerator
+        self._model: Any = None
+        self._undecided: State | None = None  # an earlier state of this run, loaded to be evaluated or trained
+        self._stop_listening: Callable[[], None] = lambda: None
+        driver.on_close(lambda: self._stop_listening())
 
     @guarded
     def follow_prepared(self) -> None:
         # Private, but the only record of what was prepared before `attach`.
         models = self._accelerator._models  # noqa: SLF001
         optimizers = self._accelerator._optimizers  # noqa: SLF001
-        self.driver.follow(self._accelerator.unwrap_model(models[0]) if models else None, optimizers)
+        self._model = self._accelerator.unwrap_model(models[0]) if models else None
+        self.driver.follow(self._model, optimizers)
 
     def prepare(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         prepared = original(*args, **kwargs)
@@ -38,20 +45,53 @@ class _Hooks:
 
     @guarded
     def init_trackers(self, project_name: str, config: object = None, init_kwargs: object = None) -> None:
-        self.driver.hparams(config or {})
+        driver = self.driver
+        if not driver.suggest_project(project_name) and driver.setup.options.project is None:
+            advice = f"Give attach project={project_name!r}."
+            driver.notices.warn("project", f"The run had begun, so it is not in the project {project_name!r}. {advice}")
+        self._open()
+        driver.hparams(config or {})
+
+    def _open(self) -> None:
+        if not self.driver.is_open:
+            self.driver.start()
 
     def end_training(self) -> None:
         self.driver.run.close()
 
     @guarded
     def save(self, models: object, weights: object, folder: str) -> None:
+        self._open()
         if self._accelerator.is_local_main_process:
-            Path(folder, _FILE).write_text(json.dumps(self.driver.run.state_dict()))
+            Path(folder, _FILE).write_text(json.dumps(self._undecided or self.driver.run.state_dict()))
 
     @guarded
     def load(self, models: object, folder: str) -> None:
-        if Path(folder, _FILE).exists():
-            self.driver.run.load_state_dict(json.loads(Path(folder, _FILE).read_bytes()))
+        """A run that has trained here goes back only once training does. Scripts load their best state to test it."""
+        if not Path(folder, _FILE).exists():
+            return
+        state = json.loads(Path(folder, _FILE).read_bytes())
+        run = self.driver.run
+        self._stop_listening()
+        self._undecided = state
+        if self._model is not None and self.driver.has_values and state["id"] == run.id and state["step"] < run.step:
+            self.driver.begin_evaluation(state)
+            self._stop_listening = hook_forwards(self._model, self._forward)
+        else:
+            self.backward()
+
+    def _forward(self) -> None:
+        if self._model.training and torch.is_grad_enabled():
+            self.backward()
+
+    @guarded
+    def backward(self, *_: object, **__: object) -> None:
+        """Training goes on."""
+        if (state := self._undecided) is not None:
+            self._undecided = None
+            self._stop_listening()
+            self.driver.end_evaluation()
+            self.driver.run.load_state_dict(state)
 
 
 def _ahead_of(original: Callable[..., object], ours: Callable[..., None]) -> Callable[..., object]:
@@ -65,11 +105,11 @@ def _ahead_of(original: Callable[..., object], ours: Callable[..., None]) -> Cal
 
 def hook(accelerator: Any, driver: Driver) -> None:
     ours = _Hooks(accelerator, driver)
-    driver.start()
+    driver.start_if_continued()  # `init_trackers` may yet name the project
     driver.hparams({"trainer": {name: getattr(accelerator, name) for name in _ARGUMENTS}})
     ours.follow_prepared()
     driver.patch(accelerator, "prepare", functools.partial(ours.prepare, accelerator.prepare))
-    for name in ("log", "init_trackers", "end_training"):
+    for name in ("log", "backward", "init_trackers", "end_training"):
         driver.patch(accelerator, name, _ahead_of(getattr(accelerator, name), getattr(ours, name)))
     driver.on_close(accelerator.register_save_state_pre_hook(ours.save).remove)
     driver.on_close(accelerator.register_load_state_pre_hook(ours.load).remove)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
+from ignite.handlers import FastaiLRFinder
 
-from unilog.driver import EPOCH, TRAIN, Driver, Scope, as_optimizers, batch_size, guarded
+from unilog.driver import EPOCH, TRAIN, Driver, Scope, State, as_optimizers, batch_size, guarded
 
 _KEY = "unilog"
 
@@ -30,10 +31,21 @@ def _values_of(output: object) -> Mapping[str, object] | None:
     return {"loss": output} if _is_number(output) else None
 
 
+def _handlers(engine: Engine, event: Events) -> list[tuple[object, ...]]:
+    """Each with its arguments. Ignite has no public way to list or order them."""
+    handlers: list[tuple[object, ...]] = engine._event_handlers[event]  # noqa: SLF001
+    return handlers
+
+
+def _is_tuning(engine: Engine) -> bool:
+    owners = (getattr(handler, "__self__", None) for handler, *_ in _handlers(engine, Events.STARTED))
+    return any(isinstance(owner, FastaiLRFinder) for owner in owners)
+
+
 def _add_first(engine: Engine, event: Events, handler: Callable[[Engine], None]) -> Callable[[], None]:
-    """Ahead of the user's checkpoints and validation, which Ignite has no public way to say. Returns its undoing."""
+    """Ahead of the user's checkpoints and validation. Returns its undoing."""
     remove: Callable[[], None] = engine.add_event_handler(event, handler).remove
-    handlers = engine._event_handlers[event]  # noqa: SLF001
+    handlers = _handlers(engine, event)
     handlers.insert(0, handlers.pop())
     return remove
 
@@ -48,7 +60,8 @@ class _Extras:
 class _Training:
     def __init__(self, driver: Driver, extras: _Extras) -> None:
         self.driver = driver
-        self.saved: Mapping[str, Any] | None = None
+        self.saved: State | None = None
+        self.has_tuned = False  # so the next state to be loaded is the one from before
         self.running = False
         self._extras = extras
         self._metrics_before: dict[str, object] = {}
@@ -99,7 +112,7 @@ class _Training:
     def epoch_completed(self, engine: Engine) -> None:
         """Running averages are no epoch values, so only what was computed for this event counts."""
         fresh = {key: one for key, one in engine.state.metrics.items() if self._metrics_before.get(key) is not one}
-        self.driver.end_epoch([(_numbers_in(fresh), EPOCH, 1)])
+        self.driver.end_epoch([(fresh, EPOCH, 1)])
 
 
 class _Evaluations:
@@ -115,9 +128,10 @@ class _Evaluations:
     def completed(self, phase: str | None, evaluator: Engine) -> None:
         data = evaluator.state.dataloader
         phase = phase or self._phase_of(data)
-        values = _numbers_in(evaluator.state.metrics)
+        values = evaluator.state.metrics
         if phase is None and (number := self._loader_number(data)):
             values = {f"{key}/dataloader_idx_{number}": value for key, value in values.items()}
+        self.driver.begin_evaluation(self._training.saved)
         self.driver.evaluated(values, Scope(phase or "val", "point", shared=True))
         self.driver.end_evaluation()
         if not self._training.running:
@@ -177,6 +191,10 @@ def _wrap_methods(engine: Engine, training: _Training) -> None:
     @functools.wraps(run)
     def run_then_flush(*args: object, **kwargs: object) -> object:
         """A handler for exceptions would swallow them. The epoch's handler is added now, to come after all metrics."""
+        if _is_tuning(engine):
+            training.has_tuned = True
+            with driver.pausing():
+                return run(*args, **kwargs)
         with driver.finishing(), engine.add_event_handler(Events.EPOCH_COMPLETED, training.epoch_completed):
             training.running = True
             try:
@@ -191,7 +209,9 @@ def _wrap_methods(engine: Engine, training: _Training) -> None:
 
     def load_state_dict(state: Mapping[str, Any]) -> None:
         load(state)
-        training.saved = state.get(_KEY)
+        if not training.has_tuned:
+            training.saved = state.get(_KEY)
+        training.has_tuned = False
 
     driver.patch(engine, "run", run_then_flush)
     driver.patch(engine, "state_dict", state_dict)

@@ -10,40 +10,81 @@ from typing import Any
 import keras
 
 from unilog.api import Run
-from unilog.driver import EPOCH, Driver, Scope, guarded
+from unilog.driver import EPOCH, Driver, Folds, Scope, callers_in, guarded
+from unilog.frameworks.keras_files import Files
 from unilog.frameworks.keras_fit import Fit, Logs
+from unilog.frameworks.keras_tuner import Trial
 
 _FIT_ARGUMENTS = ("batch_size", "epochs", "steps_per_epoch", "validation_split", "shuffle", "class_weight")
 
 
 class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """For ``fit(callbacks=[...])``, in place of `unilog.attach`, whose arguments it takes. The run is in `run`."""
+    """For ``fit(callbacks=[...])``, in place of `unilog.attach`, whose arguments it takes.
+
+    Each new model that it fits gets a run of its own, and so does each trial of keras-tuner.
+    """
 
     def __init__(self, backends: Any = None, **options: Any) -> None:
         super().__init__()
-        self.driver = Driver.of(backends, options)
+        self._folds = Folds(Driver.of(backends, options), Driver.drive)
         self.driver.drive()
-        self.driver.start()
+        self.driver.start_if_continued()
         self.fit: Fit | None = None
+        self.files: Files | None = None
         self._has_fitted = False
         self._validated: set[str] = set()
         if self.driver.keeps_val_batches:  # a callback with this hook makes evaluation synchronous
             self.on_test_batch_end = self._val_batch_end
 
+    def __deepcopy__(self, memo: object) -> UnilogCallback:
+        """A search copies its callbacks for each trial. This one tells the trials apart by their models."""
+        return self
+
+    @property
+    def driver(self) -> Driver:
+        return self._folds.current
+
     @property
     def run(self) -> Run:
+        """The run of the latest fold or trial."""
         return self.driver.run
 
-    @guarded
+    def set_model(self, model: keras.Model) -> None:
+        """Before any callback's `on_train_begin`, where a backup is loaded."""
+        super().set_model(model)
+        self.files_of(self.model)
+
+    def files_of(self, model: keras.Model) -> Files:
+        if self.files is None or self.files.model is not model:
+            self.files = Files(model, self._folds, lambda: self.fit.steps_unseen() if self.fit else 0)
+        return self.files
+
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        self.choose_run(self.model)
+        self._begin_fit()
+
+    def choose_run(self, model: keras.Model) -> None:
+        """A `fit` begins, which may be that of a new fold or trial."""
+        self.fit = None
+        if not self._folds.has_trained(model):
+            self._has_fitted = False
+            with self.driver.notices.guard("Choosing the run"):
+                if (trial := Trial.in_progress()) is not None:
+                    trial.begin(self._folds, model)
+                else:
+                    self._folds.train(model)
+
+    @guarded
+    def _begin_fit(self) -> None:
         self.fit = Fit(self.model, self.driver)
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        if self.fit is not None:
+        if self.fit is not None and self.files is not None:
             if not self.fit.has_begun:  # only now is `initial_epoch` known
-                self.fit.begin(epoch, self.params, may_resume=not self._has_fitted)
+                self.fit.begin(epoch, self.params, not self._has_fitted, self.files.restored)
                 self._has_fitted = True
+            self.files.restored = None
             self.fit.begin_epoch()
 
     @guarded
@@ -60,10 +101,16 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         repeated = self._validated | {"learning_rate"}
         results = {key: value for key, value in (logs or {}).items() if key not in repeated}
-        self.driver.end_epoch([(results, EPOCH, 1)])
+        self.driver.end_epoch([(results, EPOCH, 1)], self.fit is not None and self.fit.is_cut_short(self.params))
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        if self.fit is None:
+            self._folds.evaluate(self.model)
+        self._begin_pass()
 
     @guarded
-    def on_test_begin(self, logs: Logs | None = None) -> None:
+    def _begin_pass(self) -> None:
+        self.driver.begin_evaluation(self.files.restored if self.files and not self.fit else None)
         if self.fit is not None and self.driver.keeps_val_batches:
             self.fit.begin_validation()
 
@@ -82,13 +129,26 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self.fit = None
+        self._note_best_weights()
         self.driver.finish()
+
+    @guarded
+    def _note_best_weights(self) -> None:
+        """`EarlyStopping` may put back an earlier epoch's weights."""
+        for callback in _callbacks_in_use():
+            if self.files is not None and isinstance(callback, keras.callbacks.EarlyStopping) and callback.best_weights:
+                self.files.restored = self.driver.state_after(callback.best_epoch)
 
     def on_error(self, error: BaseException) -> None:
         """Keras has no such hook, so only the wrappers of `attach` call it."""
         self.fit = None
         self._has_fitted = False  # a retry may go back to a backup
         self.driver.finish(error)
+
+
+def _callbacks_in_use() -> list[keras.callbacks.Callback]:
+    lists = (variables.get("self") for variables in callers_in("keras"))
+    return next((one.callbacks for one in lists if isinstance(one, keras.callbacks.CallbackList)), [])
 
 
 class _First(keras.callbacks.Callback):  # type: ignore[misc]
@@ -114,6 +174,7 @@ def hook(model: keras.Model, driver: Driver) -> None:
     if "callbacks" not in parameters and all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
         raise TypeError("This model's fit takes no callbacks. Pass it a unilog.frameworks.keras.UnilogCallback itself.")
     callback = UnilogCallback(driver)
+    driver.on_close(callback.files_of(model).unwrap)
     driver.watch(model)
     for name in ("fit", "evaluate"):
         driver.patch(model, name, _with_callback(model, name, callback))
@@ -137,7 +198,8 @@ def _with_callback(model: keras.Model, name: str, callback: UnilogCallback) -> C
         given = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given)
         callbacks = [_First(callback), *given, callback]
         if name == "fit":
-            driver.hparams({"fit": {option: arguments[option] for option in _FIT_ARGUMENTS if option in arguments}})
+            callback.choose_run(model)
+            callback.driver.hparams({"fit": {key: arguments[key] for key in _FIT_ARGUMENTS if key in arguments}})
         try:
             if len(args) > position:
                 return method(*args[:position], callbacks, *args[position + 1 :], **kwargs)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from unilog.driver import TRAIN, Driver, Scope, make_readable
+from unilog.driver import TRAIN, Driver, Scope, State, make_readable
 from unilog.frameworks.keras_rates import Optimizer, optimizers_of
 from unilog.frameworks.keras_state import Meter, Variables
 
@@ -37,13 +37,14 @@ class Fit:
         self._optimizers = optimizers_of(model, self._variables)
         self._group = self._optimizers[0].group if self._optimizers else 1  # how many batches make an update
         self._batches = self._optimizers[0].batches if self._optimizers else 0
+        self._ended = self._batches  # as of the last batch that has ended for the driver too
         self._index = -1  # of the epoch's last batch
         self._noted: set[str] = set()
         self._measured: _Measured | None = None
         driver.watch(model)
 
-    def begin(self, epoch: int, params: Mapping[str, Any], may_resume: bool) -> None:
-        """Unless it `may_resume`, an `initial_epoch` takes nothing back."""
+    def begin(self, epoch: int, params: Mapping[str, Any], may_resume: bool, saved: State | None) -> None:
+        """Unless it `may_resume` or is that of the `saved` weights, an `initial_epoch` takes nothing back."""
         self.has_begun = True
         driver = self._driver
         per_epoch = params.get("steps") or 0
@@ -51,7 +52,7 @@ class Fit:
         if epoch and may_resume:
             by_count = (self._batches or epoch * per_epoch) // self._group
             resumed_at = driver.end_of_epoch(epoch) or max(by_count, driver.run.step)
-        driver.begin(epoch, resumed_at=resumed_at)
+        driver.begin(epoch, saved if saved and _goes_on_from(saved, epoch) else None, resumed_at)
         driver.plan((params["epochs"] - epoch) * per_epoch // self._group)
         config = {"fit": {"epochs": params.get("epochs")}}
         if weights := getattr(getattr(self._model, "_compile_loss", None), "_user_loss_weights", None):
@@ -105,6 +106,17 @@ class Fit:
     def end_batch(self, index: int, logs: Logs) -> None:
         measured = self.measure(index, logs)
         self._driver.end_batch(measured.samples, measured.steps, outputs=logs)
+        self._ended = self._batches
+
+    def steps_unseen(self) -> int:
+        """Updates that the weights hold already. A callback before ours may save them as the batch ends."""
+        if not self._optimizers:
+            return 0
+        return max(self._optimizers[0].count() // self._group - self._ended // self._group, 0)
+
+    def is_cut_short(self, params: Mapping[str, Any]) -> bool:
+        """Whether training stops before the epoch's last batch."""
+        return bool(self._model.stop_training) and self._index + 1 < (params.get("steps") or 0)
 
     def begin_validation(self) -> None:
         self._val_meter = Meter(self._model, self._variables)
@@ -112,6 +124,11 @@ class Fit:
     def end_val_batch(self, logs: Logs) -> None:
         values = self._val_meter.step(logs)
         self._driver.val_batch((part, 1) for part in (*values.means.values(), values.sums))
+
+
+def _goes_on_from(saved: State, initial_epoch: int) -> bool:
+    """Or else the weights are only a start for other training. They are saved just before their epoch is counted."""
+    return initial_epoch > 0 and initial_epoch - (saved["epoch"] - saved["first_epoch"]) in (0, 1)
 
 
 def _counts(model: keras.Model) -> dict[str, int]:

@@ -23,11 +23,11 @@ class Optimizer:
         self._iterations = self.optimizer._iterations  # noqa: SLF001
         self._variables = variables
         self.group: int = self.optimizer.gradient_accumulation_steps or 1
-        self.batches = self._count()  # that it has seen; schedules move with these, not with updates
+        self.batches = self.count()  # that it has seen; schedules move with these, not with updates
         self._read_rate = self._rate_reader()
         self._rate: object = None
 
-    def _count(self) -> int:
+    def count(self) -> int:
         return int(self._variables.read(self._iterations))
 
     def _rate_reader(self) -> Callable[[], object]:
@@ -49,7 +49,7 @@ class Optimizer:
     def end_batch(self, driver: Driver) -> int:
         """How many batches it took. A model with its own `train_step` may never use the one it was compiled with."""
         before = self.batches
-        self.batches = self._count()
+        self.batches = self.count()
         if self.batches > before:
             settings = [(name + self.suffix, getattr(self.optimizer, attribute, None)) for name, attribute in _SETTINGS]
             driver.note_update("lr" + self.suffix, self._rate, settings)

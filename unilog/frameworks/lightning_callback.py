@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from unilog.api import Run
-from unilog.driver import TRAIN, Driver, Scope, batch_size, guarded
+from unilog.driver import TRAIN, Driver, Folds, Scope, State, batch_size, guarded
 from unilog.frameworks import lightning_results as results
 
 if TYPE_CHECKING:
@@ -16,11 +17,23 @@ if TYPE_CHECKING:
 _KEY = "unilog"  # in the checkpoint itself: among its callbacks, Lightning would ask for unilog at every load
 _RETURNED = TRAIN._replace(unasked=True)
 _SPAWNING_LAUNCHERS = ("_MultiProcessingLauncher", "_XLALauncher")
+_TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
 _UNUSED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _TRAINER_ARGUMENTS = (
     "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision", "num_devices", "num_nodes",
     "val_check_interval",
 )  # fmt: skip
+
+
+def _prepare(driver: Driver) -> None:
+    driver.drive(counts_updates=True)
+    driver.let_travel()
+
+
+def _is_cut_short(trainer: Trainer, batches: int) -> bool:
+    """Whether training stops within an epoch that has had `batches`."""
+    stops = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    return stops and not trainer.is_last_batch and batches < trainer.num_training_batches
 
 
 class _Batch:
@@ -45,20 +58,27 @@ class _Batch:
 
 class CallbackBase:
     def __init__(self, backends: Any = None, **options: Any) -> None:
-        """Takes the arguments of `unilog.attach`. The run is in `run`."""
-        self.driver = Driver.of(backends, options)
-        self.driver.drive(counts_updates=True)
-        self._handover = self.driver.let_travel()
+        """Takes the arguments of `unilog.attach`. Each new trainer or module that it fits gets a run of its own."""
+        self._folds = Folds(Driver.of(backends, options), _prepare)
+        _prepare(self.driver)
+        self._attached = False
         self._taps: dict[str, results.Tap] = {}
-        self._loaded: Mapping[str, Any] | None = None  # our part of the checkpoint; empty if it has none
+        self._loaded: State | None = None  # our part of the checkpoint; empty if it has none
+        self._restored: dict[int, State] = {}  # by its id, the module that holds a checkpoint's weights
         self._batch: _Batch | None = None
         self._logs_loss = False
 
     @property
+    def driver(self) -> Driver:
+        return self._folds.current
+
+    @property
     def run(self) -> Run:
+        """The run of the latest fold."""
         return self.driver.run
 
     def install(self, trainer: Trainer) -> None:
+        self._attached = True
         trainer.callbacks.insert(0, self)  # so that other callbacks' checkpoints and values see the step as ended
         self.driver.on_close(functools.partial(self._uninstall, trainer))
         launcher = trainer.strategy.launcher
@@ -67,7 +87,7 @@ class CallbackBase:
         vars(self).update(dict.fromkeys(_UNUSED_HOOKS))  # Lightning passes over what is not callable
 
     def _launch(self, launcher: Any, *args: object, **kwargs: object) -> object:
-        with self._handover.launching():
+        with self.driver.handover.launching():
             return type(launcher).launch(launcher, *args, **kwargs)
 
     def _uninstall(self, trainer: Trainer) -> None:
@@ -79,7 +99,7 @@ class CallbackBase:
             self._taps.popitem()[1].remove()
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        self._handover.arrive()
+        self.driver.handover.arrive()
 
     @guarded
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, object]) -> None:
@@ -88,13 +108,22 @@ class CallbackBase:
 
     @guarded
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._loaded = checkpoint.get(_KEY, {})
+        if not os.path.basename(trainer.ckpt_path or "").startswith(_TUNERS_FILES):
+            self._loaded = checkpoint.get(_KEY, {})
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._attached or self._loaded:
+            self._folds.resume(module, trainer)
+        else:
+            self._folds.train(module, trainer)
+        self._begin_training(trainer, module)
 
     @guarded
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def _begin_training(self, trainer: Trainer, module: LightningModule) -> None:
         taken = results.steps_taken(trainer)
         self.driver.begin(trainer.current_epoch, self._loaded, 0 if self._loaded is None else taken)
         self._loaded = None
+        self._restored = {}
         self._logs_loss = False
         self._tap(trainer, "train")
         self._note_hparams(trainer, module)
@@ -105,14 +134,14 @@ class CallbackBase:
         config: dict[str, object] = {}
         for source in (module, trainer.datamodule):
             if getattr(source, "_log_hyperparams", False):
-                for key, value in source.hparams_initial.items():
+                for key, value in source.hparams.items():  # not `hparams_initial`: a tuner may have set some
                     config[f"datamodule.{key}" if repr(config.get(key, value)) != repr(value) else key] = value
         self.driver.hparams(config)
         self.driver.hparams({"trainer": {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS}})
 
     def _tap(self, trainer: Trainer, phase: str) -> None:
-        ending = self._end_epoch if phase == "train" else lambda: None
-        self._taps[phase] = results.Tap(trainer, phase, self._logged, ending)
+        ending = functools.partial(self._end_epoch, trainer) if phase == "train" else lambda: None
+        self._taps[phase] = results.Tap(trainer, self, phase, self._logged, ending)
 
     @guarded
     def _logged(self, tap: results.Tap, result: results.Result, value: object, size: int) -> None:
@@ -158,24 +187,28 @@ class CallbackBase:
         self.driver.end_batch(held.size, int(updated), batch, outputs)
 
     @guarded
-    def _end_epoch(self) -> None:
+    def _end_epoch(self, trainer: Trainer) -> None:
         self._batch = None
-        self.driver.end_epoch(
-            ({one.name: one.value}, one.scope, one.weight) for one in self._taps["train"].epoch_values()
-        )
+        values = (({one.name: one.value}, one.scope, one.weight) for one in self._taps["train"].epoch_values())
+        self.driver.end_epoch(values, _is_cut_short(trainer, trainer.fit_loop.batch_idx + 1))
 
-    @guarded
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._begin_evaluation(trainer, module, "val")
 
-    @guarded
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._begin_evaluation(trainer, module, "test")
 
     def _begin_evaluation(self, trainer: Trainer, module: LightningModule, phase: str) -> None:
+        self._folds.evaluate(module)
+        self._begin_pass(trainer, module, phase)
+
+    @guarded
+    def _begin_pass(self, trainer: Trainer, module: LightningModule, phase: str) -> None:
         fitting = trainer.state.fn == "fit"
-        self.driver.begin_evaluation(None if fitting else self._loaded)
+        if self._loaded is not None:
+            self._restored = {id(module): self._loaded}
+        self.driver.begin_evaluation(None if fitting else self._restored.get(id(module)))
         if not fitting and not self.run.step:
             self._note_hparams(trainer, module)
         self._tap(trainer, phase)

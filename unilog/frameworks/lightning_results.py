@@ -25,11 +25,15 @@ class Logged(NamedTuple):
 
 
 class Tap:
-    """Calls `logged` for each ``self.log``, and `ending` just before the loop's results are reset."""
+    """Calls `logged` for each ``self.log``, and `ending` just before the loop's results are reset.
+
+    It is silent while `callback` is not among the trainer's, since a tuner runs the loop without them.
+    """
 
     def __init__(
-        self, trainer: Any, phase: str, logged: Callable[[Tap, Result, object, int], None], ending: Callable[[], None]
-    ) -> None:
+        self, trainer: Any, callback: object, phase: str, logged: Callable[[Tap, Result, object, int], None],
+        ending: Callable[[], None],
+    ) -> None:  # fmt: skip
         self.phase = phase
         results = trainer._results
         self._results = results
@@ -38,11 +42,11 @@ class Tap:
 
         def update_metrics(key: str, value: object, batch_size: int) -> None:
             update(key, value, batch_size)
-            if (result := results[key]).meta.logger:
+            if (result := results[key]).meta.logger and callback in trainer.callbacks:
                 logged(self, result, value, batch_size)
 
         def reset_all(*args: object, **kwargs: object) -> None:
-            if not args and not kwargs:
+            if not args and not kwargs and callback in trainer.callbacks:
                 ending()
             reset(*args, **kwargs)
 

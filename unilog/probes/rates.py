@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ class Optimizer(Protocol):
     """A torch optimizer."""
 
     param_groups: list[Group]
+    state: dict[object, dict[str, Any]]
 
 
 def group_labels(groups: Sequence[Group]) -> list[str]:
@@ -42,6 +44,26 @@ def parameters_of(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
+def _rate_before_update(group: Group) -> object:
+    """Prodigy and D-Adaptation multiply the given rate by their estimate `d`, and then estimate anew."""
+    return group["d"] * group["lr"] if "d" in group and "k" in group else None
+
+
+def _rate_after_update(optimizer: Optimizer, group: Group) -> object:
+    """Schedule-free optimizers warm up by themselves. Adafactor's rate, relative to each weight, falls with time."""
+    if "scheduled_lr" in group:
+        return group["scheduled_lr"]
+    if type(optimizer).__name__ != "Adafactor" or not group.get("relative_step", True):
+        return None
+    states = (optimizer.state.get(parameter) for parameter in group["params"])
+    step = next((float(state["step"]) for state in states if state), None)
+    if step is None:
+        return None
+    if "relative_step" not in group:  # torch's own
+        return min(float(group["lr"]), 1 / math.sqrt(step))
+    return min(1e-6 * step if group.get("warmup_init") else 1e-2, 1 / math.sqrt(step))
+
+
 class Rates:
     def __init__(self) -> None:
         self.held: dict[str, object] = {}  # of the step in progress
@@ -49,6 +71,7 @@ class Rates:
         self.joins_equal_groups = False  # for a trainer that splits its one rate into groups for weight decay
         self._labels: weakref.WeakKeyDictionary[Optimizer, str | None] = weakref.WeakKeyDictionary()
         self._suffixes: dict[tuple[str, int], list[str]] = {}
+        self._updating: list[tuple[str, Group]] = []  # the groups of the update in progress, with their suffixes
         self._owned: dict[str, set[int]] = {}  # the parameters under each label
         self._first: dict[str, float | None] = {}  # None once it has moved
 
@@ -93,12 +116,22 @@ class Rates:
         if suffixes is None:
             suffixes = ["".join(f"/{part}" for part in (label, group) if part) for group in group_labels(groups)]
             self._suffixes[label, len(groups)] = suffixes
-        for suffix, group in zip(suffixes, groups, strict=True):
+        self._updating = list(zip(suffixes, groups, strict=True))
+        for suffix, group in self._updating:
+            if (found := _rate_before_update(group)) is not None:
+                self.held["effective_lr" + suffix] = found
             if (rate := group.get("lr")) is not None:
                 self.held["lr" + suffix] = rate.clone() if type(rate) is not float and device.is_torch(rate) else rate
             momentum = group["betas"][0] if "betas" in group else group.get("momentum")
             self.note("momentum" + suffix, momentum)
             self.note("weight_decay" + suffix, group.get("weight_decay"))
+
+    def read_after(self, optimizer: Optimizer) -> None:
+        """Hold the rate that the optimizer has found for itself in this update, if it does that."""
+        for suffix, group in self._updating:
+            if (found := _rate_after_update(optimizer, group)) is not None:
+                self.held["effective_lr" + suffix] = found
+        self._updating = []
 
     def note(self, name: str, value: object) -> None:
         """Hold a setting if it has ever changed."""

@@ -188,7 +188,12 @@ class Probes:
         return self._read_gradients if self._watches and self._updating() else None
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self.updates += self.rates.knows(optimizer)
+        if self.rates.knows(optimizer):
+            self.updates += 1
+            try:
+                self.rates.read_after(optimizer)
+            except Exception as error:
+                self._notices.failed("Reading the learning rate", error)
         if self._habits.logs_first and self.rates.held:
             self._record_late()
 

@@ -15,7 +15,7 @@ from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
 from unilog.journal.calls import End
 from unilog.journal.folder import remove_if_empty
-from unilog.journal.identity import Place
+from unilog.journal.identity import Identity, Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
 from unilog.run import exits, hparams
@@ -118,8 +118,10 @@ class Lifecycle:
         stay = self._stay
         if self._state is State.HANDED_OVER:
             self.open()
-        elif self._state is State.PREPARED:
+        elif self._state is State.PREPARED and self.recorder.driven:
             self._begin_provisional()
+        elif self._state is State.PREPARED:
+            self.open()
         elif stay is not None and stay.router.is_misplaced() and self.opener.is_unused(self.sink):
             self._leave(State.PREPARED, discard=True)  # a group has come up since `start`, and no launcher said so
             self.open()
@@ -135,6 +137,19 @@ class Lifecycle:
         if self.is_active:
             self.opener.check()
             exits.register(self)
+
+    def reconsider(self, options: Options, identity: Identity) -> bool:
+        """Give the run other labels. False if it is too late, since the run has been opened."""
+        with self._lock:
+            if self._state not in (State.PREPARED, State.PROVISIONAL):
+                return False
+            self.undo_provisional()
+            self.opener.options = options
+            self.opener.become(Opening(identity))
+            self.opener.check()
+            if self.recorder.has_values:
+                self._begin_provisional()
+            return True
 
     def open(self, at: Place | None = None) -> Stay | None:
         """Open the run unless it is open, and go on from `at`. None if the run takes no more calls."""
@@ -371,7 +386,7 @@ class Lifecycle:
             first = self.is_active
             if first:
                 holds_values = self._state is State.PROVISIONAL or len(self.recorder.inbox) > 0
-                if holds_values or (deliberate and self._state is State.PREPARED):
+                if holds_values or (deliberate and self._state is State.PREPARED and not self.outcome.is_resting):
                     self.open()
                 ending = self._final(seen, deliberate)
                 self._closer = threading.current_thread()

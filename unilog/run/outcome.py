@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from unilog.journal.entries import Status
 from unilog.journal.identity import Place
@@ -37,6 +37,8 @@ class _Activity(enum.Enum):
 
 class Outcome:
     def __init__(self) -> None:
+        self.tags: dict[str, str] = {}
+        """What was learnt of the run after it had begun."""
         self._activity = _Activity.UNKNOWN
         self._marked: Ending | None = None
         self._signalled_at: Place | None = None
@@ -72,6 +74,10 @@ class Outcome:
 
     def final(self, seen: Ending, place: Place, within_epoch: bool, deliberate: bool) -> Ending:
         """`seen` is what the closer sees of errors. It is not `deliberate` if nobody called `close`."""
+        ending = self._ending(seen, place, within_epoch, deliberate)
+        return replace(ending, tags=self.tags | ending.tags)
+
+    def _ending(self, seen: Ending, place: Place, within_epoch: bool, deliberate: bool) -> Ending:
         if (marked := self.marked(place, within_epoch)) is not None:
             return marked
         if self._activity is _Activity.SUPERSEDED:
