@@ -14,16 +14,18 @@ STEPS_A_SECOND, SECONDS = 10, 20
 def others(port, size, rate, steps, ready):
     import torch.distributed as dist
 
-    from unilog.distributed.channel import connect
     from unilog.distributed.launch import Group
     from unilog.distributed.messages import Wish
     from unilog.distributed.roles import Follower, find_leader
+    from unilog.distributed.stores import connect
     from unilog.journal.calls import TRAIN, Barrier, Call, End
     from unilog.util.notices import Notices
 
     store, wish = connect(dist.TCPStore("127.0.0.1", port)), Wish(None, None)
     channels = {rank: find_leader(store, rank, wish, True) for rank in range(1, size)}
-    followers = [Follower(channel, Group(rank, size, None), Notices()) for rank, channel in channels.items()]
+    followers = [
+        Follower(channel, Group(rank, size, None), lambda: True, Notices()) for rank, channel in channels.items()
+    ]
     ready.wait()
     began, done = time.monotonic(), 0
     while done < steps:

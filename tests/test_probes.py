@@ -183,3 +183,20 @@ def test_micro_batches_that_share_a_step_get_that_steps_update(every):
     assert found["train/lr"] == [(1, 1), (2, 0.5), (3, 0.25), (4, 0.125)]
     assert found["gradients/global_norm"] == [(1, 1), (2, 5), (3, 9), (4, 13)][every - 1 :: every]
     assert unilog.read(run.dir).media("weights/weight")[-1][1].mean == model.weight.item()
+
+
+@pytest.mark.parametrize("every", [1, 4])
+def test_watch_says_once_that_an_optimizer_of_master_weights_leaves_no_gradients(warnings, every):
+    model = torch.nn.Linear(2, 1)
+    masters = [weight.detach().clone().requires_grad_() for weight in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.1)
+    with unilog.start([]) as run:
+        run.watch(model, what="gradients", every=every)
+        for _ in range(5):
+            model(torch.ones(1, 2)).sum().backward()
+            for weight, master in zip(model.parameters(), masters, strict=True):
+                master.grad = weight.grad
+            model.zero_grad()
+            optimizer.step()
+            run.log({"x": 1})
+    assert [text[:28] for text in warnings()] == ["watch has found no gradients"]

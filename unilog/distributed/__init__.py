@@ -1,1 +1,1 @@
-"""One run from many ranks. They exchange values through torch.distributed's Store, never through a collective."""
+"""One run from many ranks. They exchange values through the job's key-value store, never through a collective."""

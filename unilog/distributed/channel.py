@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterator
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
-from unilog.distributed.launch import Store
 from unilog.distributed.messages import Hello, Position, Report, SentCall
+from unilog.distributed.stores import Store
 from unilog.journal.calls import Scope
 
 _UNREAD = 8  # reports that one rank may have in the Store
 _scope = functools.cache(Scope)
-
-
-def connect(store: Store) -> Store:
-    """A connection of our own, so that we never queue behind the trainer's."""
-    own = store.clone() if hasattr(store, "clone") else store
-    prefixed: Store = sys.modules["torch.distributed"].PrefixStore("unilog", own)
-    return prefixed
 
 
 class Channel:
@@ -69,8 +61,17 @@ class Channel:
             self._next[rank] = self._next.get(rank, 0) + 1
             yield report
 
+    def ask(self, checkpoint: int) -> None:
+        """Have the ranks send all that they have, for rank 0's checkpoint of this number."""
+        self._store.add(f"{self._number}/asked", checkpoint - self.asked())
+
+    def asked(self) -> int:
+        """Negative once the run is closed."""
+        return self._store.add(f"{self._number}/asked", 0)
+
     def close(self) -> None:
         self._store.set(f"{self._number}/closed", "1")
+        self.ask(-1)
 
     def is_closed(self) -> bool:
         return self._store.check([f"{self._number}/closed"])
@@ -88,10 +89,10 @@ def _decode(data: bytes) -> Report:
     """Without validation, which would halve the number of ranks that rank 0 keeps up with."""
     report = from_json(data)
     calls = [
-        SentCall(mark, step, at, epoch, time, _scope(*scope), *rest)
-        for mark, step, at, epoch, time, scope, *rest in report["calls"]
+        SentCall(leg, mark, step, at, epoch, time, _scope(*scope), *rest)
+        for leg, mark, step, at, epoch, time, scope, *rest in report["calls"]
     ]
-    return Report(calls, Position(*report["position"]), report["status"])
+    return Report(calls, Position(*report["position"]), report["status"], report["targets"], report["answered"])
 
 
 def period(size: int) -> float:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import multiprocessing
 import os
 import sys
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+from unilog.distributed.stores import JaxStore, Store
 
 _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -13,16 +15,6 @@ _VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-
-
-class Store(Protocol):
-    """The part of torch.distributed's key-value store that the ranks use."""
-
-    def set(self, key: str, value: bytes | str) -> None: ...
-    def get(self, key: str) -> bytes: ...
-    def add(self, key: str, amount: int) -> int: ...
-    def check(self, keys: list[str]) -> bool: ...
-    def delete_key(self, key: str) -> bool: ...
 
 
 class Group(NamedTuple):
@@ -33,12 +25,29 @@ class Group(NamedTuple):
 
 def current_group() -> Group | None:
     """The process group, if there is one with several ranks. Holding its store keeps the store's server alive."""
+    return _torch_group() or _jax_group()
+
+
+def current_rank() -> int:
+    group = current_group()
+    return 0 if group is None else group.rank
+
+
+def _torch_group() -> Group | None:
     dist: Any = sys.modules.get("torch.distributed")
     if not hasattr(dist, "is_initialized") or not dist.is_initialized() or dist.get_world_size() < 2:
         return None
     # Private, but the only way to the Store of a group that someone else has created.
     store = dist.distributed_c10d._get_default_store()  # noqa: SLF001
     return Group(dist.get_rank(), dist.get_world_size(), store)
+
+
+def _jax_group() -> Group | None:
+    # Private, but `jax.process_index` would start the devices, and nothing public gives the store.
+    state: Any = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if getattr(state, "client", None) is None or state.num_processes < 2:
+        return None
+    return Group(state.process_id, state.num_processes, JaxStore(state))
 
 
 def _announced() -> tuple[int, int]:

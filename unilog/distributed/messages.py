@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from unilog.journal.calls import Call, End, EpochEnd, Flush, Item, Scope, Seek
+from unilog.journal.calls import Call, End, EpochEnd, Flush, Item, PendingValues, Scope, Seek
 from unilog.journal.entries import Status
-from unilog.journal.identity import Identity, Progress
+from unilog.journal.identity import Identity, Parent, Place, Progress
+from unilog.loggables.shares import Share
 
 
 class Position(NamedTuple):
-    """A rank's step, and how many epoch ends, flushes and seeks it has passed on that step."""
+    """How far a rank has got. It only ever grows, also where the step goes back."""
 
-    step: float
-    mark: int
+    leg: float  # how often it has gone on from another step, as a checkpoint makes it
+    step: float  # -1 until it has logged on this leg
+    mark: int  # how many epoch ends and flushes it has passed on that step
 
 
-START = Position(-1, 0)
-END = Position(math.inf, 0)
+START = Position(0, -1, 0)
+END = Position(math.inf, math.inf, 0)
 
 
 def advance(position: Position, item: Item) -> Position:
     if isinstance(item, Call):
-        return position if item.at == position.step else Position(item.at, 0)
+        return position if item.at == position.step else Position(position.leg, item.at, 0)
     if isinstance(item, End):
         return END
-    if isinstance(item, EpochEnd | Flush | Seek):
-        return Position(item.step, position.mark + 1 if item.step == position.step else 1)
+    if isinstance(item, Seek):
+        return Position(position.leg + 1, -1, 0)
+    if isinstance(item, EpochEnd | Flush):
+        return Position(position.leg, item.step, position.mark + 1 if item.step == position.step else 1)
     return position
 
 
@@ -47,13 +52,19 @@ class Hello:
     wish: Wish
     identity: Identity
     progress: Progress
+    """Where all ranks begin. It stays the same whatever is loaded later."""
     checkpoints: int = 0
     """How many it has loaded. Each may have made it another run."""
+    resumed_at: Place | None = None
+    """Where the last of them has put it."""
+    parent: Parent | None = None
+    borrowed: bool = False
 
 
 class SentCall(NamedTuple):
     """A call's numbers. A named tuple travels as a JSON list, which keeps messages small."""
 
+    leg: float
     mark: int
     step: int
     at: int
@@ -64,21 +75,26 @@ class SentCall(NamedTuple):
     numbers: dict[str, float]
     samples: float | None
     pass_number: int
+    shares: Mapping[str, Share] | None
 
     @classmethod
-    def of(cls, call: Call, mark: int) -> SentCall:
+    def of(cls, call: Call, position: Position) -> SentCall:
+        shares = call.pending.shares if call.pending is not None else None
         return cls(
-            mark, call.step, call.at, call.epoch, call.time, call.scope, call.weight, call.numbers, call.samples,
-            call.pass_number,
+            position.leg, position.mark, call.step, call.at, call.epoch, call.time, call.scope, call.weight,
+            call.numbers, call.samples, call.pass_number, shares,
         )  # fmt: skip
 
     @property
     def position(self) -> Position:
-        return Position(self.at, self.mark)
+        return Position(self.leg, self.at, self.mark)
 
     def call(self) -> Call:
+        pending = None
+        if self.shares:
+            pending = PendingValues(shares={key: Share(*share) for key, share in self.shares.items()})
         return Call(
-            self.step, self.at, self.epoch, self.time, self.scope, self.weight, self.numbers, None, self.samples,
+            self.step, self.at, self.epoch, self.time, self.scope, self.weight, self.numbers, pending, self.samples,
             self.pass_number,
         )  # fmt: skip
 
@@ -90,3 +106,7 @@ class Report:
     calls: list[SentCall]
     position: Position
     status: Status | None = None
+    targets: list[int] = field(default_factory=list)
+    """The step that it has gone on from, for each leg that it has begun since its last report."""
+    answered: int = 0
+    """The last of rank 0's checkpoints for which it has sent all that it had."""

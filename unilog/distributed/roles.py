@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Callable
 
-from unilog.distributed.channel import Channel, connect, period
-from unilog.distributed.launch import Group, Store
-from unilog.distributed.merger import Merger, ReducerOf
+from unilog.distributed.channel import Channel, period
+from unilog.distributed.launch import Group
+from unilog.distributed.merger import Merger
 from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance
-from unilog.journal.calls import Barrier, Call, End, Event, Flush, Item
+from unilog.distributed.stores import Store, connect
+from unilog.journal.calls import Barrier, Call, End, Event, Flush, Item, Seek
 from unilog.journal.entries import Status
+from unilog.journal.identity import Progress
 from unilog.util.notices import Notices, describe
 
 _VALUES_PER_REPORT = 20_000
+_HURRY = 5  # how much more often rank 0 looks for reports while its trainer waits
 _BACKLOG = 200_000  # calls that a rank keeps while rank 0 reads nothing
 
 
 class Leader:
-    def __init__(self, size: int, timeout: float, per_rank: bool, reducer_of: ReducerOf, notices: Notices) -> None:
-        def report(rank: int, what: str) -> None:
-            message = f"Rank {rank} {what}. The curves go on without it; what it sends later becomes extra points."
-            notices.warn(("rank", rank), message)
-
-        self._merger = Merger(size, timeout, per_rank, reducer_of, report)
+    def __init__(self, merger: Merger, start: Progress, notices: Notices) -> None:
+        self.start = start
+        """Where the run stood when the merging began."""
+        self._merger = merger
         self._channel: Channel | None = None
         self._notices = notices
         self._polled = 0.0
+        self._asked = 0
 
     @property
     def holds_values(self) -> bool:
@@ -39,11 +42,15 @@ class Leader:
             self._merger.resize(group.size)
         self._channel.announce(hello)
 
+    def leave_run(self, step: int) -> None:
+        self._merger.leave_run(step)
+
     def merge(self, items: list[Item]) -> list[Item]:
         now = time.monotonic()
         self._merger.add_own(items, now)
         events = [item for item in items if not isinstance(item, Call)]
-        if self._channel is not None and (now - self._polled >= period(self._merger.size) or events):
+        pause = period(self._merger.size) / (_HURRY if self._merger.is_awaited else 1)
+        if self._channel is not None and (now - self._polled >= pause or events):
             self._polled = now
             try:
                 self._poll(self._channel, now)
@@ -56,11 +63,12 @@ class Leader:
         return list(self._merger.release(now, wait=not alone))
 
     def _poll(self, channel: Channel, now: float) -> None:
+        if self._asked < self._merger.checkpoints:
+            self._asked = self._merger.checkpoints
+            channel.ask(self._asked)
         for rank in range(1, self._merger.size):
             for report in channel.collect(rank):
-                for sent in report.calls:
-                    self._merger.add(rank, sent.position, sent.call(), now)
-                self._merger.heard(rank, report.position, report.status, now)
+                self._merger.add_report(rank, report, now)
 
     def close(self) -> None:
         if self._channel is not None:
@@ -78,15 +86,21 @@ def find_leader(store: Store, rank: int, wish: Wish, exact: bool) -> Channel | N
 
 
 class Follower:
-    def __init__(self, channel: Channel, group: Group, notices: Notices) -> None:
+    """`has_all` says whether nothing more is on its way from the threads that log."""
+
+    def __init__(self, channel: Channel, group: Group, has_all: Callable[[], bool], notices: Notices) -> None:
         self.channel = channel
         self._given_up = False
-        self._rank = group.rank
-        self._period = period(group.size)
+        self._group = group
+        self._has_all = has_all
         self._notices = notices
         self._position = START
         self._calls: deque[SentCall] = deque(maxlen=_BACKLOG)
+        self._targets: list[int] = []
         self._status: Status | None = None
+        self._checkpoints = 0
+        self._asked = 0
+        self._answered = 0
         self._news = True
         self._posted = 0.0
 
@@ -97,12 +111,16 @@ class Follower:
             self._news = True
             if isinstance(item, Call):
                 self._keep(item)
+            elif isinstance(item, Seek):
+                self._targets.append(item.step)
             elif isinstance(item, Event):
                 self._status = item.status if isinstance(item, End) else None
             elif isinstance(item, Barrier):
                 barriers.append(item)
-        if not self._given_up and self._news and (barriers or time.monotonic() - self._posted >= self._period):
+                self._checkpoints += item.durable  # where all ranks save, rank 0 need not wait to ask
+        if not self._given_up and (barriers or time.monotonic() - self._posted >= period(self._group.size)):
             try:
+                self._answer()
                 self._post(force=bool(barriers))
             except RuntimeError as error:
                 self._give_up(f"cannot reach rank 0 ({describe(error)})")
@@ -111,12 +129,21 @@ class Follower:
         for barrier in barriers:
             barrier.reached()
 
+    def _answer(self) -> None:
+        if self._asked >= 0:  # else rank 0 has closed the run, and its store may go at any time
+            self._asked = self.channel.asked()
+        answered = max(self._asked if self._has_all() else 0, self._checkpoints)
+        if answered > self._answered:
+            self._answered = answered
+            self._news = True
+
     def _keep(self, call: Call) -> None:
         if call.scope.shared or (not call.numbers and call.samples is None):
             return
         if len(self._calls) == _BACKLOG:
-            self._notices.problem("backlog", f"Rank 0 reads nothing, so rank {self._rank} drops its oldest values.")
-        self._calls.append(SentCall.of(call, self._position.mark))
+            message = f"Rank 0 reads nothing, so rank {self._group.rank} drops its oldest values."
+            self._notices.problem("backlog", message)
+        self._calls.append(SentCall.of(call, self._position))
 
     def _post(self, force: bool) -> None:
         self._posted = time.monotonic()
@@ -129,13 +156,17 @@ class Follower:
             while self._calls and size < _VALUES_PER_REPORT:
                 calls.append(self._calls.popleft())
                 size += len(calls[-1].numbers) + 5
-            report = Report(calls, calls[-1].position) if self._calls else Report(calls, self._position, self._status)
-            if not self.channel.post(self._rank, report, force):
+            if self._calls:
+                report = Report(calls, calls[-1].position, None, self._targets)
+            else:
+                report = Report(calls, self._position, self._status, self._targets, self._answered)
+            if not self.channel.post(self._group.rank, report, force):
                 self._calls.extendleft(reversed(calls))
                 return
+            self._targets = []
             self._news = bool(self._calls)
 
     def _give_up(self, why: str) -> None:
         if self._calls:
-            self._notices.problem("store", f"Rank {self._rank} {why}. Its further values are left out.")
+            self._notices.problem("store", f"Rank {self._group.rank} {why}. Its further values are left out.")
         self._given_up = True

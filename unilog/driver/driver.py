@@ -375,9 +375,7 @@ class Driver:
         here = life.checkpoint()
         if here.place.step < checkpoint.place.step and not life.is_guest and not self._clock.trained:
             life.open(checkpoint.place)  # a new run, or one whose folder is gone
-        elif here.identity.id != checkpoint.identity.id and not (
-            life.sink and checkpoint.precedes(life.sink.summary.label.parent)
-        ):
+        elif here.identity.id != checkpoint.identity.id and not checkpoint.precedes(life.parent):
             return None
         return checkpoint.place.step
 

@@ -12,6 +12,7 @@ from unilog.loggables import Value
 from unilog.loggables.base import pending
 from unilog.loggables.device import OnDevice
 from unilog.loggables.hparams import Leaf
+from unilog.loggables.shares import Share
 
 ScopeRole = Literal["train", "step", "point", "epoch"]
 """As in the journal. ``epoch`` gives a training series' value for the epoch."""
@@ -52,6 +53,7 @@ class PendingValues:
     objects: dict[str, Value] = field(default_factory=dict)
     stacks: list[Stack] = field(default_factory=list)
     nbytes: int = 0
+    shares: dict[str, Share] = field(default_factory=dict)  # of the numbers that other ranks hold too
 
     def on_device(self) -> Iterator[OnDevice]:
         for stack in self.stacks:

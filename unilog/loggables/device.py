@@ -39,6 +39,11 @@ def is_jax(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
+def is_tracer(value: object) -> bool:
+    """Whether a JAX array only stands for one, inside a function that is being traced."""
+    return isinstance(value, sys.modules["jax"].core.Tracer)
+
+
 def on_device(value: Any) -> bool:
     """Whether reading it could mean a wait."""
     return value.device.type not in HOST_DEVICES if is_torch(value) else is_jax(value)
@@ -59,7 +64,7 @@ def unwrap(value: Any, whole: bool = False) -> Any:
         if value.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing():
             raise ValueError("it was logged while a CUDA graph was being captured; log it after the replay")
     elif is_jax(value):
-        if isinstance(value, sys.modules["jax"].core.Tracer):
+        if is_tracer(value):
             raise ValueError("it is a JAX tracer; return it from the jitted function and log it there")
         if not value.is_fully_addressable:
             value = _local_part(value, whole)

@@ -6,8 +6,8 @@ import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unilog.distributed import launch
 from unilog.journal.calls import TRAIN, Scope
+from unilog.loggables.shares import Shared
 from unilog.probes.loop import LoopHabits
 from unilog.probes.rates import Optimizer, Rates
 from unilog.probes.subjects import is_keras, is_module, make_readable
@@ -105,8 +105,7 @@ class Probes:
                     watch.arm()
 
     def _due_at(self, step: int) -> list[Watch]:
-        due = [watch for watch in self._watches if is_due(watch.every, self._last, step)]
-        return [] if due and (group := launch.current_group()) is not None and group.rank > 0 else due
+        return [watch for watch in self._watches if is_due(watch.every, self._last, step) and watch.runs_here()]
 
     def traces_due(self, step: int) -> bool:
         return any(is_due(trace.every, self._last, step) for trace in self._traces.values())
@@ -146,6 +145,8 @@ class Probes:
                     watch.read_weights()
                     if not self.rates.has_optimizers:  # Keras, or updates made by hand
                         watch.read_gradients()
+                if self.updates or not self.rates.has_optimizers:
+                    watch.expect_gradients(by_now=not self._habits.logs_first and self._recorder.clock.trained > 1)
                 self._record_watched(watch)
         self._late = due
         self._due = []
@@ -160,7 +161,8 @@ class Probes:
 
     def _record_watched(self, watch: Watch) -> None:
         found = watch.take()
-        self._recorder.record({NORM: found.pop(NORM, None)}, _NORM)
+        norm = found.pop(NORM, None)
+        self._recorder.record({NORM: norm}, _NORM._replace(shared=not isinstance(norm, Shared)))
         self._recorder.record(found, _WATCHED)
 
     def _logged(self, step: int) -> None:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from unilog.loggables.shares import is_dtensor
+
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
@@ -53,6 +55,18 @@ class TorchSubject:
         if not any(True for _ in self.model.children()):
             yield type(self.model).__name__, self.model
 
+    def is_sharded(self) -> bool:
+        """Whether its gradients are DTensors. FSDP2 swaps its parameters for plain ones during a pass."""
+        sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+        modules = self.model.modules()
+        return any(isinstance(one, sharded) for one in modules) or any(map(is_dtensor, self.model.parameters()))
+
+    def hides_shards(self) -> bool:
+        """Whether its gradients are parts that look like wholes, as under the first FSDP."""
+        wrapper: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+        strategies = (one.sharding_strategy for one in self.model.modules() if isinstance(one, wrapper))
+        return any(strategy.name != "NO_SHARD" for strategy in strategies)
+
     def lacks(self, what: str) -> str | None:
         """Why `what` cannot be had, if so."""
         if what == "activations":
@@ -78,6 +92,12 @@ class KerasSubject:
 
     def layers(self) -> Iterator[tuple[str, Any]]:
         return ((layer.name, layer) for layer in self.model.layers)
+
+    def is_sharded(self) -> bool:
+        return False
+
+    def hides_shards(self) -> bool:
+        return False
 
     def lacks(self, what: str) -> str | None:
         backend = sys.modules["keras"].backend.backend()

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from unilog.backends.settings import lowered
+from unilog.distributed import launch
 from unilog.loggables import Histogram, device
 from unilog.probes import traces
+from unilog.probes.norm import GlobalNorm
 from unilog.probes.rates import Optimizer, parameters_of
 from unilog.probes.subjects import subject_of
 from unilog.probes.updates import unless_compiling
@@ -55,7 +57,9 @@ class Watch:
         self.include = settings.include
         self.found: dict[str, object] = {}
         self._notices = notices
-        self._norms: dict[str, Any] = {}
+        self._norm: GlobalNorm | None = None
+        self._has_seen_gradients = False
+        self._due_steps = 0
         self._unhook: Callable[[], None] | None = None
         self.drop_unavailable()
 
@@ -65,20 +69,25 @@ class Watch:
                 self._notices.warn(("watch", what), f"watch cannot show {what}: {reason}.")
                 self.what.remove(what)
 
+    def runs_here(self) -> bool:
+        """Rank 0 shows the model. The others only give their part of a sharded model's norm."""
+        return launch.current_rank() == 0 or ("gradients" in self.what and self.subject.is_sharded())
+
     def _wanted(self, series: str) -> bool:
         return not self.include or any(
             matches(series, glob) or matches(series, f"{glob}[./]*") for glob in self.include
         )
 
     def read_weights(self) -> None:
-        if "weights" in self.what:
+        if "weights" in self.what and launch.current_rank() == 0:
             named = ((f"weights/{name}", value) for name, value in self.subject.weights())
             self.found.update({series: Histogram(value) for series, value in named if self._wanted(series)})
 
     def read_gradients(self, optimizer: Optimizer | None = None) -> None:
         if "gradients" not in self.what:
             return
-        torch = sys.modules["torch"]
+        rank = launch.current_rank()
+        self._norm = self._norm or GlobalNorm(rank)
         updated = None if optimizer is None else parameters_of(optimizer)
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales inside its kernel
         for name, parameter in self.subject.weights():
@@ -86,17 +95,30 @@ class Watch:
                 continue
             gradient = device.unwrap(parameter.grad)
             gradient = gradient if scale is None else gradient / scale.to(gradient.device)
-            if self._wanted(f"gradients/{name}"):
+            if rank == 0 and self._wanted(f"gradients/{name}"):
                 self.found[f"gradients/{name}"] = Histogram(gradient)
-            stored = gradient.coalesce().values() if gradient.is_sparse else gradient
-            self._norms[name] = torch.linalg.vector_norm(stored, dtype=torch.promote_types(stored.dtype, torch.float32))
-        if self._norms:
-            first = next(iter(self._norms.values()))
-            self.found[NORM] = torch.linalg.vector_norm(torch.stack([n.to(first) for n in self._norms.values()]))
+            self._norm.add(name, parameter.grad, gradient)
+            self._has_seen_gradients = True
+        if self.subject.hides_shards():
+            message = f"watch leaves out {NORM}: under FullyShardedDataParallel it would cover one shard."
+            self._notices.warn(("watch", NORM), f"{message} Log what the model's clip_grad_norm_ returns.")
+        elif (norm := self._norm.result()) is not None:
+            self.found[NORM] = norm
+
+    def expect_gradients(self, by_now: bool) -> None:
+        """A due step is over. Unless they were due `by_now`, its gradients may still come, until the next one."""
+        self._due_steps += 1
+        if "gradients" in self.what and not self._has_seen_gradients and (by_now or self._due_steps > 1):
+            self._notices.warn(
+                ("watch", "no gradients"),
+                "watch has found no gradients: the model's parameters have none when an optimizer updates them. "
+                "Perhaps it updates copies, such as fp32 master weights. Log those gradients with a trace, or watch "
+                "only what='weights'.",
+            )
 
     def arm(self) -> None:
         """Catch activations until `disarm`."""
-        if "activations" not in self.what or self._unhook is not None:
+        if "activations" not in self.what or self._unhook is not None or launch.current_rank() > 0:
             return
         self.drop_unavailable()
         torch = sys.modules["torch"]
@@ -122,5 +144,5 @@ class Watch:
     def take(self) -> dict[str, object]:
         found = self.found
         self.found = {}
-        self._norms = {}
+        self._norm = None
         return found

@@ -15,7 +15,7 @@ from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
 from unilog.journal.calls import End
 from unilog.journal.folder import remove_if_empty
-from unilog.journal.identity import Identity, Place
+from unilog.journal.identity import Identity, Parent, Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
 from unilog.run import exits, hparams
@@ -87,6 +87,11 @@ class Lifecycle:
     def sink(self) -> Sink | None:
         """None unless this process writes the run, or adds to it."""
         return None if self._stay is None else self._stay.router.sink
+
+    @property
+    def parent(self) -> Parent | None:
+        """A rank other than 0 knows what it has last heard."""
+        return self.opener.opening.parent if self.sink is None else self.sink.summary.label.parent
 
     @property
     def folder(self) -> Path:
@@ -216,8 +221,9 @@ class Lifecycle:
         return Checkpoint(self.opener.identity, self.place(), self.recorder.clock.val_batches)
 
     def place(self) -> Place:
-        if self._state is State.SEARCHING and (stay := self._stay) is not None and not stay.router.settled:
-            stay.router.learn_identity()  # this rank has started before its process group
+        stay = self._stay
+        if stay is not None and self.is_open and not (self.recorder.clock.trained and stay.router.settled):
+            stay.router.learn_identity()  # rank 0 may have found a past, or have loaded a checkpoint alone
         if self.is_guest:
             return Summary.load(self.folder).progress().place
         return self.recorder.clock.place
@@ -254,7 +260,7 @@ class Lifecycle:
                 return
             stay = self._stay
             if stay is None or self.sink is None:
-                self.opener.checkpoints += 1
+                self.opener.count_checkpoint(at)
                 self.opener.choose_later(lambda: choose(None))
                 self.open(at)
                 return
@@ -267,7 +273,7 @@ class Lifecycle:
                 with self._inert_on_error():
                     stay.router.switch(functools.partial(self._leave_sink, then=opening))
                 self._hparams.record_all(self.recorder)
-            self.opener.checkpoints += 1
+            self.opener.count_checkpoint(at or self.recorder.clock.place)
             stay.router.announce()
             if at is not None:
                 self.recorder.seek(at, parent)

@@ -14,7 +14,7 @@ from unilog.distributed import launch
 from unilog.journal import locate
 from unilog.journal.entries import Target
 from unilog.journal.folder import check_writable, is_locked, is_run, lock_journal, remove_if_empty
-from unilog.journal.identity import Identity, Parent, Progress
+from unilog.journal.identity import Identity, Parent, Place, Progress
 from unilog.journal.summary import HEARTBEAT, Summary
 from unilog.run import exits
 from unilog.run.guest import Guest
@@ -36,6 +36,7 @@ class Opener:
         self.opening = opening
         self.listeners: list[Backend] = []
         self.checkpoints = 0
+        self.resumed_at: Place | None = None
         self._recorder = recorder
         self._notices = notices
         self._flush = flush
@@ -95,13 +96,26 @@ class Opener:
             sink.subscribe(listener)
         return sink
 
-    def adopt(self, identity: Identity, progress: Progress | None) -> None:
+    def adopt(self, opening: Opening, progress: Progress | None) -> None:
         self._choose_later = None
-        self.opening = Opening(identity)
+        self.opening = opening
         if progress is not None:
             self._recorder.go_on_from(progress)
 
+    def catch_up(self, place: Place) -> None:
+        """Rank 0 has gone to `place` alone. Once this rank trains, its own count stands, and rank 0 translates it."""
+        clock = self._recorder.clock
+        if not clock.trained and clock.place != place:
+            self._recorder.seek(place)
+
+    def has_nothing_queued(self) -> bool:
+        return not self._recorder.inbox
+
     # Choosing the run
+
+    def count_checkpoint(self, place: Place | None) -> None:
+        self.checkpoints += 1
+        self.resumed_at = place
 
     def choose_later(self, choose: Callable[[], Opening]) -> None:
         """If this process turns out to open a sink."""
@@ -176,6 +190,8 @@ class Opener:
         options = self.options
         theirs = replace(checkpoint.identity, project=options.project or checkpoint.identity.project)
         if theirs.id == self.identity.id or options.id or options.fork or options.name not in (None, theirs.name):
+            return self.opening
+        if not self.opening.borrowed and is_run(self.folder):  # an earlier worker process has made it
             return self.opening
         folder = theirs.folder(options.root)
         try:

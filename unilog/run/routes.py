@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from unilog.distributed import launch
-from unilog.distributed.channel import connect
-from unilog.distributed.merger import GRACE
+from unilog.distributed.merger import GRACE, Merger
 from unilog.distributed.messages import Hello, Wish
+from unilog.distributed.pool import Pool, whole_numbers
 from unilog.distributed.roles import Follower, Leader, find_leader
-from unilog.journal.calls import Item
-from unilog.journal.identity import Identity, Progress
+from unilog.distributed.stores import Store, connect
+from unilog.journal.calls import Call, Item
+from unilog.journal.identity import Place, Progress
+from unilog.run import exits
 from unilog.run.options import Options
-from unilog.run.sinks import Sink
+from unilog.run.sinks import Opening, Sink
 from unilog.util.notices import Notices
 
 _NAME_WAIT = 1.0  # for a run of our own name on rank 0, before one of any name will do
@@ -30,8 +32,15 @@ class Host(Protocol):
     checkpoints: int
     """How many this process has loaded."""
 
+    resumed_at: Place | None
+    """Where the last of them has put the run."""
+
+    @property
+    def is_borrowed(self) -> bool: ...
     def open_sink(self) -> Sink: ...
-    def adopt(self, identity: Identity, progress: Progress | None) -> None: ...
+    def adopt(self, opening: Opening, progress: Progress | None) -> None: ...
+    def catch_up(self, place: Place) -> None: ...
+    def has_nothing_queued(self) -> bool: ...
 
 
 class Router:
@@ -72,11 +81,13 @@ class Router:
         """Take hold of the Store while the group exists. Returns whether a group may still come up."""
         if self._group is None and self._options.merges_ranks:
             self._group = launch.current_group()
+            if self._group is not None:
+                exits.go_first()  # JAX shuts its store down in an exit hook
         return self._group is None and self.has_ranks
 
     def is_misplaced(self) -> bool:
         """Whether this opened a run of its own, and now turns out to be a rank other than 0."""
-        if self.sink is None or self._group is not None:
+        if self.sink is None or self._search.gave_up:
             return False
         self.notice_group()
         return self._group is not None and self._group.rank > 0
@@ -98,9 +109,11 @@ class Router:
                         time.sleep(_POLL)
             leads = not launch.may_follow() if group is None else group.rank == 0
             if not self.settled and (alone or leads):
+                self._search.gave_up = group is not None and not leads
+                sink = self._host.open_sink()
                 if leads and group is None and launch.announced_size() > 1:
-                    self._become_leader(launch.announced_size())
-                self.sink = self._host.open_sink()
+                    self._become_leader(launch.announced_size(), sink)
+                self.sink = sink
             self.announce()
 
     def search(self, has_trained: bool) -> None:
@@ -116,16 +129,17 @@ class Router:
             self.settle(min(self._options.timeout, 4 * GRACE), alone=True)
 
     def learn_identity(self) -> None:
-        """On another rank, wait until rank 0 has said which run this is. If it does not, not a second time."""
-        checkpoints = self._host.checkpoints
-        if self.sink is not None or self._search.waited_after == checkpoints:
+        """On another rank, hear which run this is. It waits for rank 0 to say so, but only once for each checkpoint."""
+        if self.sink is not None:
             return
         self.notice_group()
         if self._group is None:
             return
+        checkpoints = self._host.checkpoints
+        wait = 0 if self._search.waited_after == checkpoints else min(self._options.timeout, GRACE)
         self._search.waited_after = checkpoints
-        deadline = time.monotonic() + min(self._options.timeout, GRACE)
-        self.settle(deadline - time.monotonic())
+        deadline = time.monotonic() + wait
+        self.settle(wait)
         with suppress(RuntimeError):
             while self._follower is not None and not self._hear(self._follower) and time.monotonic() < deadline:
                 time.sleep(_POLL)
@@ -140,34 +154,46 @@ class Router:
             channel = find_leader(search.store, group.rank, wish, exact=False)
         if channel is not None:
             hello = channel.hello()
-            self._host.adopt(hello.identity, hello.progress)
-            self._follower = Follower(channel, group, self._notices)
+            self._host.adopt(_opening_of(hello), hello.progress)
+            self._follower = Follower(channel, group, self._host.has_nothing_queued, self._notices)
         return channel is not None
 
     def _hear(self, follower: Follower) -> bool:
         """Whether rank 0 has loaded the checkpoints that this rank has, and so knows which run this is."""
         hello = follower.channel.hello()
-        self._host.adopt(hello.identity, None)
-        return hello.checkpoints >= self._host.checkpoints
+        self._host.adopt(_opening_of(hello), None)
+        if hello.checkpoints < self._host.checkpoints:
+            return False
+        if hello.resumed_at is not None and hello.checkpoints > self._search.caught_up_with:
+            self._search.caught_up_with = hello.checkpoints
+            if hello.checkpoints > self._host.checkpoints or self._host.resumed_at is None:
+                self._host.catch_up(hello.resumed_at)
+        return True
 
-    def _become_leader(self, size: int) -> Leader:
+    def _become_leader(self, size: int, sink: Sink) -> Leader:
         options = self._options
-        self._leader = Leader(size, options.timeout, options.per_rank, options.rules.reducer, self._notices)
+        start = sink.summary.progress()
+        pool = Pool(options.per_rank, options.rules.reducer)
+        merger = Merger(size, start.place.step, options.timeout, pool, self._notices.warn)
+        self._leader = Leader(merger, start, self._notices)
         return self._leader
 
     def announce(self) -> None:
         """On rank 0, tell the others which run this is, if that is news."""
         group = self._group
-        if self.sink is None or group is None or group.rank > 0:
-            return
-        hello = Hello(
-            Wish(self._options.id, self._options.name), self.sink.identity, self.sink.found, self._host.checkpoints
-        )
+        host = self._host
         with self._lock:
+            if self.sink is None or group is None or group.rank > 0:
+                return
+            leader = self._leader or self._become_leader(group.size, self.sink)
+            hello = Hello(
+                Wish(self._options.id, self._options.name), self.sink.identity, leader.start, host.checkpoints,
+                host.resumed_at, self.sink.summary.label.parent, host.is_borrowed,
+            )  # fmt: skip
             if hello != self._announced:
                 self._announced = hello
                 with self._notices.guard("Announcing the run to the other ranks"):
-                    (self._leader or self._become_leader(group.size)).announce(group, hello)
+                    leader.announce(group, hello)
 
     # Being the route
 
@@ -182,9 +208,19 @@ class Router:
                 self.announce()
             if self._leader is not None:
                 items = self._leader.merge(self._options.rules.with_copies(items))
+            else:
+                self._drop_terms(items)
             assert self.sink is not None
             progressed = self.sink.write(items)
         return progressed or (self._leader is not None and self._leader.holds_values)
+
+    def _drop_terms(self, items: list[Item]) -> None:
+        for item in items:
+            if type(item) is Call and item.pending is not None and item.pending.shares:
+                whole = whole_numbers(item.numbers, item.pending.shares)
+                for key in item.numbers.keys() - whole.keys():
+                    self._notices.skipped(key, "it is one term of a sum over ranks; log its full_tensor()")
+                item.numbers = whole
 
     def switch(self, leave: Callable[[Sink], None]) -> None:
         """Let `leave` close the sink, and open the next. The other ranks go on sending as before."""
@@ -194,6 +230,8 @@ class Router:
             try:
                 leave(self.sink)
                 self.sink = self._host.open_sink()
+                if self._leader is not None:
+                    self._leader.leave_run(self.sink.found.place.step)
             finally:
                 self.switching = False
 
@@ -205,10 +243,18 @@ class Router:
             self.sink.close(at_most, discard)
 
 
+def _opening_of(hello: Hello) -> Opening:
+    return Opening(hello.identity, hello.parent, borrowed=hello.borrowed)
+
+
 @dataclass
 class _Search:
-    store: launch.Store | None = None
+    store: Store | None = None
     since: float | None = None
     training_since: float | None = None
+    gave_up: bool = False
+    """It knows that it is another rank, but has found no run on rank 0."""
     waited_after: int | None = None
     """The number of checkpoints at the last wait for rank 0."""
+    caught_up_with: int = 0
+    """How many of rank 0's checkpoints have been heard of."""

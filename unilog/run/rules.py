@@ -60,6 +60,8 @@ class Rules:
 
     def _with_copies(self, call: Call) -> Call:
         copies = _copies(self, call.scope, tuple(call.numbers))
+        if call.pending is not None and (shares := call.pending.shares):
+            shares.update({copy: shares[key] for copy, key in copies.items() if key in shares})
         return replace(call, numbers=call.numbers | {copy: call.numbers[key] for copy, key in copies.items()})
 
 

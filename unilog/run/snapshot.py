@@ -13,6 +13,7 @@ from unilog.journal.calls import WEIGHT, Call, Item, PendingValues, Stack
 from unilog.loggables import Scalar, Text, Value, device
 from unilog.loggables.base import pending
 from unilog.loggables.lists import spread
+from unilog.loggables.shares import as_shared
 from unilog.loggables.simple import single
 from unilog.util import limits
 from unilog.util.notices import Notices
@@ -55,6 +56,9 @@ def take(values: object, weight: object, notices: Notices) -> Snapshot:
         try:
             if isinstance(value, Scalar):
                 value = value.value
+            if type(value) is not float and (shared := as_shared(value)) is not None:
+                others.shares[key] = shared.share
+                value = shared.local
             if isinstance(value, str | Value):
                 _hold(others, key, Text(value) if isinstance(value, str) else value)
             elif isinstance(number := single(value), float):
@@ -71,7 +75,8 @@ def take(values: object, weight: object, notices: Notices) -> Snapshot:
         on_device[number.dtype, number.device][WEIGHT] = number
         number = 1.0
     others.stacks = [Stack(list(group), device.stack(list(group.values()))) for group in on_device.values()]
-    return Snapshot(numbers, others if others.objects or others.stacks else None, _checked(number, notices))
+    has_others = others.objects or others.stacks or others.shares
+    return Snapshot(numbers, others if has_others else None, _checked(number, notices))
 
 
 def _hold(others: PendingValues, key: str, value: Value) -> None:
