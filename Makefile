@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,pandas,plot
 PYTEST := $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test lint bench test-oldest test-tensorflow test-chaos
+.PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos
 
 demo: $(VENV)/.demo
 	@mkdir -p demo
@@ -34,6 +34,10 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(PARTS)
+
+# Several hosts, in network namespaces, and more than two ranks.
+test-cluster: $(VENV)/.test
+	$(BIN)/python -m pytest -q -rs -m cluster tests/test_cluster.py tests/test_distributed_shards.py
 
 # The oldest release of everything that pyproject.toml allows.
 test-oldest: $(VENV)/.base

@@ -86,7 +86,7 @@ def test_two_ranks_give_the_curves_of_one_process_on_the_same_global_batches():
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
 def test_lightning(strategy, database):
-    python(RANKS, strategy, env={"BACKENDS": "csv,mlflow" if strategy == "ddp_spawn" else "csv"})
+    done = python(RANKS, strategy, env={"BACKENDS": "csv,mlflow" if strategy == "ddp_spawn" else "csv"})
     tested = "test/ood/loss" if strategy == "ddp_spawn" else "test/loss"
     wanted = ONE_PROCESS | {tested: ONE_PROCESS["val/loss"][1:], "train/score": [(4, 4)]}
     wanted |= {
@@ -99,6 +99,21 @@ def test_lightning(strategy, database):
     if strategy == "ddp_spawn":
         assert_curves(stores.mlflow_scalars(database), wanted)
         assert stores.mlflow_run(database).info.status == "FINISHED"
+    else:
+        assert_forked([line.split()[1] for line in done.stdout.splitlines() if line.startswith("fork ")])
+
+
+def assert_forked(ids):
+    """`ids` are what each process took the fork to be."""
+    (fork,) = {run.name for run in Path("forks/p").iterdir()} - {"parent"}
+    assert set(ids) == {fork} and unilog.read(f"forks/p/{fork}").parent == ("parent", 2)
+    parent = curves("forks/p/parent")
+    assert_curves(parent, ONE_PROCESS)
+    assert "test/loss" not in parent
+    found = curves(f"forks/p/{fork}")
+    assert_curves({name: found[name][: len(curve)] for name, curve in ONE_PROCESS.items()}, ONE_PROCESS)
+    ranks = [(step, 0.5) for step in range(1, 7)]
+    assert_curves(found, {"train/own": ranks, "test/loss": ONE_PROCESS["val/loss"][:1], "test/own": [(2, 0.5)]})
 
 
 @pytest.mark.parametrize(

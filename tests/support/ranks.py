@@ -146,6 +146,28 @@ def _lightning(strategy):
     with run.evaluation("ood" if strategy == "ddp_spawn" else None):
         trainer.test(module, known.loader(known.VAL, 2), verbose=False)
     run.log({"score": run.step})
+    run.close()
+    if strategy != "ddp_spawn":
+        _fork(strategy)
+
+
+def _fork(strategy):
+    """A finished run, then a fork of its first epoch, which also tests that checkpoint."""
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    options = {**known.QUIET, "devices": 2, "strategy": strategy, "max_epochs": known.EPOCHS}
+    saving = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    trainer = lightning.Trainer(**options | {"enable_checkpointing": True}, callbacks=[saving])
+    module = sys.modules[__name__].Module
+    with unilog.attach(trainer, dir="forks", project="p", id="parent"):
+        trainer.fit(module(), val_dataloaders=known.loader(known.VAL, 2))
+    trainer.strategy.barrier()
+    trainer = lightning.Trainer(**options | {"max_epochs": known.EPOCHS + 1})
+    with unilog.attach(trainer, dir="forks", project="p") as run:
+        trainer.fit(module(), val_dataloaders=known.loader(known.VAL, 2), ckpt_path="saved/epoch=0.ckpt")
+        trainer.test(module(), known.loader(known.VAL, 2), verbose=False, ckpt_path="saved/epoch=0.ckpt")
+        print("fork", run.id)
 
 
 def rank_of(context):
@@ -164,7 +186,12 @@ if sys.argv[1].startswith("ddp"):
 
         def training_step(self, batch, index):
             self.log("synced", float(self.global_rank + 1), sync_dist=True, reduce_fx="sum")
+            self.log("own", float(self.global_rank))
             return super().training_step(batch, index)
+
+        def test_step(self, batch, index):
+            self.log("own", float(self.global_rank))
+            super().test_step(batch, index)
 
 
 if __name__ == "__main__":
