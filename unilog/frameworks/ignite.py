@@ -12,6 +12,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import FastaiLRFinder
 
 from unilog.driver import EPOCH, TRAIN, Driver, Scope, State, as_optimizers, batch_size, guarded
+from unilog.frameworks import monitors
 
 _KEY = "unilog"
 
@@ -132,6 +133,7 @@ class _Evaluations:
         if phase is None and (number := self._loader_number(data)):
             values = {f"{key}/dataloader_idx_{number}": value for key, value in values.items()}
         self.driver.begin_evaluation(self._training.saved)
+        monitors.follow_ignite(self.driver, evaluator)
         self.driver.evaluated(values, Scope(phase or "val", "point", shared=True))
         self.driver.end_evaluation()
         if not self._training.running:

@@ -11,6 +11,7 @@ import keras
 
 from unilog.api import Run
 from unilog.driver import EPOCH, Driver, Folds, Scope, callers_in, guarded
+from unilog.frameworks import monitors
 from unilog.frameworks.keras_files import Files
 from unilog.frameworks.keras_fit import Fit, Logs
 from unilog.frameworks.keras_tuner import Trial
@@ -99,6 +100,7 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        monitors.follow_keras(self.driver, _callbacks_in_use())
         repeated = self._validated | {"learning_rate"}
         results = {key: value for key, value in (logs or {}).items() if key not in repeated}
         self.driver.end_epoch([(results, EPOCH, 1)], self.fit is not None and self.fit.is_cut_short(self.params))

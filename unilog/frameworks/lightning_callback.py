@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from unilog.api import Run
 from unilog.driver import TRAIN, Driver, Folds, Scope, State, batch_size, guarded
 from unilog.frameworks import lightning_results as results
+from unilog.frameworks import monitors
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -128,6 +129,7 @@ class CallbackBase:
         self._tap(trainer, "train")
         self._note_hparams(trainer, module)
         self.driver.follow(module, [one for one in trainer.optimizers if getattr(one, "param_groups", None)])
+        monitors.follow_lightning(self.driver, trainer)
         self.driver.plan(trainer.estimated_stepping_batches - taken)
 
     def _note_hparams(self, trainer: Trainer, module: LightningModule) -> None:

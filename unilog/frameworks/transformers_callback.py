@@ -13,7 +13,9 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from unilog.driver import TRAIN, Driver, Scope, State, batch_size, guarded, unless_compiling
+from unilog.frameworks import monitors
 from unilog.frameworks import transformers_facts as facts
+from unilog.frameworks.transformers_tokens import record_tokens, tokens_in
 
 _HAD_ALREADY = ("loss", "learning_rate", "epoch", "step")  # each is logged on every step, and truer
 _LOGGED = Scope("train", "step", shared=True)
@@ -28,6 +30,7 @@ class _Step:
 
     loss: torch.Tensor | None = None
     size: int = 0
+    tokens: int = 0
     batch: object = None
     outputs: object = None
 
@@ -70,6 +73,7 @@ class Callback(TrainerCallback):  # type: ignore[misc]
             self._beginning = self.driver.state(on_disk=False)
         self.driver.hparams(facts.describe(args, state, model))
         self.driver.follow(model, optimizer, joins_equal_groups=True)
+        monitors.follow_hugging_face(self.driver, args)
         self.driver.plan(state.max_steps - state.global_step)
 
     def training_step(
@@ -109,6 +113,7 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         share = loss.detach().float()  # the micro-batches' losses are scaled so that they sum to the step's
         step.loss = share if step.loss is None else step.loss + share
         step.size += size
+        step.tokens += tokens_in(inputs)
         step.batch = inputs
 
     @guarded
@@ -117,6 +122,7 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         self._step = _Step()
         self.driver.begin_batch()
         self.driver.record({"loss": step.loss}, TRAIN, step.size or 1)
+        record_tokens(self.driver, args, state, step.tokens)
         self.driver.end_batch(step.size, 1, step.batch, step.outputs)
         facts.keep_state(self.driver.state(on_disk=False), args, state)
 
