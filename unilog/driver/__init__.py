@@ -3,6 +3,7 @@
 from unilog.driver.as_given import AsGiven
 from unilog.driver.callers import callers_in
 from unilog.driver.driver import Driver, State
+from unilog.driver.fits import Fits
 from unilog.driver.folds import Folds
 from unilog.driver.hooks import batch_size, guarded
 from unilog.driver.setup import Setup
@@ -15,6 +16,6 @@ EPOCH = Scope("train", "epoch", shared=True)
 """An epoch's value that the framework has computed over all ranks."""
 
 __all__ = [
-    "EPOCH", "TRAIN", "AsGiven", "Driver", "Folds", "Scope", "ScopeRole", "Setup", "State", "as_optimizers",
+    "EPOCH", "TRAIN", "AsGiven", "Driver", "Fits", "Folds", "Scope", "ScopeRole", "Setup", "State", "as_optimizers",
     "batch_size", "callers_in", "guarded", "hook_forwards", "make_readable", "unless_compiling",
 ]  # fmt: skip
