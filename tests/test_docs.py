@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import known
+from support import known, learners
 from support.processes import ROOT, TESTS
 
 import unilog
@@ -37,6 +37,10 @@ def given(heading):
         return {"trainer": known.hugging_face_trainer()}
     if heading == "Ignite":
         return names | dict(zip(("trainer", "evaluator"), known.ignite_engines(model, names["optimizer"]), strict=True))
+    if heading == "Stable-Baselines3":
+        return {"model": learners.agent()}
+    if heading == "XGBoost and LightGBM":
+        return {"x": learners.X, "y": learners.Y, "x_val": learners.X_VAL, "y_val": learners.Y_VAL}
     if heading == "Accelerate":
         from accelerate import Accelerator
 

@@ -21,3 +21,20 @@ def test_each_script_learns_the_digits_and_logs_it(script, monkeypatch, warnings
     assert len(curves["train/lr"]) == 176 and len(curves["gradients/global_norm"]) == 4
     assert any(name.startswith("weights/") for name in history.names)
     assert history.status == "finished" and warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("script", "name", "last_step"),
+    [
+        ("xgboost_trees", "val/mlogloss", 10),
+        ("lightgbm_trees", "val/multi_logloss", 10),
+        ("stable_baselines3_cartpole", "train/loss", 512),
+    ],
+)
+def test_each_script_with_no_epochs_logs_up_to_its_last_step(script, name, last_step, monkeypatch, warnings):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", [script, "--epochs", "1", "--backends", "csv,tensorboard,console"])
+    runpy.run_path(str(FOLDER / f"{script}.py"), run_name="__main__")["run"].close()
+    curves = stores.csv_scalars(only_run())
+    assert curves[name][-1][0] == last_step and any(one.startswith("train/") for one in curves)
+    assert unilog.read(only_run()).status == "finished" and warnings() == []

@@ -33,6 +33,9 @@ _FRAMEWORKS = (
     _Framework("transformers.trainer", "Trainer", "transformers"),
     _Framework("ignite.engine", "Engine", "ignite", ("optimizer", "model", "evaluator", "output")),
     _Framework("accelerate", "Accelerator", "accelerate"),
+    _Framework("stable_baselines3.common.base_class", "BaseAlgorithm", "stable_baselines3"),
+    _Framework("xgboost", "XGBModel", "xgboost"),
+    _Framework("lightgbm", "LGBMModel", "lightgbm"),
     _Framework("torch.nn", "Module", "torch", ("optimizer",)),
 )
 _attached: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionary()  # by the id of the target
@@ -104,5 +107,6 @@ def _framework_of(target: object) -> _Framework:
             return framework
     raise TypeError(
         f"Cannot attach to a {type(target).__name__}. attach takes a Lightning or Hugging Face Trainer, a Keras "
-        "model, an Ignite Engine, an Accelerator or a torch module. For any other loop, use unilog.start."
+        "model, an Ignite Engine, an Accelerator, a torch module, a Stable-Baselines3 algorithm, or an XGBoost or "
+        "LightGBM estimator. For any other loop, use unilog.start."
     )
