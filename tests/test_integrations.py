@@ -38,3 +38,13 @@ def test_each_script_with_no_epochs_logs_up_to_its_last_step(script, name, last_
     curves = stores.csv_scalars(only_run())
     assert curves[name][-1][0] == last_step and any(one.startswith("train/") for one in curves)
     assert unilog.read(only_run()).status == "finished" and warnings() == []
+
+
+def test_the_jax_script_learns_the_digits_and_logs_every_step(monkeypatch, warnings):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", ["jax_scan.py", "--epochs", "3", "--backends", "csv"])
+    runpy.run_path(str(FOLDER / "jax_scan.py"), run_name="__main__")
+    curves = stores.csv_scalars(only_run())
+    assert [step for step, _ in curves["train/gradient_norm/out"]] == list(range(1, 151))
+    assert [step for step, _ in curves["val/accuracy"]] == [50, 100, 150] and curves["val/accuracy"][-1][1] > 0.8
+    assert warnings() == []

@@ -63,3 +63,10 @@ def test_known_rounds_and_episodes_read_back_the_same_on_every_backend(library, 
     for found in (stores.csv_scalars(run.dir), stores.wandb_scalars(run.dir), stores.mlflow_scalars(database)):
         known.assert_curves(found, wanted)
     assert (unilog.read(run.dir).status, warnings()) == ("finished", [])
+
+
+def test_a_scan_in_jax_gives_the_same_series_in_every_backend(database, warnings):
+    run = known.scanned_in_jax(backends=["csv", "wandb", MLflow(process=False)])
+    for found in (stores.csv_scalars(run.dir), stores.wandb_scalars(run.dir), stores.mlflow_scalars(database)):
+        known.assert_curves(found, known.expected())
+    assert warnings() == []

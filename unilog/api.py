@@ -88,6 +88,23 @@ class Run:
             self._notices.failed("A call to log", error, cause=str(error)[:12])
         return self._notices.check() if self._notices.strict else None
 
+    def log_steps(
+        self, values: object, *, step: int | None = None, phase: str | None = "train", weight: object = 1
+    ) -> None:
+        """Log arrays whose first axis is steps, as ``jax.lax.scan`` returns them. It does not wait for their device.
+
+        It equals that many `log` calls, and `step` names the first. `values` is a dict or any other pytree of JAX,
+        NumPy or torch arrays. `weight` is one number, or one for each step.
+        """
+        if in_compiled_call():
+            return untraced(Run.log_steps)(self, values, step=step, phase=phase, weight=weight)
+        try:
+            first = step if step is None else _whole(step)
+            self._recorder.record_steps(values, scope_of(phase, step is not None), weight, first)
+        except Exception as error:
+            self._notices.failed("A call to log_steps", error, cause=str(error)[:12])
+        return self._notices.check()
+
     def log_hparams(self, config: Any) -> None:
         """Add or change hyperparameters: a dict, Namespace, dataclass, pydantic model or OmegaConf."""
         with self._notices.guard("log_hparams"):

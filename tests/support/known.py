@@ -212,4 +212,28 @@ def through_accelerate(**options):
     return run
 
 
+def scanned_in_jax(**options):
+    """No optimizer or model is known here. The short batch is padded, as a scan needs."""
+    import jax
+
+    def batches(values):
+        return np.pad(values, (0, -len(values) % BATCH), constant_values=np.nan).reshape(-1, BATCH)
+
+    def loss(w, y):
+        return jax.numpy.mean((w - jax.numpy.nan_to_num(y)) ** 2, where=y == y)
+
+    def train(w, y):
+        value, gradient = jax.value_and_grad(loss)(w, y)
+        return w - RATE * gradient, ({"loss": value, "lr": RATE}, (y == y).sum())
+
+    w = np.float32(0)
+    with unilog.start(**options) as run:
+        for _ in range(EPOCHS):
+            w, (values, sizes) = jax.lax.scan(train, w, batches(TRAIN))
+            run.log_steps(values, weight=sizes)
+            run.log_steps({"loss": jax.vmap(loss, (None, 0))(w, batches(VAL))}, phase="val", weight=[4, 2])
+            run.end_epoch()
+    return run
+
+
 WAYS_IN = {name.removeprefix("through_"): way for name, way in list(globals().items()) if name.startswith("through_")}

@@ -10,7 +10,7 @@ from unilog.journal.entries import Mode, Reduction, Repeats, Status
 from unilog.journal.identity import Parent
 from unilog.loggables import Value
 from unilog.loggables.base import pending
-from unilog.loggables.device import OnDevice
+from unilog.loggables.device import Array, OnDevice
 from unilog.loggables.hparams import Leaf
 from unilog.loggables.shares import Share
 
@@ -47,6 +47,17 @@ class Stack(NamedTuple):
 
 
 @dataclass(slots=True)
+class Columns:
+    """The numbers of `length` calls by key, and their weights. The call that holds them stands for the first."""
+
+    arrays: dict[str, OnDevice | Array]
+    length: int
+    stride: int = 0  # 1 if each is on the step after the one before
+    done: int = 0  # how many have been unrolled
+    busy_until: float = 0.0  # when the device was last seen still computing them
+
+
+@dataclass(slots=True)
 class PendingValues:
     """The part of a call that is not host numbers."""
 
@@ -54,8 +65,11 @@ class PendingValues:
     stacks: list[Stack] = field(default_factory=list)
     nbytes: int = 0
     shares: dict[str, Share] = field(default_factory=dict)  # of the numbers that other ranks hold too
+    columns: Columns | None = None
 
     def on_device(self) -> Iterator[OnDevice]:
+        if self.columns is not None:
+            yield from (array for array in self.columns.arrays.values() if isinstance(array, OnDevice))
         for stack in self.stacks:
             yield stack.array
         for value in self.objects.values():
@@ -64,6 +78,8 @@ class PendingValues:
                 yield later.waits_for
 
     def number_keys(self) -> list[str]:
+        if self.columns is not None:
+            return [key for key in self.columns.arrays if key != WEIGHT]
         return [key for stack in self.stacks for key in stack.keys if key != WEIGHT]
 
 
@@ -87,6 +103,8 @@ class Call:
         """How many values it holds."""
         if self.pending is None:
             return len(self.numbers)
+        if (columns := self.pending.columns) is not None:
+            return len(self.pending.number_keys()) * (columns.length - columns.done)
         return len(self.numbers) + len(self.pending.objects) + len(self.pending.number_keys())
 
 

@@ -65,10 +65,14 @@ class Clock:
         events: list[Event] = []
         if step <= self.completed and not self._leading_keys.isdisjoint(keys):
             events = self.seek(Place(max(step - 1, 0)), time, inferred=True)
-        if step > self.completed:
-            self.advance(step - self.completed)
+        self.reach(step)
         self.anchored = True
         return events
+
+    def reach(self, step: int) -> None:
+        """Go on to `step`, if that lies ahead."""
+        if step > self.completed:
+            self.advance(step - self.completed)
 
     def new_pass(self) -> int:
         """A number for an evaluation. It counts from each step anew, so that ranks agree on it again."""

@@ -12,6 +12,7 @@ from unilog.journal.calls import Barrier, Call, Item
 from unilog.loggables import device
 from unilog.run import snapshot
 from unilog.run.inbox import Inbox
+from unilog.run.stacked import Unroller
 from unilog.util.notices import Notices, describe
 from unilog.util.threads import start_thread
 
@@ -39,6 +40,7 @@ class Collector:
         self._inbox = inbox
         self._route = route
         self._notices = notices
+        self._unroller = Unroller(notices)
         self._patience = max(timeout, _LEAST_PATIENCE)
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
         self._stopping = False
@@ -87,12 +89,15 @@ class Collector:
     def _try_round(self) -> bool:
         """Returns whether more is waiting."""
         batch: list[Item] = []
+        rest: list[Item] = []
         try:
             if not self._route.settled:
                 self._route.search(has_trained=any(call.at for call in self._inbox.calls()))
                 return False
-            batch = self._inbox.take(_BATCH, snapshot.is_ready)  # it waits for a device no more than the trainer does
+            batch = self._inbox.take(_BATCH, self._unroller.is_ready)  # it never waits for a device
             snapshot.fetch(batch, self._notices)
+            batch, rest = self._unroller.unroll(batch)
+            self._inbox.put_back(rest)
             if self._route.write(batch) or batch:
                 self.progress += 1
         except Exception as error:
@@ -103,4 +108,4 @@ class Collector:
             for item in batch:
                 if isinstance(item, Barrier):  # nobody may be left waiting
                     item.reached()
-        return len(batch) == _BATCH
+        return len(batch) >= _BATCH or bool(rest)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from unilog.journal.calls import TRAIN, Alert, Call, Event, PassEnd, PendingValues, Scope
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.loggables import Value
-from unilog.run import snapshot
+from unilog.run import snapshot, stacked
 from unilog.run.clock import Clock
 from unilog.run.inbox import CALL_COST, VALUE_COST, Inbox, cost
 from unilog.run.names import KnownKeys
@@ -149,12 +149,37 @@ class Recorder:
             call.pass_number = clock.pass_number
             if context.evaluation is not None:
                 _place_in(context.evaluation, call, takes_step=step is None and not training)
+            if call.pending is not None and (columns := call.pending.columns) is not None:
+                columns.stride = int(moves or step is not None)
+                if moves:
+                    clock.reach(call.step + columns.length - 1)
+            reached = clock.current
             if queued := not self._sealed:
                 self.inbox.put(call)
         if not queued:
             self._gate.accepts()  # another thread has just closed the run, which this says
         elif moves and self.after_step is not None:
-            self.after_step(call.at)
+            self.after_step(reached)
+
+    def record_steps(self, values: object, scope: Scope, weight: object, step: int | None) -> None:
+        """As many calls as the arrays in `values` are long. `step` is that of the first."""
+        if self._gate.attention and not self._gate.accepts():
+            return
+        pending = stacked.take(values, weight, self._notices)
+        if pending is None or pending.columns is None:
+            return
+        batches = replace(pending, columns=replace(pending.columns))
+        self.record(pending, scope, 1, step, not self.driven)
+        if self.keeps_val_batches and scope.phase == "val" and not self.driven:
+            with self._lock:
+                first = self.clock.val_batches + 1
+                self.clock.val_batches += pending.columns.length
+            self.record(batches, _VAL_BATCH, 1, first)
+
+    def reach(self, step: int) -> None:
+        """The run has got as far as `step`, whatever is logged on it."""
+        with self._lock:
+            self.clock.reach(step)
 
     def record_val_batch(self, values: Iterable[tuple[Mapping[str, object], object]]) -> None:
         """One validation batch's values, each group with its weight, on the counter of batches."""

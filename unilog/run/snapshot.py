@@ -47,12 +47,14 @@ def quick_numbers(values: Mapping[str, Any]) -> dict[str, float] | None:
 
 def take(values: object, weight: object, notices: Notices) -> Snapshot:
     """A bad value is skipped with a warning."""
+    if isinstance(values, PendingValues):  # taken already
+        return Snapshot({}, values, 1.0)
     if not isinstance(values, Mapping):
         raise TypeError(f"log takes a dict such as {{'loss': loss}}, not a {type(values).__name__}")
     numbers: dict[str, float] = {}
     on_device: dict[object, dict[str, object]] = defaultdict(dict)  # by type and device
     others = PendingValues()
-    for key, value in _flatten(values, notices).items():
+    for key, value in flattened(values, notices).items():
         try:
             if isinstance(value, Scalar):
                 value = value.value
@@ -76,7 +78,7 @@ def take(values: object, weight: object, notices: Notices) -> Snapshot:
         number = 1.0
     others.stacks = [Stack(list(group), device.stack(list(group.values()))) for group in on_device.values()]
     has_others = others.objects or others.stacks or others.shares
-    return Snapshot(numbers, others if has_others else None, _checked(number, notices))
+    return Snapshot(numbers, others if has_others else None, checked_weight(number, notices))
 
 
 def _hold(others: PendingValues, key: str, value: Value) -> None:
@@ -93,14 +95,14 @@ def size_of(value: Value) -> int:
     return len(value.text) if isinstance(value, Text) else len(getattr(value, "data", b""))
 
 
-def _checked(weight: float, notices: Notices) -> float:
+def checked_weight(weight: float, notices: Notices) -> float:
     if not 0 <= weight < math.inf:
         notices.problem("weight", "weight= takes a finite number of at least 0. A weight of 1 was used instead.")
         return 1.0
     return weight
 
 
-def _flatten(values: Mapping[object, object], notices: Notices) -> dict[str, object]:
+def flattened(values: Mapping[object, object], notices: Notices) -> dict[str, object]:
     flat: dict[str, object] = {}
 
     def walk(prefix: str, inner: Mapping[Any, object], parents: tuple[int, ...]) -> None:
@@ -153,5 +155,5 @@ def fetch(items: Iterable[Item], notices: Notices) -> None:
                 notices.skipped(keys[0], error)
         values.stacks = []
         if WEIGHT in call.numbers:
-            call.weight = _checked(call.numbers.pop(WEIGHT), notices)
+            call.weight = checked_weight(call.numbers.pop(WEIGHT), notices)
             call.samples = None if call.samples is None else call.weight
