@@ -1,3 +1,4 @@
+import itertools
 import runpy
 import sys
 
@@ -47,4 +48,36 @@ def test_the_jax_script_learns_the_digits_and_logs_every_step(monkeypatch, warni
     curves = stores.csv_scalars(only_run())
     assert [step for step, _ in curves["train/gradient_norm/out"]] == list(range(1, 151))
     assert [step for step, _ in curves["val/accuracy"]] == [50, 100, 150] and curves["val/accuracy"][-1][1] > 0.8
+    assert warnings() == []
+
+
+def run_with_mlflow(script, arguments, monkeypatch):
+    monkeypatch.setenv("UNILOG_BACKENDS", "mlflow,tensorboard")
+    monkeypatch.setattr(sys, "argv", [script, *arguments.split()])
+    runpy.run_path(str(FOLDER / script), run_name="__main__")
+
+
+def test_ppo_written_for_summary_writer_shows_everything_in_mlflow(database, monkeypatch, warnings):
+    run_with_mlflow("ppo_summary_writer.py", "--updates 2 --rollout 60", monkeypatch)
+    curves = stores.mlflow_scalars(database)
+    assert [step for step, _ in curves["losses/value_loss"]] == [60, 120]
+    assert [step for step, _ in curves["actions/left"]] == [0, 1]
+    ends, lengths = zip(*curves["charts/episodic_return"], strict=True)
+    assert ends == tuple(itertools.accumulate(lengths)) and curves["hparam/best_return"] == [(0, max(lengths))]
+    assert stores.mlflow_run(database).data.params["rollout"] == "60"
+    files = " ".join(stores.mlflow_files(database))
+    assert "longest episode" in files and "hyperparameters" in files
+    (note,) = warnings()
+    assert "add_graph" in note
+
+
+def test_a_language_model_written_for_wandb_shows_everything_in_mlflow(database, monkeypatch, warnings):
+    run_with_mlflow("language_model_wandb.py", "--iterations 4 --eval-every 4", monkeypatch)
+    curves = stores.mlflow_scalars(database)
+    assert [step for step, _ in curves["train/loss"]] == [0, 1, 2, 3, 4]
+    assert [step for step, _ in curves["val/loss"]] == [0, 4]
+    assert {"best/val/loss", "perplexity", "tokens"} <= curves.keys()
+    assert stores.mlflow_run(database).data.params["context"] == "6"
+    files = " ".join(stores.mlflow_files(database))
+    assert "embeddings" in files and "samples" in files
     assert warnings() == []

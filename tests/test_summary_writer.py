@@ -8,12 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pytest
 import torch
-from support.stores import csv_scalars
+from PIL import ImageSequence
+from support.stores import csv_scalars, mlflow_scalars
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import unilog
+from unilog.backends import MLflow
 from unilog.compat import SummaryWriter
 
 
@@ -125,6 +129,151 @@ def test_text_sound_and_times_are_those_that_torch_writes():
 
     with_both(script)
     assert seen("ours") == seen("theirs")
+
+
+def test_histograms_count_the_values_that_torch_counts():
+    values = np.random.default_rng(0).normal(size=500)
+
+    def script(writer):
+        writer.add_histogram("usual", torch.tensor(values), 1)
+        writer.add_histogram("edges", values, 2, bins=[-9, -1, 0, 9])
+        writer.add_histogram_raw("raw", -1, 3, 4, 2, 10, [0, 2, 3], [1, 2, 1], 3)
+
+    history = with_both(script)
+    for (_, tag), [(event, value)] in events("theirs").items():
+        ((step, ours),) = history.media(tag)
+        theirs = value.histo
+        assert (step, sum(ours.counts), ours.min, ours.max) == (event.step, theirs.num, theirs.min, theirs.max)
+        assert ours.mean == pytest.approx(theirs.sum / theirs.num)
+        assert tag == "usual" or list(ours.counts) == list(theirs.bucket)[-3:]
+    assert events("ours").keys() == events("theirs").keys()
+
+
+def test_clips_are_tiled_as_torch_tiles_them():
+    from torch.utils.tensorboard._utils import _prepare_video
+
+    clips = np.random.default_rng(0).integers(0, 2, (5, 2, 3, 4, 6)).astype(np.float32)
+    with SummaryWriter() as writer:
+        writer.add_video("clips", clips, 1)
+    ((_, video),) = unilog.read(writer.run.dir).media("clips")
+    gif = PIL.Image.open(io.BytesIO(video.data))
+    frames = [np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(gif)]
+    np.testing.assert_array_equal(frames, _prepare_video(clips) * 255)
+
+
+def test_what_only_tensorboard_shows_reaches_it_with_one_note_for_the_others(warnings):
+    def script(writer):
+        writer.add_graph(torch.nn.Linear(2, 1), torch.ones(1, 2))
+        for step in range(2):
+            writer.add_embedding(torch.eye(2), ["a", "b"], global_step=step)
+            writer.add_pr_curve("pr", torch.tensor([0, 1]), torch.tensor([0.2, 0.9]), step)
+        writer.add_mesh("mesh", torch.ones(1, 3, 3))
+
+    def seen(folder):
+        files = {path.relative_to(folder): path for path in Path(folder).rglob("*") if path.is_file()}
+        loaders = [LegacyEventFileLoader(str(path)) for path in Path(folder).glob("*tfevents*")]
+        return (
+            {name: path.read_bytes() for name, path in files.items() if "tfevents" not in path.name},
+            {key: [(event.step, value) for event, value in found] for key, found in events(folder).items()},
+            sum(event.HasField("graph_def") for loader in loaders for event in loader.Load()),
+        )
+
+    with_both(script)
+    assert seen("ours") == seen("theirs") and seen("ours")[2] == 1
+    assert warnings() == []
+    with SummaryWriter("both", backends="tensorboard,csv") as writer:
+        script(writer)
+    assert seen("both") == seen("theirs")
+    assert [text.split()[5] for text in warnings()] == ["add_graph", "add_embedding", "add_pr_curve", "add_mesh"]
+
+
+def test_the_variable_sends_the_run_elsewhere(monkeypatch):
+    monkeypatch.setenv("UNILOG_BACKENDS", "csv")
+    with SummaryWriter("logs") as writer:
+        writer.add_scalar("loss", 1)
+    assert csv_scalars(writer.run.dir)["loss"] == [(0, 1)]
+    assert events("logs") == {}
+
+
+def test_each_tag_is_throttled_on_its_own_steps(database):
+    with SummaryWriter(backends=["csv", MLflow(every=10, process=False)]) as writer:
+        for step in range(31):
+            writer.add_scalar("loss", step, step)
+            if step % 13 == 1:
+                writer.add_scalar("rare", step, step)
+                writer.add_scalar("by_epoch", step, step // 13)
+    assert len(csv_scalars(writer.run.dir)["loss"]) == 31
+    found = mlflow_scalars(database)
+    assert found["loss"] == [(0, 0), (10, 5.5), (20, 15.5), (30, 25.5)]
+    assert found["rare"] == [(1, 1), (14, 14), (27, 27)]
+    assert found["by_epoch"] == [(0, 1), (1, 14), (2, 27)]
+
+
+def test_a_second_writer_in_a_folder_is_a_new_run_and_leaves_the_first_alone():
+    for value in (1, 2):
+        with SummaryWriter("logs") as writer:
+            writer.add_scalar("loss", value, 0)
+    assert curves("logs") == {(".", "loss"): [(0, 1), (0, 2)]}
+    assert unilog.read(writer.run.dir).scalars("loss") == [(0, 2)]
+
+
+@pytest.mark.parametrize("first", [SummaryWriter, TorchWriter], ids=["ours", "torch"])
+def test_purge_step_withdraws_the_steps_from_there_on(first, monkeypatch):
+    with monkeypatch.context() as patch:
+        if first is TorchWriter:
+            patch.setattr("time.time", lambda: 1_600_000_000.0)
+        with first("logs") as writer:
+            for step in range(6):
+                writer.add_scalar("loss", step, step)
+    with SummaryWriter("logs", purge_step=3) as writer:
+        writer.add_scalar("loss", 30, 3)
+    shown = [(point.step, point.value) for point in EventAccumulator("logs").Reload().Scalars("loss")]
+    assert shown == [(0, 0), (1, 1), (2, 2), (3, 30)]
+    assert unilog.read(writer.run.dir).scalars("loss") == (shown if first is SummaryWriter else [(3, 30)])
+
+
+def test_flush_makes_values_readable_and_a_call_after_close_continues_the_run(warnings):
+    writer = SummaryWriter("logs")
+    writer.add_scalars("pair", {"a": 1}, 5)
+    writer.flush()
+    assert curves("logs") == {("pair_a", "pair"): [(5, 1)]}
+    writer.close()
+    writer.add_scalars("pair", {"a": 2}, 0)
+    writer.close()
+    assert curves("logs") == {("pair_a", "pair"): [(0, 2), (5, 1)]}
+    assert unilog.read(writer.run.dir).scalars("pair/a") == [(0, 2), (5, 1)]
+    assert warnings() == []
+
+
+def test_the_first_hparams_are_the_runs_and_other_values_are_trials_in_tensorboard():
+    with SummaryWriter("logs") as writer:
+        writer.add_hparams({"lr": 0.1}, {"hparam/acc": 1})
+        writer.add_hparams({"lr": 0.2}, {"hparam/acc": 2}, run_name="second")
+    history = unilog.read(writer.run.dir)
+    assert (history.hparams, history.scalars("hparam/acc")) == ({"lr": 0.1}, [(0, 1)])
+    assert curves("logs")["second", "hparam/acc"] == [(0, 2)]
+    assert {(folder, "_hparams_/session_start_info") for folder in (".", "second")} <= events("logs").keys()
+
+
+def test_a_bad_call_gets_one_warning_that_names_its_tag(warnings):
+    with SummaryWriter() as writer:
+        for _ in range(2):
+            writer.add_scalar("none", None, 1)
+            writer.add_scalar("negative", 1, -1)
+            writer.add_scalar("vector", torch.ones(3), 1)
+            writer.add_image("flat", torch.ones(3), 1)
+            writer.add_scalar("good", 1, 1)
+    assert [text.split("'")[1] for text in warnings()] == ["none", "negative", "vector", "flat"]
+    assert unilog.read(writer.run.dir).scalars("good") == [(1, 1), (1, 1)]
+
+
+def test_a_writer_on_a_further_rank_has_a_run_of_its_own_and_waits_for_nobody(monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with SummaryWriter("logs", id="job") as writer:
+        writer.add_scalar("loss", 1, 0)
+    history = unilog.read(writer.run.dir)
+    assert (history.id, history.tags["rank"], history.scalars("loss")) == ("job-rank3", "3", [(0, 1)])
 
 
 def test_a_wrapped_run_keeps_its_own_step_and_stays_open():

@@ -1,11 +1,13 @@
 """Stand-ins for other loggers: ``from unilog.compat import SummaryWriter``, or ``from unilog.compat import wandb``."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from unilog.compat import wandb
     from unilog.compat.summary_writer import SummaryWriter
 
-__all__ = ["SummaryWriter"]
+__all__ = ["SummaryWriter", "wandb"]
 
 
 def __getattr__(name: str) -> object:
@@ -13,4 +15,6 @@ def __getattr__(name: str) -> object:
         from unilog.compat.summary_writer import SummaryWriter
 
         return SummaryWriter
+    if name == "wandb":
+        return importlib.import_module("unilog.compat.wandb")
     raise AttributeError(f"unilog.compat has no {name!r}. It has SummaryWriter and wandb.")

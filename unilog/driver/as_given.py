@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unilog.api import Run, parts_of
@@ -13,11 +14,17 @@ from unilog.backends import Backend
 from unilog.backends.registry import build
 from unilog.distributed import launch
 from unilog.driver.setup import Setup
-from unilog.journal.calls import Scope
-from unilog.journal.entries import Repeats
-from unilog.journal.identity import Place
+from unilog.journal.calls import Monitor, Scope
+from unilog.journal.entries import Reducer, Repeats
+from unilog.journal.folder import is_run
+from unilog.journal.identity import Identity, Place
+from unilog.journal.summary import Summary
 from unilog.parts import Parts
+from unilog.run.lifecycle import Lifecycle
+from unilog.run.opener import fresh
+from unilog.run.options import Options
 from unilog.run.outcome import Ending
+from unilog.run.rules import mode_of
 from unilog.util.notices import Notices
 
 _FREE_FLUSHES = 10
@@ -30,10 +37,42 @@ def chosen_backends(given: object, default: str) -> list[Backend]:
     return build((os.environ.get("UNILOG_BACKENDS") or default) if given is None else given)
 
 
+def has_run(options: Mapping[str, Any]) -> bool:
+    """Whether the `id` among these options of `unilog.start` would continue a run."""
+    chosen = _for_this_rank(Setup.of((), **options).options)
+    return is_run(fresh(chosen).identity.folder(chosen.root))
+
+
+def _for_this_rank(options: Options) -> Options:
+    """Other loggers know nothing of ranks: code makes one on any rank, or on each. So each process gets its own run."""
+    options = replace(options, merges_ranks=False)
+    if rank := launch.own_rank():
+        return replace(options, id=options.id and f"{options.id}-rank{rank}", tags={"rank": str(rank), **options.tags})
+    return options
+
+
+def whole_step(step: Any) -> int:
+    """A fraction is cut off."""
+    if not 0 <= (whole := int(step)) < 2**53:
+        raise ValueError(f"a step is at least 0, and cannot be {step!r}")
+    return whole
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier attempts have left in a run."""
+
+    continued: bool = False
+    next_step: int = 0
+    values: Mapping[str, float] = field(default_factory=dict)
+    """Each series' last."""
+    hparams: Mapping[str, object] = field(default_factory=dict)
+
+
 class AsGiven:
     """Each name has its own steps, from 0 and in any order. No step takes a point back, and only windows merge.
 
-    The step of a run that `start` made is the highest that a number has had. Any other run's step is left alone, and
+    The step of a run that `start` made is the highest that has been given. Any other run's step is left alone, and
     of its ranks only the first is heard.
     """
 
@@ -50,18 +89,19 @@ class AsGiven:
         cls, backends: list[Backend], options: Mapping[str, Any], repeats: Repeats = "kept",
         tags: Mapping[str, str] | None = None,
     ) -> AsGiven:  # fmt: skip
-        """Open a run with the `options` of `unilog.start`, and with further `tags`.
-
-        Other loggers know nothing of ranks: code makes one on any rank, or on each. So each process gets its own run.
-        """
+        """Open a run with the `options` of `unilog.start`, and with further `tags`."""
         setup = Setup.of(backends, **options)
-        chosen = replace(setup.options, merges_ranks=False, tags={**(tags or {}), **setup.options.tags})
-        if rank := launch.own_rank():
-            own_id = chosen.id and f"{chosen.id}-rank{rank}"
-            chosen = replace(chosen, id=own_id, tags={"rank": str(rank), **chosen.tags})
+        chosen = _for_this_rank(replace(setup.options, tags={**(tags or {}), **setup.options.tags}))
         parts = Parts.checked(chosen, setup.hparams)
         parts.life.open()
         return cls(Run(parts), repeats, owns=True)
+
+    @classmethod
+    def disabled(cls, options: Mapping[str, Any]) -> AsGiven:
+        """One that takes every call, and keeps nothing."""
+        life = Lifecycle(Setup.of((), **options).options)
+        life.disable()
+        return cls(Run(Parts(life)), owns=True)
 
     def reopened(self) -> AsGiven:
         """A driver that continues this one's run, which has been closed."""
@@ -73,6 +113,10 @@ class AsGiven:
     @property
     def notices(self) -> Notices:
         return self._life.notices
+
+    @property
+    def identity(self) -> Identity:
+        return self._life.opener.identity
 
     @property
     def backends(self) -> list[Backend]:
@@ -88,20 +132,41 @@ class AsGiven:
         """Whether this process's values count."""
         return self.owns or not launch.own_rank()
 
+    def past(self) -> Past:
+        folder = self._life.folder
+        if not self.is_active or len((summary := Summary.load(folder)).attempts) < 2:
+            return Past()
+        given = {name for name, series in summary.series.items() if "repeats" in series}
+        values = {name: value for name, value in summary.last_values(folder).items() if name in given}
+        return Past(True, summary.step + 1 if given or summary.step else 0, values, summary.hparams)
+
+    def best(self, name: str, mode: str) -> None:
+        """Add ``best/<name>`` for the series that `name`, a glob, means."""
+        if self.is_active:
+            self._life.recorder.event(functools.partial(Monitor, name=name, mode=mode_of(repr(name), mode)))
+
     def withdraw_from(self, step: int) -> None:
         """Take back what was logged once the run had reached `step`."""
         if step <= self.run.step:
             self._life.open(Place(max(step - 1, 0)))
 
-    def record(self, values: Mapping[str, object], step: object, when: float | None = None) -> None:
-        """A `step` with a fraction is cut, and None is the run's current one. `when` is in seconds since 1970."""
+    def record(
+        self, values: Mapping[str, object], step: object, when: float | None = None, reduce: Reducer | None = None
+    ) -> None:
+        """A `step` of None is the run's current one. `when` is in seconds since 1970. `reduce` is for windows."""
         if not self.is_heard:
             return
-        if when is not None and not 0 <= float(when) < 2**37:
+        if when is not None and not 0 <= (when := float(when)) < 2**37:
             raise ValueError(f"a time is in seconds since 1970, and cannot be {when!r}")
-        scope = self._scope._replace(explicit=False) if step is None else self._scope
-        whole = None if step is None else _cut(step)
-        self._life.recorder.record(values, scope, 1, whole, self.owns and step is not None, when and float(when))
+        recorder = self._life.recorder
+        scope = self._scope if reduce is None else self._scope._replace(reduce=reduce)
+        if step is None:
+            recorder.record(values, scope._replace(explicit=False), when=when)
+            return
+        whole = whole_step(step)
+        if self.owns:
+            recorder.reach(whole)
+        recorder.record(values, scope, step=whole, may_move=self.owns, when=when)
 
     def flush(self) -> None:
         """Code that flushes on every step must neither wait for trackers each time, nor cut all their windows."""
@@ -116,9 +181,3 @@ class AsGiven:
             self._life.close(Ending("failed"))
         elif self.owns:
             self.run.close()
-
-
-def _cut(step: Any) -> int:
-    if not 0 <= (whole := int(step)) < 2**53:
-        raise ValueError(f"a step is at least 0, and cannot be {step!r}")
-    return whole

@@ -370,6 +370,11 @@ class Lifecycle:
         if self._state not in (State.CLOSED, State.INERT):
             self._go_inert(_COPY)
 
+    def disable(self) -> None:
+        """Before it is opened: take every call in silence, and keep nothing."""
+        if self.is_active:
+            self._go_inert(_DISABLED)
+
     def reclaim(self) -> None:
         """In a forked worker that is to train."""
         if self._state is State.INERT and self._refusal == _COPY:

@@ -1,0 +1,223 @@
+"""`compat.wandb`, mostly beside W&B's own SDK, which runs offline."""
+
+import argparse
+import io
+import pickle
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from support import known, stores
+
+import unilog
+from unilog.backends import CSV
+from unilog.compat import wandb
+
+
+@pytest.fixture(autouse=True)
+def no_current_run():
+    yield
+    wandb.finish()
+
+
+def script(wandb, **options):
+    """Each way to name a step, and the common kinds of value."""
+    rng = np.random.default_rng(0)
+    wandb.init(project="p", name="n", config=argparse.Namespace(lr=0.1, model={"depth": 2}), **options)
+    wandb.config.batch = 4
+    wandb.config.update({"seed": wandb.config["batch"] + 1})
+    wandb.log({"loss": torch.tensor(1.0), "val_loss": 2})
+    wandb.log({"loss": 3, "nested": {"a": 4}}, commit=False)
+    wandb.log({"loss": 5})
+    wandb.log({})
+    wandb.log({"loss": 6}, step=10)
+    wandb.log({"loss": 7, "Acc/val": np.float32(8)}, step=10)
+    wandb.log({"late": 9}, step=4)
+    wandb.log({"other": 10})
+    wandb.log({"late": 11}, step=10)
+    wandb.log({"loss": 12}, step=20, commit=True)
+    wandb.log({"bytes": wandb.Image(rng.integers(0, 256, (4, 5, 3), np.uint8))})
+    wandb.log({"tensor": wandb.Image(torch.tensor(rng.uniform(0, 255, (3, 4, 5))))})
+    wandb.log({"spread": wandb.Histogram(np_histogram=np.histogram([1, 2, 2, 4], 3)), "loss": 13})
+    run = wandb.run
+    step = run.step
+    wandb.finish()
+    assert wandb.run is None
+    return run, step
+
+
+def test_names_steps_values_and_pixels_are_those_of_the_real_sdk(warnings):
+    import wandb as real
+
+    try:
+        _, their_step = script(real, mode="offline", dir="theirs", settings={"console": "off"})
+    finally:
+        real.teardown()
+    run, step = script(wandb, backends="csv")
+    history = unilog.read(run.dir)
+    rows = stores.wandb_rows("theirs")
+    theirs = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            if name[0] != "_" and name.split(".")[0] not in ("bytes", "tensor", "spread"):
+                theirs[name].append((row["_step"], value))
+    assert stores.csv_scalars(run.dir) == theirs and len(theirs["loss"]) == 5
+    assert step == their_step
+
+    for name in ("bytes", "tensor"):
+        (row,) = [row for row in rows if f"{name}.path" in row]
+        (path,) = Path("theirs").glob(f"wandb/offline*/files/{row[f'{name}.path']}")
+        ((step, picture),) = history.media(name)
+        assert step == row["_step"]
+        np.testing.assert_array_equal(picture.to_pil(), PIL.Image.open(path))
+    ((step, spread),) = history.media("spread")
+    assert (step, [*spread.counts], [*spread.edges]) == tuple(
+        rows[-1][key] for key in ("_step", "spread.values", "spread.bins")
+    )
+
+    assert history.hparams == {"lr": 0.1, "model.depth": 2, "batch": 4, "seed": 5}
+    assert (history.name, history.dir.parent.name, history.status, history.step) == ("n", "p", "finished", 23)
+    (warning,) = warnings()
+    assert "Skipped step 4 of late" in warning
+
+
+def test_by_default_the_run_goes_to_wandb_with_what_only_that_can_use():
+    with wandb.init(entity="team", job_type="eval", tags=["a"], mode="offline", config={"lr": 1}) as run:
+        wandb.log({"loss": 1})
+        wandb.log({"loss": 2}, step=7)
+    assert stores.wandb_scalars(run.dir)["loss"] == [(0, 1), (7, 2)]
+    assert stores.wandb_config(run.dir)["lr"] == 1
+    opened = next(record.run for record in stores.wandb_records(run.dir) if record.HasField("run"))
+    assert (opened.entity, opened.job_type) == ("team", "eval") and "a" in opened.tags
+
+
+def test_it_needs_no_wandb_package_for_other_backends(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.setenv("UNILOG_BACKENDS", "csv")
+    run, _ = script(wandb)
+    assert stores.csv_scalars(run.dir)["other"] == [(10, 10)]
+
+
+def test_media_are_kept_with_their_captions_or_a_warning_says_what_is_not(warnings):
+    from matplotlib.figure import Figure
+
+    table = wandb.Table(columns=["word", "picture"])
+    table.add_data("a", wandb.Image(np.zeros((2, 2))))
+    table.add_column("score", [0.5])
+    with wandb.init(backends=[]) as run:
+        wandb.log(
+            {
+                "many": [wandb.Image(torch.rand(1, 4, 4), caption=word, boxes={}) for word in "xy"],
+                "clip": wandb.Video(np.zeros((2, 3, 4, 4), np.uint8), caption="dark", fps=2),
+                "sound": wandb.Audio(np.zeros(9), 8000),
+                "page": wandb.Html(io.StringIO("<b>hi</b>")),
+                "table": table,
+                "figure": Figure((1, 1)),
+                "array": torch.arange(40.0),
+                "words": "text",
+            }
+        )
+    history = unilog.read(run.dir)
+    found = {name: history.media(name)[0][1] for name in history.names if not name.startswith("system/")}
+    assert {name: value.kind for name, value in found.items()} == {
+        "many/0": "image", "many/1": "image", "many/caption": "text", "clip": "video", "clip/caption": "text",
+        "sound": "audio", "page": "file", "table": "table", "table/picture/0": "image", "figure": "image",
+        "array": "histogram", "words": "text",
+    }  # fmt: skip
+    assert found["table"].rows == (("a", "table/picture/0", 0.5),)
+    assert found["many/caption"].text == "0: x\n1: y" and np.max(found["many/0"].to_pil()) > 100
+    (warning,) = warnings()
+    assert "boxes=" in warning
+
+
+def test_a_summary_is_logged_without_changing_a_curve_or_the_step():
+    with wandb.init(backends=[]) as run:
+        wandb.log({"loss": torch.tensor(3.0, requires_grad=True)})
+        wandb.log({"loss": torch.tensor(4.0, requires_grad=True)})
+        assert wandb.summary["loss"] == 4 and type(wandb.summary["loss"]) is float
+        wandb.summary["loss"] = 3
+        wandb.run.summary.update({"test_acc": 0.5})
+        wandb.run.summary["test_acc"] = 0.75
+        assert (run.step, wandb.summary.test_acc) == (2, 0.75)
+    history = unilog.read(run.dir)
+    assert history.scalars("loss") == [(0, 3), (1, 4)]
+    assert (history.scalars("summary/loss"), history.scalars("test_acc")) == ([(1, 3)], [(1, 0.75)])
+
+
+def test_define_metric_gives_best_values_and_tells_what_it_does_not_keep(warnings):
+    with wandb.init(backends=[CSV(every=2)]) as run:
+        wandb.define_metric("val/*", step_metric="tokens", summary="max")
+        wandb.define_metric("loss", step_metric="tokens", summary="mean")
+        for number, value in enumerate([1, 3, 2]):
+            wandb.log({"val/acc": value, "tokens": 100 * number})
+    history = unilog.read(run.dir)
+    assert history.scalars("best/val/acc")[-1][1] == 3
+    assert history.scalars("val/acc", x="tokens") == [(0, 1), (100, 3), (200, 2)]
+    assert stores.csv_scalars(run.dir)["tokens"] == [(0, 0), (2, 200)]
+    axis, mean = warnings()
+    assert "'x': 'tokens'" in axis and "summary='mean'" in mean
+
+
+def test_watch_and_alert_are_logged_on_the_runs_steps(warnings):
+    optimizer = known.sgd(model := known.Model())
+    with wandb.init(backends=[]) as run:
+        wandb.watch(model, log="all", log_freq=2)
+        for _ in range(5):
+            wandb.log({"loss": known.update(optimizer, model(torch.ones(2)))})
+        wandb.alert("Low", "accuracy fell", wandb.AlertLevel.WARN)
+    history = unilog.read(run.dir)
+    assert [[step for step, _ in history.media(name) if step] for name in ("gradients/w", "weights/w")] == [[2, 4]] * 2
+    assert [(step, value.text) for step, value in history.media("alerts")] == [(4, "Low: accuracy fell")]
+    assert len(warnings()) == 1
+
+
+def test_only_resume_continues_a_run(warnings):
+    with wandb.init(backends=[], id="job", resume="allow", config={"lr": 1, "depth": 2}) as first:
+        wandb.log({"loss": 1})
+        wandb.log({"picture": wandb.Image(np.zeros((2, 2)))}, step=5)
+    with wandb.init(backends=[], id="job", resume="must", config={"lr": 3}) as second:
+        assert (first.resumed, second.resumed, second.step, second.summary["loss"]) == (False, True, 6, 1)
+        assert pickle.loads(pickle.dumps(wandb.config)) == {"lr": 3, "depth": 2}
+        wandb.log({"loss": 2})
+    with wandb.init(backends=[], id="job") as third:
+        wandb.log({"loss": 3})
+    assert unilog.read(first.dir).scalars("loss") == [(0, 1), (6, 2)]
+    assert unilog.read(third.dir).scalars("loss") == [(0, 3)]
+    assert "resume='allow'" in warnings()[0]
+    for options in ({"id": "job", "resume": "never"}, {"id": "other", "resume": "must"}):
+        with pytest.raises(wandb.Error, match="resume="):
+            wandb.init(backends=[], **options)
+
+
+def test_a_second_init_follows_reinit(monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    first = wandb.init(backends=[])
+    assert wandb.init(backends=[]) is first
+    with wandb.init(backends=[], reinit="create_new") as beside:
+        assert wandb.run is first is not beside
+    second = wandb.init(backends=[], reinit=True)
+    wandb.finish(exit_code=1)
+    assert [unilog.read(run.dir).status for run in (first, second)] == ["finished", "failed"]
+
+
+def test_a_disabled_run_takes_every_call_and_leaves_nothing(warnings):
+    wandb.init(mode="disabled", config={"lr": 1})
+    wandb.define_metric("loss", summary="min")
+    wandb.watch(known.Model())
+    wandb.log({"loss": wandb.config.lr})
+    assert wandb.summary["loss"] == 1
+    wandb.finish()
+    assert list(Path().iterdir()) == [] and warnings() == []
+
+
+def test_what_is_missing_raises_an_error_that_names_what_to_use():
+    with pytest.raises(wandb.Error, match=r"wandb\.init"):
+        wandb.log({"loss": 1})
+    with pytest.raises(AttributeError, match=r"unilog\.File"):
+        wandb.Artifact("model", "model")
+    with wandb.init(backends=[]) as run, pytest.raises(AttributeError, match="import wandb"):
+        run.mark_preempting()

@@ -1,0 +1,95 @@
+"""``wandb.config`` and ``wandb.summary``: dicts whose keys are attributes too, and whose changes are logged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from unilog.loggables import device
+from unilog.loggables.hparams import flatten
+
+Changes = dict[str, object]
+
+
+class Logged(Mapping[str, Any]):
+    """Reads from `items`, and tells `on_change` of what is written. Keys that are `locked` keep their values."""
+
+    _items: dict[str, Any]
+    _on_change: Callable[[Changes], None] | None
+    _locked: Container[str]
+
+    def __init__(
+        self, items: dict[str, Any], on_change: Callable[[Changes], None] | None = None, locked: Container[str] = ()
+    ) -> None:
+        vars(self).update(_items=items, _on_change=on_change, _locked=locked)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in vars(self).get("_items", ()):
+            raise AttributeError(f"wandb.{type(self).__name__.lower()} has no {key!r}.")
+        return self[key]
+
+    def __setitem__(self, key: str, value: object) -> None:
+        self.update({key: value})
+
+    __setattr__ = __setitem__
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy, as in a checkpoint or a loader's worker, logs nothing."""
+        return type(self), (dict(self),)
+
+    def update(self, d: object = None, allow_val_change: bool | None = None, **more: object) -> None:
+        """Add or change values."""
+        changes = {key: value for key, value in (as_dict(d) | more).items() if key not in self._locked}
+        self._items.update(changes)
+        if self._on_change is not None:
+            self._on_change(changes)
+
+    def setdefaults(self, d: object) -> None:
+        """Add the values whose names are new."""
+        self.update({key: value for key, value in as_dict(d).items() if key not in self})
+
+    def as_dict(self) -> dict[str, Any]:
+        """A plain copy."""
+        return dict(self)
+
+    _as_dict = as_dict
+
+
+class Config(Logged):
+    """The run's hyperparameters."""
+
+
+class Summary(Logged):
+    """Each name's last value, and those that were set here."""
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._items[key]
+        return device.to_numpy(value).item() if getattr(value, "shape", None) in ((), (1,)) else value
+
+
+def as_dict(config: object) -> dict[str, Any]:
+    """From a dict, a Namespace or other object with fields, or the path of a YAML file."""
+    if config is None:
+        return {}
+    if isinstance(config, str | Path):
+        import yaml
+
+        loaded = yaml.safe_load(Path(config).read_text(encoding="utf-8"))
+        return {key: one["value"] if isinstance(one, dict) and "value" in one else one for key, one in loaded.items()}
+    if isinstance(config, Mapping):
+        return dict(config)
+    fields = {key: value for key, value in getattr(config, "__dict__", {}).items() if not key.startswith("_")}
+    return fields or dict(flatten(config))
