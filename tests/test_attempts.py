@@ -240,3 +240,18 @@ def test_the_counter_of_validation_batches_follows_the_id_and_the_checkpoint():
         run.load_state_dict(state)
         validate(run, 3)
     assert unilog.read("a").scalars("val_batch/loss") == [(1, 1), (2, 3)]
+
+
+def test_evaluating_a_checkpoint_leaves_its_runs_hyperparameters_and_tags_and_training_afresh_leaves_the_run():
+    with unilog.start([], hparams={"lr": 1}, tags={"stage": "train"}) as first:
+        first.log({"loss": 1})
+    before = unilog.read(first.dir)
+    visitor = driven(hparams={"lr": 2}, tags={"stage": "test"})
+    visitor.begin_evaluation(first.state_dict())
+    visitor.run.log({"acc": 0.5}, phase="test")
+    visitor.finish()
+    train(visitor, 3)
+    visitor.run.close()
+    after, own = unilog.read(first.dir), unilog.read(visitor.run.dir)
+    assert (after.hparams, after.tags, after.step) == (before.hparams, before.tags, 1)
+    assert (after.scalars("test/acc"), own.hparams, own.tags["stage"], own.step) == ([(1, 0.5)], {"lr": 2}, "test", 3)

@@ -72,7 +72,7 @@ def test_random_faults_among_forks_and_guests_lose_nothing_and_harm_no_run(seed,
 
 
 def check_life(began, state, losses):
-    """It has the history up to its checkpoint, then its own steps without a hole, up to its last checkpoint at least."""
+    """It has the history up to its checkpoint, then its own steps without a hole, to its last checkpoint or more."""
     life, folder = began["life"], began["dir"]
     inherited = []
     if state:

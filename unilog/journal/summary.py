@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -135,10 +135,10 @@ class Summary(BaseModel):
         self._fold(located)
         self.offset = offset
 
-    def _fold(self, located: Iterable[Located]) -> None:
+    def _fold(self, located: Sequence[Located]) -> None:
         updated = self.updated  # assigning through pydantic for each line would cost more than writing it
         tally = self.tally
-        for offset, entry in located:
+        for following, (offset, entry) in enumerate(located, 1):
             if entry["t"] == "series":
                 self.series[entry["name"]] = entry
                 self.latest.reducers[entry["name"]] = "last" if "repeats" in entry else entry["reduce"]
@@ -148,6 +148,8 @@ class Summary(BaseModel):
                 continue
             if tally.in_use:
                 tally.fold(offset, entry, self.series)
+            if following < len(located) and self._is_outdone(entry, located[following][1]):
+                continue
             if entry["t"] == "scalars" or entry["t"] == "media":
                 self._fold_values(entry)
                 if entry.get("writer"):  # a guest does not keep the run alive
@@ -158,6 +160,13 @@ class Summary(BaseModel):
             if self.attempts:
                 self.attempts[-1].end_time = updated
         self.updated = updated
+
+    def _is_outdone(self, entry: Entry, following: Entry) -> bool:
+        """Whether the next line leaves no trace of this one. That holds for most steps, and saves most of the work."""
+        if entry["t"] != "scalars" or following["t"] != "scalars" or "at" in entry or "at" in following:
+            return False
+        covered = following["step"] > entry["step"] and entry["values"].keys() <= following["values"].keys()
+        return covered and bool(self.attempts) and self.attempts[-1].first_step is not None
 
     def _fold_values(self, line: Scalars | Media) -> None:
         axis = self.axis

@@ -180,7 +180,7 @@ class Lifecycle:
             stay.router.settle(min(options.timeout, GRACE))
         if at is not None:
             self.recorder.seek(at, with_queued=True)
-        self._hparams.record_all(self.recorder)
+        self._record_hparams(training=at is not None)
         self._become(State.OPEN if stay.router.settled else State.SEARCHING)
         self._stay = stay
         stay.collector.start()
@@ -272,7 +272,7 @@ class Lifecycle:
             else:
                 with self._inert_on_error():
                     stay.router.switch(functools.partial(self._leave_sink, then=opening))
-                self._hparams.record_all(self.recorder)
+            self._record_hparams(training=at is not None)
             self.opener.count_checkpoint(at or self.recorder.clock.place)
             stay.router.announce()
             if at is not None:
@@ -297,6 +297,11 @@ class Lifecycle:
                 self._hparams.add(values, auto)
                 if self._stay is not None:
                     hparams.record(self.recorder, values, auto)
+
+    def _record_hparams(self, training: bool) -> None:
+        """A run that is only visited for an evaluation keeps its own."""
+        if training or not self.opener.is_borrowed:
+            self._hparams.record_all(self.recorder)
 
     def subscribe(self, listener: Backend) -> None:
         with self._lock:

@@ -107,10 +107,16 @@ class Local:
 
 
 def start_line(opening: Opening, options: Options, summary: Summary, backends: Sequence[Target] = ()) -> Start:
-    """A later attempt leaves the run's command and commit as they are, until it has trained a step."""
+    """Until it has trained a step, a later attempt leaves the run's command and commit, and a borrower all its tags."""
     identity = opening.identity
     origin = {name: value for name, value in provenance().items() if name not in options.tags}
-    tags = {**(origin if summary.start is None else summary.tags), **options.tags}
+    if summary.start is None:
+        tags = {**origin, **options.tags}
+    elif opening.borrowed:
+        tags = summary.tags
+        origin |= options.tags
+    else:
+        tags = {**summary.tags, **options.tags}
     line: Start = {
         "t": "start",
         "format": FORMAT,

@@ -26,7 +26,6 @@ from unilog.util.text import encodable
 _VAL_BATCH = Scope("val_batch", "point", explicit=True)
 _now = time.time
 _PLAIN = (int, float)
-_all_floats = frozenset({float}).issuperset
 
 
 class Gate(Protocol):
@@ -78,12 +77,12 @@ class Recorder:
         self._contexts: dict[int, _ThreadContext] = {}  # of the threads that are in a trace or an evaluation
         self._sealed = False
 
-    def record_step(self, values: Any, weight: Any) -> None:
+    def record_step(self, values: Mapping[str, Any], weight: Any) -> None:
         """A training call with no `step`. This is `record`, with a short way for a loop's usual call."""
         numbers = None
         usual = type(values) is dict and not (self.driven or self._gate.attention or self._contexts)
         if usual and self.keys.training.get(tuple(values)) and type(weight) in _PLAIN and 0 <= weight < math.inf:
-            numbers = values.copy() if _all_floats(map(type, values.values())) else snapshot.quick_numbers(values)
+            numbers = snapshot.quick_numbers(values)
         inbox = self.inbox
         if numbers is not None and inbox.credit >= 0:
             inbox.credit -= CALL_COST + VALUE_COST * len(numbers)
@@ -98,7 +97,7 @@ class Recorder:
         return self.record(values if numbers is None else numbers, TRAIN, weight, may_move=not self.driven)
 
     def record(
-        self, values: Any, scope: Scope, weight: Any = 1, step: int | None = None,
+        self, values: Mapping[str, Any], scope: Scope, weight: Any = 1, step: int | None = None,
         may_move: bool = False, when: float | None = None,
     ) -> None:  # fmt: skip
         """With `may_move`, a training number completes the next step, or the one that `step` names.
@@ -112,7 +111,7 @@ class Recorder:
         numbers = None
         training = self.keys.training.get(tuple(values)) if type(values) is dict else None
         if training is not None and type(weight) in _PLAIN and 0 <= weight < math.inf:
-            numbers = values.copy() if _all_floats(map(type, values.values())) else snapshot.quick_numbers(values)
+            numbers = snapshot.quick_numbers(values)
         if numbers is None:
             numbers, pending, weight = snapshot.take(values, weight, self._notices)
             keys = _number_keys(numbers, pending)

@@ -26,8 +26,16 @@ class Snapshot(NamedTuple):
     weight: float
 
 
-def quick_numbers(values: Mapping[str, Any]) -> dict[str, float] | None:
-    """The values as floats, if they are all Python numbers or one-element tensors on the host."""
+def quick_numbers(values: Any) -> dict[str, float] | None:
+    """A dict's values as floats, if they are all Python numbers or one-element tensors on the host."""
+    for value in values.values():
+        if type(value) is not float:
+            return _converted(values)
+    floats: dict[str, float] = values.copy()
+    return floats
+
+
+def _converted(values: Mapping[str, Any]) -> dict[str, float] | None:
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     eager = "cpu" in device.HOST_DEVICES
     numbers = {}
