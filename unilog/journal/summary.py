@@ -16,6 +16,7 @@ from unilog.journal.entries import (
     CAPTURED,
     Entry,
     FlushLine,
+    HParamsLine,
     Media,
     Scalars,
     SeekLine,
@@ -68,6 +69,24 @@ class Label:
     adopted: bool = False
 
 
+@dataclass
+class Settings:
+    """The run's hyperparameters."""
+
+    values: dict[str, Leaf] = field(default_factory=dict)
+    chosen: set[str] = field(default_factory=set)
+    """Those that the user gave."""
+
+    def fold(self, line: HParamsLine) -> None:
+        self.values.update(line["values"])
+        self.chosen.update(() if line.get("auto") else line["values"])
+
+    def is_news(self, name: str, value: Leaf, auto: bool) -> bool:
+        """A value that was found unasked never replaces the user's."""
+        differs = repr(self.values.get(name, ...)) != repr(value)
+        return differs and name not in self.chosen if auto else differs or name not in self.chosen
+
+
 class Summary(BaseModel):
     model_config = ConfigDict(defer_build=True, ser_json_inf_nan="strings")
 
@@ -80,9 +99,7 @@ class Summary(BaseModel):
     label: Label = Field(default_factory=Label)
     axis: Axis = Field(default_factory=Axis)
     attempts: list[AttemptSoFar] = Field(default_factory=list)
-    hparams: dict[str, Leaf] = Field(default_factory=dict)
-    chosen: set[str] = Field(default_factory=set)
-    """The hyperparameters that the user gave."""
+    settings: Settings = Field(default_factory=Settings)
     series: dict[str, Series] = Field(default_factory=dict)
     latest: Latest = Field(default_factory=Latest)
     tally: Tally = Field(default_factory=Tally)
@@ -199,8 +216,7 @@ class Summary(BaseModel):
         if entry["t"] == "start":
             self._fold_start(offset, entry)
         elif entry["t"] == "hparams":
-            self.hparams.update(entry["values"])
-            self.chosen.update(() if entry.get("auto") else entry["values"])
+            self.settings.fold(entry)
         elif entry["t"] == "epoch":
             self.latest.complete()
             axis.step = entry["step"]
@@ -276,6 +292,10 @@ class Summary(BaseModel):
     def tags(self) -> dict[str, str]:
         """The run's tags as they stand."""
         return self.label.tags
+
+    @property
+    def hparams(self) -> dict[str, Leaf]:
+        return self.settings.values
 
     @property
     def adopted(self) -> bool:

@@ -278,15 +278,8 @@ class LineBuilder:
 
     def _add_hparams(self, change: HParamsChange) -> None:
         self.commit()
-        summary = self._writer.summary
-
-        def is_news(name: str) -> bool:
-            differs = repr(summary.hparams.get(name, ...)) != repr(change.values[name])
-            if change.auto:
-                return differs and name not in summary.chosen
-            return differs or name not in summary.chosen
-
-        if values := {name: value for name, value in change.values.items() if is_news(name)}:
+        is_news = self._writer.summary.settings.is_news
+        if values := {name: value for name, value in change.values.items() if is_news(name, value, change.auto)}:
             line: HParamsLine = {
                 "t": "hparams",
                 "step": change.step,
