@@ -97,7 +97,7 @@ class Recorder:
         return self.record(values if numbers is None else numbers, TRAIN, weight, may_move=not self.driven)
 
     def record(
-        self, values: Mapping[str, Any], scope: Scope, weight: Any = 1, step: int | None = None,
+        self, values: Mapping[str, Any] | PendingValues, scope: Scope, weight: Any = 1, step: int | None = None,
         may_move: bool = False, when: float | None = None,
     ) -> None:  # fmt: skip
         """With `may_move`, a training number completes the next step, or the one that `step` names.
