@@ -167,11 +167,12 @@ def test_watch_and_alert_are_logged_on_the_runs_steps(warnings):
     with wandb.init(backends=[]) as run:
         wandb.watch(model, log="all", log_freq=2)
         for _ in range(5):
-            wandb.log({"loss": known.update(optimizer, model(torch.ones(2)))})
+            wandb.log({"loss": known.update(optimizer, model(torch.ones(2))), "train/lr": 7})
         wandb.alert("Low", "accuracy fell", wandb.AlertLevel.WARN)
     history = unilog.read(run.dir)
     assert [[step for step, _ in history.media(name) if step] for name in ("gradients/w", "weights/w")] == [[2, 4]] * 2
     assert [(step, value.text) for step, value in history.media("alerts")] == [(4, "Low: accuracy fell")]
+    assert history.scalars("train/lr") == [(step, 7) for step in range(5)]
     assert len(warnings()) == 1
 
 
@@ -191,6 +192,24 @@ def test_only_resume_continues_a_run(warnings):
     for options in ({"id": "job", "resume": "never"}, {"id": "other", "resume": "must"}):
         with pytest.raises(wandb.Error, match="resume="):
             wandb.init(backends=[], **options)
+
+
+def test_what_a_sweep_has_chosen_wins_over_the_scripts_config(monkeypatch):
+    import wandb as real
+
+    Path("trial.yaml").write_text("lr:\n  value: 0.5\n")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", "trial.yaml")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    real.teardown()
+    try:
+        with wandb.init(config={"lr": 0.1, "depth": 2}) as run:
+            wandb.config.update({"lr": 0.2})
+            wandb.log({"used": wandb.config.lr})
+    finally:
+        real.teardown()
+    history = unilog.read(run.dir)
+    assert (history.hparams, history.scalars("used")) == ({"lr": 0.5, "depth": 2}, [(0, 0.5)])
 
 
 def test_a_second_init_follows_reinit(monkeypatch):

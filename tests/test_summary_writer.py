@@ -2,6 +2,9 @@
 
 import inspect
 import io
+import os
+import subprocess
+import sys
 import wave
 from collections import defaultdict
 from pathlib import Path
@@ -11,6 +14,7 @@ import PIL.Image
 import pytest
 import torch
 from PIL import ImageSequence
+from support.processes import ROOT, only_run
 from support.stores import csv_scalars, mlflow_scalars
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -232,6 +236,20 @@ def test_purge_step_withdraws_the_steps_from_there_on(first, monkeypatch):
     assert unilog.read(writer.run.dir).scalars("loss") == (shown if first is SummaryWriter else [(3, 30)])
 
 
+def test_a_purge_keeps_shared_charts_whole_and_one_from_step_0_harms_no_run():
+    with SummaryWriter("logs") as first:
+        for step in range(3):
+            first.add_scalars("acc", {"val": step}, step)
+            first.add_scalar("loss", step, step)
+    with SummaryWriter("logs", purge_step=2):
+        pass
+    assert curves("logs") == {("acc_val", "acc"): [(0, 0), (1, 1)], (".", "loss"): [(0, 0), (1, 1)]}
+    with SummaryWriter("logs", purge_step=0) as last:
+        last.add_scalar("loss", 7, 0)
+    assert [point.value for point in EventAccumulator("logs").Reload().Scalars("loss")] == [7]
+    assert unilog.read(first.run.dir).scalars("loss") == [(0, 0), (1, 1)]
+
+
 def test_flush_makes_values_readable_and_a_call_after_close_continues_the_run(warnings):
     writer = SummaryWriter("logs")
     writer.add_scalars("pair", {"a": 1}, 5)
@@ -274,6 +292,22 @@ def test_a_writer_on_a_further_rank_has_a_run_of_its_own_and_waits_for_nobody(mo
         writer.add_scalar("loss", 1, 0)
     history = unilog.read(writer.run.dir)
     assert (history.id, history.tags["rank"], history.scalars("loss")) == ("job-rank3", "3", [(0, 1)])
+
+
+def test_it_works_without_torch_and_a_crash_loses_nothing():
+    code = """if True:
+        import sys
+        sys.modules["torch"] = None
+        from unilog.compat import SummaryWriter
+        writer = SummaryWriter("logs")
+        writer.add_scalar("loss", 2, 1)
+        writer.add_graph(None)
+        raise KeyError
+    """
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    assert "add_graph is not kept" in ended.stderr
+    assert curves("logs")[".", "loss"] == [(1, 2)] and unilog.read(only_run()).status == "failed"
 
 
 def test_a_wrapped_run_keeps_its_own_step_and_stays_open():

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from pydantic import PrivateAttr
@@ -48,7 +48,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
     def share_chart(self, name: str, chart: str, line: str) -> None:
         """Draw the series `name` as one line of `chart`. TensorBoard needs a subfolder for each such line."""
         if name not in self._lines:
-            self._lines[name] = _Line(chart, re.sub(r"[/\\\0]", "_", f"{chart}_{line}")[:200])
+            self._lines[name] = _Line(chart=chart, folder=re.sub(r"[/\\\0]", "_", f"{chart}_{line}")[:200])
 
     def for_run(self, project: str | None, name: str | None) -> Self:
         return self.model_copy(update={"log_dir": self.log_dir and self.log_dir.expanduser().absolute()})
@@ -107,6 +107,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
 
     def _render(self, file: str, records: Sequence[Record]) -> dict[str, bytes]:
         """What to add to `file`, and to its namesakes in subfolders."""
+        self._info.state["lines"] = self._info.state.get("lines", {}) | self._lines  # for a later attempt's rewind
         frames = defaultdict(list)
         for record in records:
             for path, values in self._values(file, record).items():
@@ -116,10 +117,10 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
     def _values(self, file: str, record: Record) -> dict[str, list[dict[str, object]]]:
         values: dict[str, list[dict[str, object]]] = defaultdict(list)
         numbers, objects = split(record)
-        lines = self._lines
+        lines: dict[str, _Line] = self._info.state["lines"]
         for name, number in numbers.items():
             if line := lines.get(name):
-                values[f"{line.folder}/{file}"].append({"tag": line.chart, "simple_value": number})
+                values[f"{line['folder']}/{file}"].append({"tag": line["chart"], "simple_value": number})
             else:
                 values[file].append({"tag": self._tag(name, "scalar"), "simple_value": number})
         for name, value in objects.items():
@@ -146,8 +147,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
         write_whole(self._ledger.folder / _HPARAMS, data)
 
 
-@dataclass(frozen=True)
-class _Line:
+class _Line(TypedDict):
     chart: str
     folder: str
 

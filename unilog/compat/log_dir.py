@@ -32,9 +32,9 @@ def aimed_at(folder: Path, backend: Backend) -> Backend:
 
 
 def start_run(folder: Path, backends: list[Backend], options: Mapping[str, Any], purge_step: int | None) -> AsGiven:
-    """With `purge_step`, the folder's latest run goes on from the step before that."""
+    """With `purge_step`, the folder's latest run goes on from the step before that. With 0, a new one begins."""
     options = {**options, "name": options.get("name") or _name(folder)}
-    if purge_step is not None and options.get("id") is None:
+    if purge_step and options.get("id") is None:
         options.update(_latest_run(folder, options))
     if purge_step is not None and options.get("id") is None and any(folder.glob("*tfevents*")):
         _hide_from(folder, purge_step)
@@ -65,8 +65,9 @@ class DirectEvents:
     A running TensorBoard may follow only a folder's last file by name. That must be the curves', so this sorts early.
     """
 
-    def __init__(self, folder: Path, stamp: int = 1) -> None:
-        self._path = folder / f"events.out.tfevents.{stamp:010}.{time.time():.6f}.{os.getpid()}"
+    def __init__(self, folder: Path, sorts_early: bool = True) -> None:
+        early = "0000000001." if sorts_early else ""
+        self._path = folder / f"events.out.tfevents.{early}{time.time():.6f}.{os.getpid()}"
 
     def get_logdir(self) -> str:
         return str(self._path.parent)
@@ -84,9 +85,9 @@ class DirectEvents:
 
 
 def _hide_from(folder: Path, step: int) -> None:
-    """Have TensorBoard leave out what another writer's event files in `folder` hold from `step` on."""
+    """Have TensorBoard leave out what the event files now in `folder` hold from `step` on."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-    events = DirectEvents(folder, stamp=int(time.time()) - 1)
+    events = DirectEvents(folder, sorts_early=False)
     events.add_event(Event(step=step, file_version="brain.Event:2"))
     events.add_event(Event(step=step, session_log=SessionLog(status=SessionLog.START)))

@@ -39,9 +39,9 @@ def _tensorboard_only(name: str) -> Callable[..., None]:
     def call(self: SummaryWriter, /, *args: object, **kwargs: object) -> None:
         if method is None:
             self.notices.problem(name, f"{name} is not kept. It needs: pip install torch tensorboard")
-        elif self.is_heard:
+        elif self._driver.is_heard:
             method(self, *args, **kwargs)
-            self.tell_others(f"what {name} gives")
+            self._tell_others(f"what {name} gives")
 
     call.__name__ = name
     return kept_or_told(functools.wraps(method or call)(call))
@@ -90,11 +90,6 @@ class SummaryWriter(_TorchWriter):
     @property
     def notices(self) -> Notices:
         return self._driver.notices
-
-    @property
-    def is_heard(self) -> bool:
-        """False on a further rank of a run that is wrapped."""
-        return self._driver.is_heard
 
     @property
     def log_dir(self) -> str | os.PathLike[str]:
@@ -233,7 +228,7 @@ class SummaryWriter(_TorchWriter):
     add_tensor = _tensorboard_only("add_tensor")
     _add_trial = _tensorboard_only("add_hparams")
 
-    def tell_others(self, what: str) -> None:
+    def _tell_others(self, what: str) -> None:
         if not all(isinstance(backend, TensorBoard) for backend in self._driver.backends):
             self.notices.warn(
                 ("tensorboard only", what),
@@ -253,7 +248,7 @@ class SummaryWriter(_TorchWriter):
     @property
     def file_writer(self) -> object:
         """torch's FileWriter, for events of your own. They reach only TensorBoard."""
-        self.tell_others("what is written through file_writer")
+        self._tell_others("what is written through file_writer")
         return self._get_file_writer()
 
     @property

@@ -37,6 +37,7 @@ def init(
     run = wandb_init.start(backends, {"entity": entity, "project": project, **options})
     if reinit != "create_new":
         _latest = run
+        globals().pop("config", None)  # an assignment to wandb.config would hide the new run's
     return run
 
 

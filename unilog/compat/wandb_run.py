@@ -65,7 +65,7 @@ class Run:
         self._driver = driver
         self._lock = threading.RLock()
         self._last: dict[str, object] = dict(past.values)
-        self._curves = set(past.values)
+        self._curves = set(past.curves)
         self._axes: set[str] = set()
         self.summary = Summary(self._last, self._summarise)
         earlier = {key: value for key, value in past.hparams.items() if key.partition(".")[0] not in config}

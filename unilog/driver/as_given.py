@@ -67,6 +67,8 @@ class Past:
     values: Mapping[str, float] = field(default_factory=dict)
     """Each series' last."""
     hparams: Mapping[str, object] = field(default_factory=dict)
+    curves: frozenset[str] = frozenset()
+    """The series of which more than the last value counts."""
 
 
 class AsGiven:
@@ -79,10 +81,11 @@ class AsGiven:
     def __init__(self, run: Run, repeats: Repeats = "kept", owns: bool = False) -> None:
         self.run = run
         self.owns = owns
-        self._life = parts_of(run).life
         self._scope = Scope(None, "step", shared=not owns, explicit=True, repeats=repeats)
         self._flushes = 0
         self._flushed_at = 0.0
+        if owns:  # a rate that `watch` found would take the place of one that the user logs as train/lr
+            self._life.recorder.keys.has_own_rate = True
 
     @classmethod
     def start(
@@ -109,6 +112,10 @@ class AsGiven:
         parts = Parts.checked(replace(opener.options, id=opener.identity.id, project=opener.identity.project))
         parts.life.open()
         return AsGiven(Run(parts), self._scope.repeats or "kept", owns=True)
+
+    @property
+    def _life(self) -> Lifecycle:
+        return parts_of(self.run).life
 
     @property
     def notices(self) -> Notices:
@@ -138,7 +145,8 @@ class AsGiven:
             return Past()
         given = {name for name, series in summary.series.items() if "repeats" in series}
         values = {name: value for name, value in summary.last_values(folder).items() if name in given}
-        return Past(True, summary.step + 1 if given or summary.step else 0, values, summary.hparams)
+        curves = frozenset(name for name in given if summary.series[name]["reduce"] != "last")
+        return Past(True, summary.step + 1 if given or summary.step else 0, values, summary.hparams, curves)
 
     def best(self, name: str, mode: str) -> None:
         """Add ``best/<name>`` for the series that `name`, a glob, means."""
@@ -146,7 +154,7 @@ class AsGiven:
             self._life.recorder.event(functools.partial(Monitor, name=name, mode=mode_of(repr(name), mode)))
 
     def withdraw_from(self, step: int) -> None:
-        """Take back what was logged once the run had reached `step`."""
+        """Take back what was logged once the run had reached `step`. What lies on step 0 stays."""
         if step <= self.run.step:
             self._life.open(Place(max(step - 1, 0)))
 

@@ -15,6 +15,7 @@ import numpy as np
 from unilog.journal.calls import WEIGHT, Barrier, Call, Columns, Item, PendingValues
 from unilog.loggables import Value, device
 from unilog.loggables.device import Array, OnDevice
+from unilog.loggables.shares import as_shared
 from unilog.run import snapshot
 from unilog.run.inbox import CALL_COST, MEDIA_DISCOUNT
 from unilog.util import limits
@@ -35,8 +36,12 @@ def take(values: object, weight: Any, notices: Notices) -> PendingValues | None:
     if not isinstance(tree, Mapping):
         raise TypeError(f"log_steps takes a dict such as {{'loss': losses}}, not a bare {type(tree).__name__}")
     found = {}
+    shares = {}
     for key, value in snapshot.flattened(tree, notices).items():
         try:
+            if (shared := as_shared(value)) is not None:
+                shares[key] = shared.share
+                value = shared.local
             found[key] = _column(value)
         except Exception as error:
             notices.skipped(key, error)
@@ -52,7 +57,7 @@ def take(values: object, weight: Any, notices: Notices) -> PendingValues | None:
         return None
     arrays[WEIGHT] = _weights(weight, length, notices)
     nbytes = len(arrays) * (8 * length + CALL_COST) * MEDIA_DISCOUNT  # numbers get no discount
-    return PendingValues(nbytes=nbytes, columns=Columns(arrays, length))
+    return PendingValues(nbytes=nbytes, shares=shares, columns=Columns(arrays, length))
 
 
 def _as_dicts(node: Any, depth: int) -> object:
@@ -164,6 +169,8 @@ class Unroller:
             numbers = dict(zip(values, row, strict=True))
             one = Call(step, call.at, call.epoch, self._last_time, call.scope, checked, numbers)
             one.pass_number = call.pass_number
+            if call.pending is not None and call.pending.shares:
+                one.pending = PendingValues(shares=call.pending.shares)
             if call.samples is not None:
                 one.at = max(call.at, step)
                 one.samples = 0 if one.weight == 1 else one.weight
