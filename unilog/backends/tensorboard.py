@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import itertools
 import re
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -52,6 +53,9 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
 
     def for_run(self, project: str | None, name: str | None) -> Self:
         return self.model_copy(update={"log_dir": self.log_dir and self.log_dir.expanduser().absolute()})
+
+    def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
+        importlib.import_module("concurrent.futures.thread")  # the SDK needs it, and at exit it cannot be imported
 
     def destination(self) -> str:
         return str(self.log_dir or "")
