@@ -1,5 +1,6 @@
 """Random faults among real processes. ``make test-chaos`` runs many seeds."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -110,7 +111,9 @@ def check_trackers(history, mlflow, wandb):
     assert all(any(f"step+{step}+" in path or f"step%{step}%" in path for path in files) for step in pictures), files
     assert run.info.status == history.status.upper()
     if wandb is not None:
-        sent = wandb.scalars(history.id)
+        (cursor,) = history.dir.glob("delivery/wandb*.json")
+        id = json.loads(cursor.read_text())["state"]["id"]  # it has a suffix if W&B could not say whether it was free
+        sent = wandb.scalars(id)
         for name, curve in curves.items():
             assert set(sent.get(name, ())) >= set(curve), name
-        assert {row["step"] for row in wandb.history[history.id].values() if "train/picture" in row} >= pictures
+        assert {row["step"] for row in wandb.history[id].values() if "train/picture" in row} >= pictures
