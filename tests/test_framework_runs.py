@@ -5,7 +5,7 @@ import gc
 import pytest
 from support import known, stores
 from support.known import VAL, assert_curves, curves
-from support.processes import only_run, script, until
+from support.processes import expect, only_run, script, started, until
 from support.trainers import ALL, DRIVEN, Accelerate
 
 import unilog
@@ -67,6 +67,22 @@ def test_a_checkpoint_is_evaluated_on_its_own_step_and_takes_nothing_back(framew
         tester.test(epoch=1)
     assert_curves(curves(only_run()), known.expected() | {"test/loss": [FIRST_VAL, FIRST_VAL]})
     assert unilog.read(only_run()).step == 6
+
+
+@pytest.mark.parametrize("framework", DRIVEN)
+def test_a_run_that_another_process_holds_takes_evaluations_and_is_forked(framework, warnings):
+    parent = trained(framework, id="held")
+    hold = "import unilog; run = unilog.start(id='held'); print('open'); input(); run.close()"
+    with started("-c", hold) as holder:
+        expect(holder, "open")
+        tester = framework()
+        with tester.run:
+            tester.test(epoch=1)
+        fork = trained(framework, epoch=2, epochs=3, folder="branch")
+        holder.communicate("\n")
+    assert unilog.read(fork).parent == ("held", 6)
+    assert_curves(curves(parent), known.expected() | {"test/loss": [FIRST_VAL]})
+    assert warnings() == []
 
 
 def test_accelerates_earlier_state_takes_the_run_back_only_once_it_is_trained():

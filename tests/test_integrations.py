@@ -81,3 +81,12 @@ def test_a_language_model_written_for_wandb_shows_everything_in_mlflow(database,
     files = " ".join(stores.mlflow_files(database))
     assert "embeddings" in files and "samples" in files
     assert warnings() == []
+
+
+def test_the_gan_keeps_its_pictures_and_has_one_step_a_batch(monkeypatch, warnings):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", ["lightning_gan.py", "--epochs", "2", "--backends", "csv"])
+    runpy.run_path(str(FOLDER / "lightning_gan.py"), run_name="__main__")["logger"].run.close()
+    history = unilog.read(only_run())
+    assert [step for step, _ in history.media("generated")] == [0, 1]
+    assert len(history.scalars("critic_loss")) == history.step == 88 and warnings() == []

@@ -109,5 +109,5 @@ def _inert_copy(options: Options, checkpoint: Checkpoint) -> Parts:
 
 def _arrive(ticket: Ticket) -> Parts:
     life = Lifecycle(ticket.options, ticket.opening, ticket.hparams)
-    life.recorder.driven = True
+    life.recorder.driven = ticket.driven
     return Parts(life)

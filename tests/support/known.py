@@ -3,6 +3,8 @@
 The model has one weight w, and the loss of a sample y is (w - y)². Batches are 4, 4 and 2 samples.
 """
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -179,6 +181,33 @@ def through_lightning(**options):
     return run
 
 
+def through_lightnings_logger(**options):
+    import lightning
+
+    from unilog.frameworks.lightning import UnilogLogger
+
+    logger = UnilogLogger(**options)
+    trainer = lightning.Trainer(max_epochs=EPOCHS, **QUIET | {"logger": logger})
+    with logger.run as run:
+        trainer.fit(lightning_module(lightning.LightningModule)(), loader(TRAIN), loader(VAL))
+    return run
+
+
+def through_fabric(**options):
+    import lightning
+
+    from unilog.frameworks.fabric import UnilogLogger
+
+    logger = UnilogLogger(**options)
+    fabric = lightning.Fabric(accelerator="cpu", loggers=logger)
+    model = Model()
+    wrapped, optimizer = fabric.setup(model, sgd(model))
+    logger.follow(model, optimizer)
+    with logger.run as run:
+        _train_by_hand(run, wrapped, optimizer, fabric.log_dict)
+    return run
+
+
 def through_keras(**options):
     with unilog.attach(model := keras_model(), **options) as run:
         keras_fit(model)
@@ -203,11 +232,7 @@ def through_accelerate(**options):
 
     run = unilog.attach(accelerator := Accelerator(cpu=True), **options)
     model, optimizer = accelerator.prepare(model := Model(), sgd(model))
-    for _ in range(EPOCHS):
-        for batch in loader(TRAIN):
-            run.log({"loss": update(optimizer, model(batch))}, weight=len(batch))
-        accelerator.log({"val_loss": model(torch.tensor(VAL))})
-        run.end_epoch()
+    _train_by_hand(run, model, optimizer, accelerator.log)
     accelerator.end_training()
     return run
 
@@ -234,6 +259,28 @@ def scanned_in_jax(**options):
             run.log_steps({"loss": jax.vmap(loss, (None, 0))(w, batches(VAL))}, phase="val", weight=[4, 2])
             run.end_epoch()
     return run
+
+
+def through_accelerates_log_with(**options):
+    from accelerate import Accelerator
+
+    from unilog.frameworks.accelerate import UnilogTracker
+
+    accelerator = Accelerator(cpu=True, log_with=UnilogTracker.name)
+    model, optimizer = accelerator.prepare(model := Model(), sgd(model))
+    accelerator.init_trackers(Path.cwd().name, init_kwargs={"unilog": options})
+    run = accelerator.get_tracker("unilog", unwrap=True)
+    _train_by_hand(run, model, optimizer, accelerator.log)
+    accelerator.end_training()
+    return run
+
+
+def _train_by_hand(run, model, optimizer, log):
+    for _ in range(EPOCHS):
+        for batch in loader(TRAIN):
+            run.log({"loss": update(optimizer, model(batch))}, weight=len(batch))
+        log({"val_loss": model(torch.tensor(VAL))})
+        run.end_epoch()
 
 
 WAYS_IN = {name.removeprefix("through_"): way for name, way in list(globals().items()) if name.startswith("through_")}

@@ -1,7 +1,7 @@
 """All that a framework's adapter may touch: the `Driver`, the scopes that it records under, and some helpers."""
 
 from unilog.driver.as_given import AsGiven
-from unilog.driver.callers import callers_in
+from unilog.driver.callers import callers_in, calling_modules
 from unilog.driver.driver import Driver, State
 from unilog.driver.fits import Fits
 from unilog.driver.folds import Folds
@@ -17,5 +17,5 @@ EPOCH = Scope("train", "epoch", shared=True)
 
 __all__ = [
     "EPOCH", "TRAIN", "AsGiven", "Driver", "Fits", "Folds", "Scope", "ScopeRole", "Setup", "State", "as_optimizers",
-    "batch_size", "callers_in", "guarded", "hook_forwards", "make_readable", "unless_compiling",
+    "batch_size", "callers_in", "calling_modules", "guarded", "hook_forwards", "make_readable", "unless_compiling",
 ]  # fmt: skip

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import traceback
 from collections.abc import Iterator, Mapping
 
 
 def callers_in(*packages: str) -> Iterator[Mapping[str, object]]:
     """The local variables of the calls in progress whose code is in one of `packages`, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if str(frame.f_globals.get("__name__")).partition(".")[0] in packages:
             yield frame.f_locals
-        frame = frame.f_back
+
+
+def calling_modules(count: int) -> list[str]:
+    """The modules of the innermost `count` calls in progress."""
+    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), count)
+    return [str(frame.f_globals.get("__name__")) for frame, _ in frames]

@@ -108,6 +108,10 @@ class Driver:
         self._counts_updates = counts_updates
         self._add_traces()
 
+    def let_calls_step(self) -> None:
+        """No framework moves the step after all, so each training call does."""
+        self._parts.life.recorder.driven = False
+
     def start(self) -> None:
         """Open the run now, since no checkpoint will name another before training begins."""
         self._parts.life.open()

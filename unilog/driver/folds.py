@@ -31,7 +31,9 @@ class Folds:
     def train(self, model: object, *others: object) -> None:
         """Training begins from no checkpoint. It is the next fold unless `model` and the `others` are the same."""
         owners = (model, *others)
-        if self._owners and any(known() is not one for known, one in zip(self._owners, owners, strict=True)):
+        is_new = any(known() is not one for known, one in zip(self._owners, owners, strict=False))
+        is_used = self.current.is_open or not self.current.is_active  # a tuning pass leaves it unused
+        if is_new and is_used:
             self._stem = self._stem or self.current.name
             group = self._setup.group or self._stem
             self.current.tag_at_close({"group": group})

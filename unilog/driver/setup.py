@@ -38,6 +38,10 @@ class Setup:
         tags = self.options.tags | ({"group": group} if group else {})
         return replace(self, options=replace(self.options, name=name, tags=tags))
 
+    def for_one_rank(self) -> Setup:
+        """For a run that only this process will hear of."""
+        return replace(self, options=replace(self.options, merges_ranks=False))
+
     def sibling(self, name: str, group: str) -> Setup:
         """For another run of the same search."""
         labelled = self.labelled(name, group)

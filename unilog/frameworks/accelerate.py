@@ -1,16 +1,22 @@
-"""An Accelerate `Accelerator`: a plain loop whose ``accelerator.log`` calls arrive, from every rank."""
+"""An Accelerate `Accelerator`: a plain loop whose ``accelerator.log`` calls arrive, from every rank.
+
+Importing this makes ``log_with="unilog"`` work.
+"""
 
 from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator, tracking
 
-from unilog.driver import Driver, State, guarded, hook_forwards
+from unilog.api import Run
+from unilog.compat import wandb_media
+from unilog.driver import Driver, Setup, State, callers_in, guarded, hook_forwards
 
 _FILE = "unilog.json"
 _ARGUMENTS = ("gradient_accumulation_steps", "mixed_precision", "num_processes")
@@ -104,12 +110,65 @@ def _ahead_of(original: Callable[..., object], ours: Callable[..., None]) -> Cal
 
 
 def hook(accelerator: Any, driver: Driver) -> None:
+    ours = _follow(accelerator, driver)
+    for name in ("log", "init_trackers", "end_training"):
+        driver.patch(accelerator, name, _ahead_of(getattr(accelerator, name), getattr(ours, name)))
+
+
+def _follow(accelerator: Any, driver: Driver) -> _Hooks:
+    """All that a tracker is not told: models, optimizers and saved states."""
     ours = _Hooks(accelerator, driver)
     driver.start_if_continued()  # `init_trackers` may yet name the project
     driver.hparams({"trainer": {name: getattr(accelerator, name) for name in _ARGUMENTS}})
     ours.follow_prepared()
     driver.patch(accelerator, "prepare", functools.partial(ours.prepare, accelerator.prepare))
-    for name in ("log", "backward", "init_trackers", "end_training"):
-        driver.patch(accelerator, name, _ahead_of(getattr(accelerator, name), getattr(ours, name)))
+    driver.patch(accelerator, "backward", _ahead_of(accelerator.backward, ours.backward))
     driver.on_close(accelerator.register_save_state_pre_hook(ours.save).remove)
     driver.on_close(accelerator.register_load_state_pre_hook(ours.load).remove)
+    return ours
+
+
+class UnilogTracker(tracking.GeneralTracker):  # type: ignore[misc]
+    """What ``log_with="unilog"`` builds. ``init_kwargs["unilog"]`` takes the arguments of `unilog.attach`.
+
+    Like every tracker, it exists only on the main process.
+    """
+
+    name = "unilog"
+    requires_logging_directory = False
+
+    def __init__(self, project_name: str, backends: object = None, **options: Any) -> None:
+        self._driver = Driver(Setup.of(backends, **options).for_one_rank())
+        self._project = project_name
+        super().__init__()
+
+    @property
+    def tracker(self) -> Run:
+        """The run, which ``accelerator.get_tracker("unilog", unwrap=True)`` returns."""
+        return self._driver.run
+
+    def start(self) -> None:
+        owners = (variables.get("self") for variables in callers_in("accelerate"))  # trackers are not given it
+        accelerator = next(owner for owner in owners if isinstance(owner, Accelerator))
+        if self._driver.is_active and not self._driver.is_open:
+            _follow(accelerator, self._driver).init_trackers(self._project)
+
+    def store_init_configuration(self, values: object) -> None:
+        self.tracker.log_hparams(values)
+
+    def log(self, values: Mapping[str, object], step: int | None = None, **options: Any) -> None:
+        """``log_kwargs["unilog"]`` takes the `phase` and `weight` of `Run.log`."""
+        self.tracker.log(values, step=step, **options)
+
+    def log_images(self, values: Mapping[str, Iterable[object]], step: int | None = None, **_: object) -> None:
+        """Log lists or batches of pictures, as ``<name>/0``, ``<name>/1`` and so on."""
+        with self._driver.notices.guard("A call to log_images"):
+            pictures = {name: list(map(wandb_media.Image, images)) for name, images in values.items()}
+            self.log(wandb_media.translate(pictures, self._driver.notices), step)
+
+    def finish(self) -> None:
+        self.tracker.close()
+
+
+if hasattr(tracking, "register_tracker_class"):
+    tracking.register_tracker_class(UnilogTracker)

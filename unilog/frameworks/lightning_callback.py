@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from unilog.api import Run
-from unilog.driver import TRAIN, Driver, Folds, Scope, State, batch_size, guarded
+from unilog.driver import TRAIN, Driver, Folds, Scope, State, batch_size, callers_in, guarded
 from unilog.frameworks import lightning_results as results
 from unilog.frameworks import monitors
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
+PACKAGES = ("lightning", "pytorch_lightning")
 _KEY = "unilog"  # in the checkpoint itself: among its callbacks, Lightning would ask for unilog at every load
 _RETURNED = TRAIN._replace(unasked=True)
 _SPAWNING_LAUNCHERS = ("_MultiProcessingLauncher", "_XLALauncher")
@@ -29,6 +30,11 @@ _TRAINER_ARGUMENTS = (
 def _prepare(driver: Driver) -> None:
     driver.drive(counts_updates=True)
     driver.let_travel()
+
+
+def _has_checkpoint() -> bool:
+    """Whether the trainer is going to load one. During `setup`, its `ckpt_path` is not set yet."""
+    return any(variables.get("ckpt_path") for variables in callers_in(*PACKAGES))
 
 
 def _is_cut_short(trainer: Trainer, batches: int) -> bool:
@@ -62,6 +68,9 @@ class CallbackBase:
         """Takes the arguments of `unilog.attach`. Each new trainer or module that it fits gets a run of its own."""
         self._folds = Folds(Driver.of(backends, options), _prepare)
         _prepare(self.driver)
+        self.is_running = False
+        """Whether a trainer is in `fit`, `test` or the like."""
+        self.phase = "train"
         self._attached = False
         self._taps: dict[str, results.Tap] = {}
         self._loaded: State | None = None  # our part of the checkpoint; empty if it has none
@@ -80,11 +89,14 @@ class CallbackBase:
 
     def install(self, trainer: Trainer) -> None:
         self._attached = True
-        trainer.callbacks.insert(0, self)  # so that other callbacks' checkpoints and values see the step as ended
+        self.insert_into(trainer)
         self.driver.on_close(functools.partial(self._uninstall, trainer))
         launcher = trainer.strategy.launcher
         if type(launcher).__name__ in _SPAWNING_LAUNCHERS:
             self.driver.patch(launcher, "launch", functools.partial(self._launch, launcher))
+
+    def insert_into(self, trainer: Trainer) -> None:
+        trainer.callbacks.insert(0, self)  # so that other callbacks' checkpoints and values see the step as ended
         vars(self).update(dict.fromkeys(_UNUSED_HOOKS))  # Lightning passes over what is not callable
 
     def _launch(self, launcher: Any, *args: object, **kwargs: object) -> object:
@@ -101,6 +113,9 @@ class CallbackBase:
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self.driver.handover.arrive()
+        self.is_running = True
+        if stage == "fit" and not self._attached and not _has_checkpoint():
+            self._folds.train(module, trainer)
 
     @guarded
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, object]) -> None:
@@ -195,10 +210,12 @@ class CallbackBase:
         self.driver.end_epoch(values, _is_cut_short(trainer, trainer.fit_loop.batch_idx + 1))
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.phase = "val"
         if not trainer.sanity_checking:
             self._begin_evaluation(trainer, module, "val")
 
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.phase = "test"
         self._begin_evaluation(trainer, module, "test")
 
     def _begin_evaluation(self, trainer: Trainer, module: LightningModule, phase: str) -> None:
@@ -236,6 +253,7 @@ class CallbackBase:
 
     @guarded
     def _end_evaluation(self, phase: str) -> None:
+        self.phase = "train"
         if (tap := self._taps.pop(phase, None)) is not None:
             tap.remove()
             for one in tap.epoch_values():
@@ -250,6 +268,8 @@ class CallbackBase:
 
     def _finish(self, error: BaseException | None) -> None:
         self._untap()
+        self.is_running = False
+        self.phase = "train"
         self._loaded = None
         self._batch = None
         self.driver.stop_following()

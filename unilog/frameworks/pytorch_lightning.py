@@ -3,13 +3,21 @@
 from typing import Any
 
 from pytorch_lightning import Callback
+from pytorch_lightning.loggers import TensorBoardLogger
 
 from unilog.driver import Driver
 from unilog.frameworks.lightning_callback import CallbackBase
+from unilog.frameworks.lightning_logger import TrainerLoggerBase
 
 
 class UnilogCallback(CallbackBase, Callback):  # type: ignore[misc]
     """For ``Trainer(callbacks=[...])``, in place of `unilog.attach`."""
+
+
+class UnilogLogger(TrainerLoggerBase, TensorBoardLogger):  # type: ignore[misc]
+    """For ``Trainer(logger=...)``, in place of another logger. It gives all that `attach` does. The run is in `run`."""
+
+    callback_class = UnilogCallback
 
 
 def hook(trainer: Any, driver: Driver) -> None:

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`, and its subclasses."""
+"""Hugging Face's `Trainer`, and its subclasses. Importing this makes ``report_to="unilog"`` work."""
 
 from __future__ import annotations
 
@@ -6,11 +6,31 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from unilog.driver import Driver, guarded
+from unilog.api import Run
+from unilog.driver import Driver, callers_in, guarded
+from unilog.frameworks import attach
 from unilog.frameworks import transformers_facts as facts
 from unilog.frameworks.transformers_callback import Callback
+
+_NO_PROJECT = "huggingface"  # the default of the argument `project`
+
+
+class UnilogReporter(TrainerCallback):  # type: ignore[misc]
+    """What ``report_to="unilog"`` builds. It attaches to the trainer, with the backends of ``UNILOG_BACKENDS``."""
+
+    run: Run
+
+    def on_init_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        owners = (variables.get("self") for variables in callers_in("transformers"))  # callbacks are not given it
+        trainer = next(owner for owner in owners if isinstance(owner, Trainer))
+        project = getattr(args, "project", _NO_PROJECT)
+        self.run = attach(trainer, project=None if project == _NO_PROJECT else project)
+
+
+INTEGRATION_TO_CALLBACK["unilog"] = UnilogReporter
 
 
 class _Methods:
@@ -65,7 +85,7 @@ def hook(trainer: Trainer, driver: Driver) -> None:
     callback = Callback(driver)
     if trainer.train_dataset is None:  # else a checkpoint's weights are only the start of other training
         callback.note_weights(getattr(trainer.model, "name_or_path", None))
-    trainer.callback_handler.callbacks.insert(0, callback)
+    trainer.callback_handler.callbacks = [callback, *trainer.callback_handler.callbacks]  # it may be going through them
     driver.on_close(lambda: trainer.remove_callback(callback))
 
     methods = _Methods(callback)

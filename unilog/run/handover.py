@@ -18,6 +18,7 @@ class Ticket:
     options: Options
     opening: Opening
     hparams: KeptHParams
+    driven: bool
 
 
 @dataclass(frozen=True)

@@ -333,7 +333,7 @@ class Lifecycle:
             self.undo_provisional()
             if self._stay is not None or not self.is_active:
                 return None
-            return Ticket(self.opener.options, self.opener.opening, self._hparams)
+            return Ticket(self.opener.options, self.opener.opening, self._hparams, self.recorder.driven)
 
     def hand_over(self) -> None:
         """End this process's stay, so that workers can open the run."""
