@@ -85,6 +85,8 @@ def uploaders(process=None):
 
 def test_every_kind_arrives_with_what_was_printed_and_the_key_stays_out_of_the_folder(service):
     Path("notes.txt").write_text("some notes")
+    Path("export").mkdir()
+    Path("export/weights.bin").write_text("weights")
     backend = service.backend()
     code = f"""
         import unilog, numpy
@@ -92,11 +94,13 @@ def test_every_kind_arrives_with_what_was_printed_and_the_key_stays_out_of_the_f
             print("epoch 1 begins")
             image = unilog.Image(numpy.zeros((4, 4), "uint8"))
             run.log({{"x": 1, "i": image, "t": unilog.Table([{{"a": 1}}]), "f": unilog.File("notes.txt")}})
+            run.log({{"export": unilog.Artifact("export")}})
     """
     done = script(code, "--api-key", KEY, env={"WANDB_MODE": "online"})
     (row,) = service.history["a"].values()
     assert service.files[f"a/{row['train/i']['path']}"].startswith(b"\x89PNG")
     assert service.files["artifacts/notes.txt"] == b"some notes" and "artifacts/train/t.table.json" in service.files
+    assert service.files["artifacts/weights.bin"] == b"weights" and row["train/export"] == "export"
     assert "epoch 1 begins" in service.output["a"] and service.exit_codes == {"a": 0}
     assert KEY not in done.stdout + done.stderr
     assert not [path for path in only_run().rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]

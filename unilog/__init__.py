@@ -5,10 +5,24 @@ from unilog.api import Run, join, start
 from unilog.backends import Backend, RunInfo
 from unilog.frameworks import attach
 from unilog.journal.attempts import Attempt
-from unilog.loggables import Audio, File, Histogram, HParams, Image, Loggable, Record, Scalar, Table, Text, Video
+from unilog.loggables import (
+    Artifact,
+    Audio,
+    File,
+    Histogram,
+    HParams,
+    Image,
+    Loggable,
+    Record,
+    Scalar,
+    Table,
+    Text,
+    Video,
+)
 from unilog.reading.history import History, read
 
 __all__ = [
+    "Artifact",
     "Attempt",
     "Audio",
     "Backend",

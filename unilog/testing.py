@@ -18,7 +18,7 @@ from pydantic import Field
 import unilog
 from unilog import Backend, Record, Run, RunInfo, Scalar
 from unilog.backends import Addressed, Restorable, Rewritable
-from unilog.backends.base import traits_of
+from unilog.backends.base import ALL_KINDS, traits_of
 from unilog.delivery.destinations import prepare
 from unilog.sync import Job, Request
 
@@ -27,6 +27,8 @@ __all__ = ["BackendContract", "Memory"]
 
 class Memory(Backend):
     """Holds what it was sent in `records`, and the run's last status in `status`."""
+
+    kinds = ALL_KINDS
 
     records: list[Record] = Field(default_factory=list, exclude=True, repr=False)
     status: str | None = Field(default=None, exclude=True)

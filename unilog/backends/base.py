@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
+from typing_extensions import Unpack
 
 from unilog.backends.settings import AxisName, Every, Globs, Span
-from unilog.loggables import KINDS, Record, Value
+from unilog.loggables import KINDS, Artifact, Record, Value
 from unilog.util.text import suggest
 
 CADENCES = frozenset({"every", "span", "media_every", "include", "exclude", "x"})
+ALL_KINDS = tuple(KINDS.values())
+"""The `kinds` of the built-in backends."""
+_DEFAULT_KINDS = tuple(kind for kind in ALL_KINDS if kind is not Artifact)
 
 
 @dataclass
@@ -82,8 +86,8 @@ class Backend(BaseModel):
         ignored_types=(Traits,),
     )
 
-    kinds: ClassVar[tuple[type[Value], ...]] = tuple(KINDS.values())
-    """The kinds that `write` takes. The user is told of any other that is logged."""
+    kinds: ClassVar[tuple[type[Value], ...]] = _DEFAULT_KINDS
+    """The kinds that `write` takes: by default, all but `Artifact`. The user is told of any other that is logged."""
 
     every: Every = 1
     span: Span = "window"
@@ -92,6 +96,12 @@ class Backend(BaseModel):
     exclude: Globs = None
     x: AxisName = None
     """A series such as ``"tokens"``, or ``"time"``, whose value at each step takes the step's place."""
+
+    def __init_subclass__(cls, **config: Unpack[ConfigDict]) -> None:
+        """A `write` that replaces a built-in one gets no kind that it has not asked for."""
+        super().__init_subclass__(**config)
+        if "write" in vars(cls) and "kinds" not in vars(cls) and cls.kinds is ALL_KINDS:
+            cls.kinds = _DEFAULT_KINDS
 
     def open(self, run_info: RunInfo) -> None:
         """Create the run in the tracker, or continue it."""

@@ -10,10 +10,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
+from unilog.backends.fallbacks import as_pointer
 from unilog.backends.files import Ledger
 from unilog.backends.mixins import Addressed, PerRun, Rewritable, Updatable
-from unilog.loggables import Blob, File, Histogram, HParams, Record, Table, Value
+from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Record, Table, Value
+from unilog.loggables.artifact import location
 from unilog.loggables.record import split
 from unilog.util.paths import inside, write_whole
 from unilog.util.text import as_csv
@@ -31,6 +33,7 @@ _HEADERS = {
 class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
     """Writes ``metrics.csv``, with ``hparams.csv``, ``histograms.csv``, ``media.csv`` and ``tags.csv`` beside it."""
 
+    kinds = ALL_KINDS
     traits = Traits(never_hangs=True)
     _info: RunInfo
     _ledger: Ledger
@@ -78,6 +81,8 @@ class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
                 elif isinstance(value, Histogram):
                     stats = [getattr(value, stat) for stat in _HISTOGRAM]
                     rows["histograms.csv"].append((*where, *stats, json.dumps(value.edges), json.dumps(value.counts)))
+                elif isinstance(value, Artifact):  # too large for a second copy
+                    rows["media.csv"].append((*where, value.kind, f"../{location(value)}", as_pointer(value)))
                 else:
                     text = value.name if isinstance(value, File) else getattr(value, "text", "")
                     rows["media.csv"].append((*where, value.kind, self._save(value), text))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from unilog.loggables import Blob, File, Table
+from unilog.loggables import Artifact, Blob, File, Table
+from unilog.loggables.artifact import location, pointer
 
 
 def as_code(text: str) -> str:
@@ -24,6 +25,7 @@ def as_markdown(table: Table) -> str:
     return "\n".join([row(table.columns), "|" + " --- |" * len(table.columns), *map(row, table.rows)])
 
 
-def as_pointer(blob: Blob) -> str:
-    label = blob.name if isinstance(blob, File) else type(blob).__name__
-    return f"{label} is stored as {blob.path} in the run's folder"
+def as_pointer(value: Blob | Artifact) -> str:
+    if isinstance(value, Artifact):
+        return pointer(value.name, location(value), value.replaceable)
+    return pointer(value.name if isinstance(value, File) else type(value).__name__, value.path, replaceable=False)

@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 from unilog.backends import mlflow_files, mlflow_runs
 from unilog.backends import mlflow_target as target
-from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import PermanentError, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
 from unilog.backends.mlflow_errors import artifact_store, translated
@@ -43,6 +43,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     workspace: str | None = None
     process: bool = True
 
+    kinds = ALL_KINDS
     traits = Traits(sdk="mlflow", remote=True, helper_process=True)
     _info: RunInfo
     _run: Run  # as it was when it was opened

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unilog.backends.mlflow_writer import PATH_RULES, milliseconds
-from unilog.loggables import Blob, File, Histogram, HParams, Image, Record, Table, Text
+from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Image, Record, Table, Text
+from unilog.loggables.artifact import pinned
+from unilog.util.notices import Notices, describe
 from unilog.util.text import folder_name, rename
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
+
+_notices = Notices()
 
 
 def aim_at_server(run: Run, uri: str) -> None:
@@ -53,7 +57,31 @@ def upload(client: MlflowClient, run_id: str, record: Record) -> None:
             store(folder, f"{stem}.txt", value.text.encode())
         elif isinstance(value, Table):
             store(folder, f"{stem}.csv", value.to_csv().encode())
+        elif isinstance(value, Artifact):
+            _upload_artifact(client, run_id, value, folder, stem)
         elif isinstance(value, File):
             store(f"{folder}/{stem}", folder_name(value.name), value.data)
         elif isinstance(value, Blob):
             store(folder, stem + value.suffix, value.data)
+
+
+def _upload_artifact(client: MlflowClient, run_id: str, artifact: Artifact, folder: str, stem: str) -> None:
+    with pinned(artifact) as path:
+        if path.is_dir():
+            client.log_artifacts(run_id, str(path), f"{folder}/{stem}/{folder_name(artifact.name)}")
+        else:
+            client.log_artifact(run_id, str(path), f"{folder}/{stem}")
+    if artifact.replaceable:
+        _remove_others(client, run_id, folder, stem)
+
+
+def _remove_others(client: MlflowClient, run_id: str, folder: str, stem: str) -> None:
+    """A failure is not worth a second upload. The next checkpoint tries again."""
+    try:
+        # The client has no method that deletes, and only it knows how to reach the run's store.
+        store = client._tracking_client._get_artifact_repo(run_id)  # noqa: SLF001
+        for entry in client.list_artifacts(run_id, folder):
+            if entry.path != f"{folder}/{stem}":
+                store.delete_artifacts(entry.path)
+    except Exception as error:
+        _notices.warn((folder, run_id), f"MLflow keeps the replaced checkpoints in {folder} ({describe(error)}).")

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unilog.backends.base import CADENCES, Backend, RunInfo, Traits
+from unilog.backends.base import ALL_KINDS, CADENCES, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_markdown, as_pointer
 from unilog.backends.mixins import Addressed, PerRun, Restorable
-from unilog.loggables import Histogram, HParams, Image, Loggable, Record, Table, Text, Video
+from unilog.loggables import Artifact, Histogram, HParams, Image, Loggable, Record, Table, Text, Video
 from unilog.loggables.base import Blob
 from unilog.loggables.record import split
 from unilog.util.paths import inside
@@ -39,6 +39,7 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
 
     viewer: bool | str = False
 
+    kinds = ALL_KINDS
     traits = Traits(sdk="rerun", package="rerun-sdk", never_hangs=True)
     _stream: rr.RecordingStream
     _info: RunInfo
@@ -165,5 +166,5 @@ def _archetype(value: Loggable) -> rr.AsComponents:
         return rr.TextDocument(json.dumps(value.values, indent=2, ensure_ascii=False), media_type="text/plain")
     if isinstance(value, Table):
         return rr.TextDocument(as_markdown(value), media_type="text/markdown")
-    assert isinstance(value, Blob)
+    assert isinstance(value, Blob | Artifact)
     return rr.TextLog(as_pointer(value))

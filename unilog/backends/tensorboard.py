@@ -18,12 +18,12 @@ import numpy as np
 from pydantic import PrivateAttr
 from typing_extensions import Self
 
-from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import StartOver
 from unilog.backends.fallbacks import as_code, as_markdown, as_pointer
 from unilog.backends.files import Ledger
 from unilog.backends.mixins import Addressed, PerRun, Restorable, Rewritable
-from unilog.loggables import Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Video
+from unilog.loggables import Artifact, Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Video
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
 
@@ -41,6 +41,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
     log_dir: Path | None = None
     markdown: bool = False
 
+    kinds = ALL_KINDS
     traits = Traits(sdk="tensorboard", never_hangs=True)
     _info: RunInfo
     _ledger: Ledger
@@ -164,7 +165,7 @@ class _Content:
     fields: dict[str, object]
 
 
-def _content(value: Histogram | Table | Text | Blob) -> _Content:
+def _content(value: Histogram | Table | Text | Blob | Artifact) -> _Content:
     if isinstance(value, Image):
         image = {"height": value.height, "width": value.width, "encoded_image_string": value.data}
         return _Content("image", {"image": image})

@@ -14,7 +14,7 @@ from pydantic import ConfigDict
 from typing_extensions import Self
 
 from unilog.backends import wandb_process
-from unilog.backends.base import CADENCES, Backend, RunInfo, Traits, check_options
+from unilog.backends.base import ALL_KINDS, CADENCES, Backend, RunInfo, Traits, check_options
 from unilog.backends.errors import PermanentError, Resend, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
 from unilog.backends.settings import Every
@@ -69,6 +69,7 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     every: Every = "auto"
     join: bool | None = None
 
+    kinds = ALL_KINDS
     traits = Traits(sdk="wandb", remote=True, confirms_at_close=True)
     _opener: Opener
     _entered: Account | None = None  # fixed once the run begins, whatever the environment says later

@@ -224,7 +224,8 @@ class _Host:
         recorded = 0
         with suppress(OSError):
             recorded = os.path.getsize(session.run.settings.sync_file)
-        return self._uploads.measure(session) + session.log.batches + recorded
+        hashed = int(time.process_time()) if session.shipper.is_hashing else 0
+        return self._uploads.measure(session) + session.log.batches + recorded + hashed
 
     def _send(self, message: object) -> None:
         pickle.dump(message, self._answers)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unilog.loggables import Audio, File, Histogram, HParams, Image, Record, Table, Text, Video
+from unilog.loggables import Artifact, Audio, File, Histogram, HParams, Image, Record, Table, Text, Video
 from unilog.loggables.record import split
 from unilog.util.text import rename
 
@@ -38,7 +38,16 @@ class Attachment:
     name: str
 
 
-Cell = str | Histogram | Table | Media | Attachment
+@dataclass(frozen=True)
+class Parcel:
+    """An artifact of ours, which becomes one of W&B's."""
+
+    series: str
+    step: int
+    artifact: Artifact
+
+
+Cell = str | Histogram | Table | Media | Attachment | Parcel
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,8 @@ def to_row(record: Record, folder: Path) -> Row:
                 row.cells[_file_key(name)] = value
             case File():
                 row.cells[_key(name)] = Attachment(name, folder / str(value.path), value.name)
+            case Artifact():
+                row.cells[_key(name)] = Parcel(name, step, value)
             case Audio():
                 row.cells[_file_key(name)] = Media(value.kind, folder / str(value.path), value.sample_rate)
             case Image() | Video():

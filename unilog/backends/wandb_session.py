@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Protocol
 from unilog.backends.errors import Resend
 from unilog.backends.wandb_artifacts import Saves
 from unilog.backends.wandb_log import CoreLog
-from unilog.backends.wandb_rows import AXIS, LATEST, POSITION, START, Attachment, Cell, Mark, Media, Row
+from unilog.backends.wandb_rows import AXIS, LATEST, POSITION, START, Attachment, Cell, Mark, Media, Parcel, Row
+from unilog.backends.wandb_shipper import Shipper, artifact_name
 from unilog.backends.wandb_target import Labels
 from unilog.loggables import Histogram, Table
 from unilog.util.alerts import ALERTS
-from unilog.util.text import folder_name, rename
+from unilog.util.text import folder_name
 
 if TYPE_CHECKING:
     import wandb
@@ -68,6 +69,7 @@ class Session:
         self.log = CoreLog(Path(run.settings.log_internal))
         self._mark = past.mark or Mark.of({key: run.summary.get(key) for key in (POSITION, LATEST, "_timestamp")})
         self._reached = self._mark
+        self.shipper = Shipper(run)
         self._saves = None if shared or run.offline else Saves(run)
         self._held: deque[_Held] = deque()
         self._refused: str | None = None
@@ -130,7 +132,7 @@ class Session:
             return {key: self._convert(cell, row)}
         if isinstance(cell, Media) and not self._files_restored:
             return {key: self._convert(cell, row)}
-        if isinstance(cell, Attachment):
+        if isinstance(cell, Attachment | Parcel):
             self._convert(cell, row)
         return {}
 
@@ -163,10 +165,13 @@ class Session:
         if isinstance(cell, Histogram):
             return wandb.Histogram(np_histogram=(list(cell.counts), list(cell.edges)))
         self._has_files = True
+        if isinstance(cell, Parcel):
+            self.shipper.add(cell)
+            return cell.artifact.name
         if isinstance(cell, Table):
             return wandb.Table(list(cell.columns), [list(cells) for cells in cell.rows], allow_mixed_types=True)
         if isinstance(cell, Attachment):
-            artifact = wandb.Artifact(rename(f"{self.run.id}-{cell.series}", r"[^A-Za-z0-9_.-]", 120), "file")
+            artifact = wandb.Artifact(artifact_name(self.run, cell.series), "file")
             artifact.add_file(str(cell.path), folder_name(cell.name))
             self.run.log_artifact(artifact, aliases=[f"step-{row.step}"])
             return cell.name
@@ -201,7 +206,8 @@ class Session:
         while self._saves and self._held:
             self._saves.wait_for_room()
             self._release()
+        self.shipper.finish()
         self.run.finish(exit_code=exit_code)
         self.check()
-        if lost := self._refused or (self._has_files and self.log.lost_files):
+        if lost := self._refused or self.shipper.failure or (self._has_files and self.log.lost_files):
             raise Resend(f"it refused a file: {lost}")

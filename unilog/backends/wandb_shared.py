@@ -40,6 +40,8 @@ class SharedRun:
 
         def finish_after_flush(*args: object, **kwargs: object) -> None:
             flush()
+            if self._session is not None:
+                self._session.shipper.finish()
             self._ended = True
             finish(*args, **kwargs)
 
@@ -81,6 +83,10 @@ class SharedRun:
             if self._owned and not self._ended:
                 self._ended = True
                 self._session.finish(exit_code)
+            elif not self._ended:
+                self._session.shipper.finish()
+            if self._session.shipper.failure:
+                raise Resend(f"it refused a file: {self._session.shipper.failure}")
             self._session.check()
 
     @contextmanager

@@ -49,7 +49,7 @@ class Outbox:
 
     def add_media(self, moment: Moment, line: Media) -> None:
         if self._wanted is None or line["name"] in self._wanted:
-            self._join(_Due(moment, {}, {line["name"]: self._load(line["value"])}))
+            self._join(_Due(moment, {}, {line["name"]: self._load(line.get("artifact", line["value"]))}))
 
     def add_hparams(self, moment: Moment, hparams: HParams) -> None:
         if not self._windows_only:

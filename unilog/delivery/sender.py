@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from unilog.backends import Backend, Monitored, QuotaError, Uploading
 from unilog.backends.base import traits_of
 from unilog.delivery.lanes import Lane
-from unilog.loggables import Blob, HParams, Record, Scalar, Value
+from unilog.loggables import Artifact, Blob, HParams, Record, Scalar, Value
+from unilog.loggables.artifact import is_replaced
 from unilog.loggables.base import settle
 from unilog.loggables.record import Values, split
 from unilog.util.alerts import ALERTS
@@ -16,6 +18,7 @@ from unilog.util.notices import describe
 
 _PATIENCE = (0.5, 1.0, 2.0)  # an overloaded MLflow answers 400, so a first refusal is not final
 _VALUES_PER_WRITE = 1_000
+_SLOWEST_UPLOAD = 2**20  # bytes a second
 _REFUSALS = (ValueError, TypeError, OverflowError)
 
 
@@ -74,13 +77,13 @@ class Sender:
 
     def _loads(self, name: str, value: Value) -> bool:
         try:
-            if self._reads_files or not isinstance(value, Blob):
+            if self._reads_files or not isinstance(value, Blob | Artifact):
                 settle(value)
         except (OSError, ValueError) as error:
             self._lane.notices.skipped(name, describe(error))
             self._lane.health.set_aside += 1
             return False
-        return True
+        return not (self._reads_files and is_replaced(value))
 
     def _send(self, records: list[Record]) -> None:
         if self._over_quota:
@@ -111,7 +114,7 @@ class Sender:
             for _ in range(2):  # refused both before and after a probe that was taken
                 try:
                     refusal = None
-                    self._write(records)
+                    self._write_what_stands(records)
                     return
                 except QuotaError as error:
                     refusal = error
@@ -122,6 +125,27 @@ class Sender:
 
         self._lane.retry(write, proves_health=not traits_of(self._backend).confirms_at_close)
         return refusal
+
+    def _write_what_stands(self, records: list[Record]) -> None:
+        """A checkpoint may be replaced while it waits for a retry, or while the backend reads it."""
+        objects = split(records[0])[1] if self._reads_files else {}  # a record with files comes alone
+        artifacts = {name: value for name, value in objects.items() if isinstance(value, Artifact)}
+        if not artifacts:
+            self._write(records)
+            return
+        health = self._lane.health
+        health.patient_until = time.time() + sum(one.size for one in artifacts.values()) / _SLOWEST_UPLOAD
+        try:
+            if not any(map(is_replaced, artifacts.values())):
+                self._write(records)
+                return
+        except Exception:
+            if not any(map(is_replaced, artifacts.values())):
+                raise
+        finally:
+            health.patient_until = 0.0
+        if rest := _only(records, lambda name: not is_replaced(artifacts.get(name))):
+            self._write_what_stands(rest)
 
     def _narrow(self, records: list[Record]) -> None:
         error = self._refusal(records)

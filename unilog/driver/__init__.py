@@ -2,6 +2,7 @@
 
 from unilog.driver.as_given import AsGiven
 from unilog.driver.callers import callers_in, calling_modules
+from unilog.driver.checkpoints import Location, Verdict, score_of
 from unilog.driver.driver import Driver, State
 from unilog.driver.fits import Fits
 from unilog.driver.folds import Folds
@@ -16,6 +17,7 @@ EPOCH = Scope("train", "epoch", shared=True)
 """An epoch's value that the framework has computed over all ranks."""
 
 __all__ = [
-    "EPOCH", "TRAIN", "AsGiven", "Driver", "Fits", "Folds", "Scope", "ScopeRole", "Setup", "State", "as_optimizers",
-    "batch_size", "callers_in", "calling_modules", "guarded", "hook_forwards", "make_readable", "unless_compiling",
+    "EPOCH", "TRAIN", "AsGiven", "Driver", "Fits", "Folds", "Location", "Scope", "ScopeRole", "Setup", "State",
+    "Verdict", "as_optimizers", "batch_size", "callers_in", "calling_modules", "guarded", "hook_forwards",
+    "make_readable", "score_of", "unless_compiling",
 ]  # fmt: skip

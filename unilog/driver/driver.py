@@ -13,6 +13,7 @@ from unilog.api import Run
 from unilog.backends.registry import name_of
 from unilog.distributed import launch
 from unilog.driver import torch_facts
+from unilog.driver.checkpoints import Checkpoints
 from unilog.driver.handover import Handover
 from unilog.driver.setup import Setup
 from unilog.journal.calls import Monitor, Plan, Scope
@@ -52,6 +53,8 @@ class Driver:
         self._parts = Parts.checked(setup.options, setup.hparams)
         self.run = Run(self._parts)
         self.handover = Handover(self._parts)
+        self.checkpoints: Checkpoints | None = None
+        """From `begin` on, if the user has asked for them."""
         self._counts_updates = False
         self._step: _Step | None = None
         self._first_epoch = 0  # the run's epoch at the trainer's epoch 0
@@ -69,7 +72,7 @@ class Driver:
     def __getstate__(self) -> dict[str, object]:
         """The parts take along what can travel of the backends, hyperparameters and traces."""
         setup = replace(self.setup, options=replace(self.setup.options, backends=[]), hparams=None, traces={})
-        return {**vars(self), "setup": setup, "_evaluation": None}
+        return {**vars(self), "setup": setup, "_evaluation": None, "checkpoints": None}
 
     @property
     def is_active(self) -> bool:
@@ -256,6 +259,8 @@ class Driver:
         self._just_begun = True
         life.outcome.begin_training()
         exits.note_beginning(life)
+        if self.setup.checkpoints is not None:
+            self.checkpoints = Checkpoints(life, self.setup.checkpoints)
 
     def begin_again(self, state: State) -> None:
         """The trainer starts over, so all that came after `state` was a tuning pass."""

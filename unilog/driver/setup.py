@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unilog.backends.base import check_options
+from unilog.driver.checkpoints import Which, which_of
 from unilog.probes.traces import Trace
 from unilog.probes.watch import WatchSettings
 from unilog.run.options import Options
@@ -18,17 +19,18 @@ class Setup:
     hparams: object
     watch: WatchSettings | None
     traces: Mapping[str, Trace]
+    checkpoints: Which | None = None
 
     @classmethod
     def of(
         cls, backends: object = None, hparams: object = None, watch: object = False,
-        traces: Mapping[str, object] | None = None, **options: Any,
+        traces: Mapping[str, object] | None = None, checkpoints: object = None, **options: Any,
     ) -> Setup:  # fmt: skip
         checked = {
             name: Trace.checked(name, *trace) if isinstance(trace, tuple) else Trace.checked(name, trace)
             for name, trace in (traces or {}).items()
         }
-        return cls(Options.parse(backends, **options), hparams, _watch_settings(watch), checked)
+        return cls(Options.parse(backends, **options), hparams, _watch_settings(watch), checked, which_of(checkpoints))
 
     @property
     def group(self) -> str | None:

@@ -23,14 +23,16 @@ class _Framework:
     """The file here whose ``hook(target, driver, **extras)`` attaches."""
     extras: tuple[str, ...] = ()
     """The arguments of `attach` that only some frameworks take."""
+    saves: bool = False
+    """Whether it takes `checkpoints`."""
 
 
 # A Keras model can be a torch module too, so the order counts.
 _FRAMEWORKS = (
-    _Framework("lightning.pytorch", "Trainer", "lightning"),
-    _Framework("pytorch_lightning", "Trainer", "pytorch_lightning"),
-    _Framework("keras", "Model", "keras"),
-    _Framework("transformers.trainer", "Trainer", "transformers"),
+    _Framework("lightning.pytorch", "Trainer", "lightning", saves=True),
+    _Framework("pytorch_lightning", "Trainer", "pytorch_lightning", saves=True),
+    _Framework("keras", "Model", "keras", saves=True),
+    _Framework("transformers.trainer", "Trainer", "transformers", saves=True),
     _Framework("ignite.engine", "Engine", "ignite", ("optimizer", "model", "evaluator", "output")),
     _Framework("accelerate", "Accelerator", "accelerate"),
     _Framework("stable_baselines3.common.base_class", "BaseAlgorithm", "stable_baselines3"),
@@ -63,6 +65,7 @@ def attach(
     on_alert: Callable[[str], object] | None = None,
     watch: Any = False,
     traces: Mapping[str, Any] | None = None,
+    checkpoints: str | None = None,
     **extras: Any,
 ) -> Run:
     """Start a run as `start` does, and hook it into a trainer, engine, accelerator or model.
@@ -70,6 +73,7 @@ def attach(
     `watch` is True for weights and gradients, or a dict of `Run.watch`'s arguments. `traces` maps names to a
     function, or to a function and its `every`. A torch module also takes ``optimizer=``; an Ignite engine takes
     ``model=``, ``optimizer=``, ``evaluator=`` and ``output=``.
+    `checkpoints` is ``best``, ``last`` or ``all``: which of Lightning's, Hugging Face's or Keras's become artifacts.
     """
     framework = _framework_of(target)
     extras = {option: value for option, value in extras.items() if value is not None}
@@ -78,8 +82,10 @@ def attach(
     setup = Setup.of(
         backends, hparams, watch, traces, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork,
         reduce=reduce, best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
-        capture=capture, stall=stall, on_alert=on_alert,
+        capture=capture, stall=stall, on_alert=on_alert, checkpoints=checkpoints,
     )  # fmt: skip
+    if setup.checkpoints is not None and not framework.saves:
+        raise TypeError(f"attach takes no checkpoints= for a {type(target).__name__}. Log a unilog.Artifact instead.")
     return _attach(framework, target, setup, extras)
 
 

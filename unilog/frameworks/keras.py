@@ -85,6 +85,8 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
             if not self.fit.has_begun:  # only now is `initial_epoch` known
                 self.fit.begin(epoch, self.params, not self._has_fitted, self.files.restored)
                 self._has_fitted = True
+                if self.driver.checkpoints is not None:
+                    self.driver.checkpoints.begin(None, None, self.files.file_of)
             self.files.restored = None
             self.fit.begin_epoch()
 

@@ -12,6 +12,7 @@ import h5py
 import keras
 
 from unilog.driver import Driver, Folds, State, guarded
+from unilog.frameworks import keras_checkpoints
 
 _ATTRIBUTE = "unilog"
 _SAVING = ("save", "save_weights")
@@ -24,6 +25,7 @@ class Files:
         self.model = model
         self.restored: State | None = None
         """Of the checkpoint whose weights the model holds, until it trains again."""
+        self._restored_from: Path | None = None
         self._folds = folds
         self._steps_unseen = steps_unseen
         self._saving: State | None = None
@@ -34,6 +36,10 @@ class Files:
     @property
     def driver(self) -> Driver:
         return self._folds.current
+
+    def file_of(self, step: int) -> Path | None:
+        """The file that the model's weights came from, if they are those of `step`."""
+        return self._restored_from if self.restored and self.restored["step"] == step else None
 
     def unwrap(self) -> None:
         for name in (*_SAVING, "load_weights"):
@@ -56,12 +62,14 @@ class Files:
     def _mark(self, filepath: object) -> None:
         if self._saving is not None:
             _write_state(Path(str(filepath)), self._saving)
+            keras_checkpoints.saved(self.driver, str(filepath), self._saving["step"])
 
     def _load(self, filepath: str | Path, *args: object, **kwargs: object) -> object:
         result = type(self.model).load_weights(self.model, filepath, *args, **kwargs)
         self.restored = None
         with self.driver.notices.guard("Reading the run's state from the weights' file"):
-            self.restored = _read_state(Path(str(filepath)))
+            self._restored_from = Path(str(filepath))
+            self.restored = _read_state(self._restored_from)
         return result
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unilog.api import Run
 from unilog.driver import TRAIN, Driver, Folds, Scope, State, batch_size, callers_in, guarded
+from unilog.frameworks import lightning_checkpoints
 from unilog.frameworks import lightning_results as results
 from unilog.frameworks import monitors
 
@@ -146,6 +147,7 @@ class CallbackBase:
         self.driver.follow(module, [one for one in trainer.optimizers if getattr(one, "param_groups", None)])
         monitors.follow_lightning(self.driver, trainer)
         self.driver.plan(trainer.estimated_stepping_batches - taken)
+        lightning_checkpoints.follow(trainer, self.driver)
 
     def _note_hparams(self, trainer: Trainer, module: LightningModule) -> None:
         config: dict[str, object] = {}

@@ -11,7 +11,7 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from unilog.api import Run
 from unilog.driver import Driver, callers_in, guarded
-from unilog.frameworks import attach
+from unilog.frameworks import attach, transformers_checkpoints
 from unilog.frameworks import transformers_facts as facts
 from unilog.frameworks.transformers_callback import Callback
 
@@ -99,3 +99,5 @@ def hook(trainer: Trainer, driver: Driver) -> None:
     for name, wrapper in wrappers.items():
         original = getattr(trainer, name)
         driver.patch(trainer, name, functools.wraps(original)(functools.partial(wrapper, original)))
+    if driver.setup.checkpoints is not None:
+        transformers_checkpoints.follow(trainer, callback)

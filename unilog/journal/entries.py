@@ -93,6 +93,7 @@ class Media(ValueLine):
     t: Literal["media"]
     name: str
     value: dict[str, Any]
+    artifact: NotRequired[dict[str, object]]  # the true value; `value` is a text, for readers that lack this kind
     late: NotRequired[bool]  # its encoding took so long that its step is complete already
 
 

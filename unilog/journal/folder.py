@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,10 +17,22 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 JOURNAL = "journal.jsonl"
+ARTIFACTS = "artifacts"
 MOMENT = 1.0
 """How long a reader or a joined writer may be holding a journal's lock, in seconds."""
 
-_OURS = (JOURNAL, "journal.lock", "summary.json", "media", "delivery", "csv", "tensorboard", "rerun", "wandb")
+_OURS = (
+    JOURNAL,
+    "journal.lock",
+    "summary.json",
+    "media",
+    ARTIFACTS,
+    "delivery",
+    "csv",
+    "tensorboard",
+    "rerun",
+    "wandb",
+)
 
 
 def journal_path(folder: Path) -> Path:
@@ -86,9 +98,9 @@ def check_writable(folder: Path) -> None:
         raise type(error)(f"Cannot write to {folder} ({describe(error)}). Choose another folder with dir=.") from None
 
 
-def remove_run(folder: Path) -> None:
+def remove_run(folder: Path, spared: Collection[str] = ()) -> None:
     """Remove what unilog has put into the folder of a run that was not needed, and the folder if that empties it."""
-    for name in _OURS:
+    for name in set(_OURS).difference(spared):
         path = folder / name
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-import os
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from unilog.journal import artifacts
 from unilog.journal.entries import Entry, FlushLine, decode, encode
 from unilog.journal.folder import journal_path
 from unilog.journal.rewinds import Rewind, surviving
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
+from unilog.util import trees
 from unilog.util.notices import Notices, describe
 from unilog.util.paths import inside
 
@@ -84,17 +84,16 @@ def _as_flush(line: Entry) -> FlushLine:
 
 
 def _copy_media(entry: Entry, parent: Path, fork: Path, notices: Notices) -> None:
-    if entry["t"] != "media" or "file" not in entry["value"]:
+    """Media never change, so the two runs can share the bytes."""
+    if entry["t"] != "media":
         return
     try:
-        source = inside(parent, str(entry["value"]["file"]))
-        target = inside(fork, str(entry["value"]["file"]))
-        if target.exists():
-            return
-        target.parent.mkdir(exist_ok=True)
-        try:
-            os.link(source, target)  # media never change, so the two runs can share the bytes
-        except OSError:
-            shutil.copyfile(source, target)
-    except OSError as error:
+        if "artifact" in entry:
+            artifacts.share(artifacts.Copy.model_validate(entry["artifact"]), parent, fork)
+        elif "file" in entry["value"]:
+            target = inside(fork, str(entry["value"]["file"]))
+            if not target.exists():
+                target.parent.mkdir(exist_ok=True)
+                trees.share(inside(parent, str(entry["value"]["file"])), target)
+    except (OSError, ValueError) as error:
         notices.skipped(entry["name"], f"it could not be copied from the parent run ({describe(error)})")

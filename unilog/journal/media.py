@@ -5,13 +5,19 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from unilog.loggables import KINDS, Blob, Value
+from unilog.journal.artifacts import Copy, Staged
+from unilog.journal.entries import Media
+from unilog.loggables import KINDS, Artifact, Blob, Text, Value
+from unilog.loggables.artifact import pointer
 from unilog.loggables.base import Fields, lazily
 from unilog.util import limits
 from unilog.util.paths import inside, write_whole
 
 
 def store(folder: Path, value: Value) -> dict[str, Any]:
+    if isinstance(value, Staged):
+        value.move_into(folder)
+        return {"kind": "artifact", **value.described.model_dump(exclude_defaults=True)}
     if not isinstance(value, Blob):
         return value.model_dump()
     relative = value.path
@@ -22,11 +28,22 @@ def store(folder: Path, value: Value) -> dict[str, Any]:
     return {**value.model_dump(exclude={"data"}), "file": relative}
 
 
+def readable_by_all(line: Media) -> Media:
+    """Format 1 began without artifacts, so their `value` is a text that says where they lie."""
+    if line["value"].get("kind") != "artifact":
+        return line
+    copy = Copy.model_validate(line["value"])
+    text = Text(pointer(copy.name, copy.location, copy.replaceable))
+    return {**line, "value": text.model_dump(), "artifact": line["value"]}
+
+
 def load(folder: Path, stored: dict[str, Any]) -> Value:
     """The value. Its file is read, and any damage found, on first use."""
     kind = KINDS.get(str(stored.get("kind")), KINDS["file"])
 
     def read() -> Fields:
+        if kind is Artifact:
+            return Copy.model_validate(stored).fields(folder)
         fields = dict(stored)
         if issubclass(kind, Blob):
             path = inside(folder, str(fields.pop("file", "")))

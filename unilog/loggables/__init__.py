@@ -1,5 +1,6 @@
 """The values that can be logged, and their conversion from tensors, arrays, pictures and configs."""
 
+from unilog.loggables.artifact import Artifact
 from unilog.loggables.base import Blob, Value
 from unilog.loggables.histogram import Histogram
 from unilog.loggables.hparams import HParams
@@ -11,6 +12,7 @@ from unilog.loggables.table import Table
 
 __all__ = [
     "KINDS",
+    "Artifact",
     "Audio",
     "Blob",
     "File",

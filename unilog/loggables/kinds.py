@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from unilog.loggables.artifact import Artifact
 from unilog.loggables.base import Value
 from unilog.loggables.histogram import Histogram
 from unilog.loggables.hparams import HParams
@@ -12,9 +13,10 @@ from unilog.loggables.simple import Scalar, Text
 from unilog.loggables.table import Table
 
 Loggable = Annotated[
-    Scalar | Text | Histogram | Image | HParams | Audio | Video | Table | File, Field(discriminator="kind")
+    Scalar | Text | Histogram | Image | HParams | Audio | Video | Table | File | Artifact, Field(discriminator="kind")
 ]
 
 KINDS: dict[str, type[Value]] = {
-    kind.__name__.lower(): kind for kind in (Scalar, Text, Histogram, Image, HParams, Audio, Video, Table, File)
+    kind.__name__.lower(): kind
+    for kind in (Scalar, Text, Histogram, Image, HParams, Audio, Video, Table, File, Artifact)
 }

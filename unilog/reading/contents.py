@@ -16,6 +16,7 @@ from unilog.delivery.axes import Axis
 from unilog.delivery.records import RecordReader
 from unilog.journal.summary import Summary
 from unilog.loggables import HParams, Loggable, Record
+from unilog.loggables.artifact import is_replaced
 from unilog.loggables.record import split
 from unilog.util.notices import Notices
 
@@ -63,6 +64,13 @@ class WideTable(NamedTuple):
     rows: list[list[float | None]]
 
 
+def _is_replaced(value: object) -> bool:
+    try:
+        return is_replaced(value)
+    except (OSError, ValueError):  # it is damaged, and says so to whoever uses it
+        return False
+
+
 class Contents:
     def __init__(self, folder: Path, summary: Summary) -> None:
         self.folder = folder
@@ -104,7 +112,7 @@ class Contents:
                 for name, number in numbers.items():
                     curves[name].add(step, record, number)
                 for name, value in objects.items():
-                    if not isinstance(value, HParams):
+                    if not isinstance(value, HParams) and not _is_replaced(value):
                         media[name].append((step, value))
         self._curves[settings.every] = dict(curves)
         self._media = dict(media)

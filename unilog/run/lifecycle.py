@@ -131,6 +131,11 @@ class Lifecycle:
             self._leave(State.PREPARED, discard=True)  # a group has come up since `start`, and no launcher said so
             self.open()
 
+    def folder_for_copies(self) -> Path | None:
+        group = launch.current_group()
+        follows = group is not None and group.rank > 0 and self.sink is None
+        return None if follows else self.folder
+
     def make_room(self, has_media: bool) -> bool:
         stay = self.open()
         return stay is not None and stay.make_room(has_media)

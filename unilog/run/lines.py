@@ -25,6 +25,7 @@ from unilog.journal.calls import (
 )
 from unilog.journal.entries import Entry, FlushLine, HParamsLine, Media, Scalars, SeekLine, ValueLine
 from unilog.journal.guests import Arrival
+from unilog.journal.media import readable_by_all
 from unilog.journal.rewinds import EPOCH
 from unilog.journal.writer import Writer
 from unilog.run.names import Names
@@ -142,7 +143,9 @@ class LineBuilder:
         name = self._shape(call.scope, (key,)).names[0]
         if name is None:
             return None
-        return {"t": "media", "step": call.step, "epoch": call.epoch, "time": call.time, "name": name, "value": stored}
+        return readable_by_all(
+            {"t": "media", "step": call.step, "epoch": call.epoch, "time": call.time, "name": name, "value": stored}
+        )
 
     def add_guest(self, arrival: Arrival) -> None:
         """Nothing of a guest's moves the run's step, or takes a point back. Commit before this."""

@@ -21,6 +21,7 @@ from unilog.journal.writer import Writer
 from unilog.run.appender import Appender
 from unilog.run.options import Options, provenance
 from unilog.run.sinks import Opening
+from unilog.util import trees
 from unilog.util.notices import Notices
 
 
@@ -35,6 +36,7 @@ class Local:
                 undo.callback(remove_run, folder)
             undo.callback(self._writer.close)
             pull_back(folder, summary.offset)
+            trees.sweep(folder)
 
             start = start_line(opening, options, summary)
             self.identity = Identity(start["id"], start["project"], start["name"])

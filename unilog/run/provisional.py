@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from unilog.journal.calls import Barrier, Item
-from unilog.journal.folder import AlreadyOpenError, remove_run
+from unilog.journal.folder import ARTIFACTS, AlreadyOpenError, remove_run
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
 from unilog.run.appender import Appender
@@ -80,7 +80,7 @@ class Provisional:
             self._writer.cut_back(self._before)
             self._writer.close()
             if self._before.start is None:
-                remove_run(self._writer.folder)
+                remove_run(self._writer.folder, spared=[ARTIFACTS])  # the items still need those
                 self._writer.folder.mkdir(exist_ok=True)
 
 

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
+from unilog.journal import artifacts
 from unilog.journal.calls import TRAIN, Alert, Call, Event, PassEnd, PendingValues, Scope
 from unilog.journal.identity import Parent, Place, Progress
-from unilog.loggables import Value
+from unilog.loggables import Artifact, Value
 from unilog.run import snapshot, stacked
 from unilog.run.clock import Clock
 from unilog.run.inbox import CALL_COST, VALUE_COST, Inbox, cost
@@ -37,6 +39,9 @@ class Gate(Protocol):
     def accepts(self) -> bool: ...
     def expect_values(self) -> None:
         """Called before a call whose keys are new, or that holds more than plain numbers."""
+
+    def folder_for_copies(self) -> Path | None:
+        """The run's folder. None on a rank whose media count for nothing."""
 
     def make_room(self, has_media: bool) -> bool:
         """Wait until the inbox can take another call. False if it will not."""
@@ -118,6 +123,8 @@ class Recorder:
             if not keys and not (pending and pending.objects):
                 return
             gate.expect_values()
+            if pending is not None:
+                self._copy_artifacts(pending.objects)
             self.has_values = True
             training = bool(keys) and self.keys.learn(keys, scope)
         if scope.phase is None:  # no key selects a phase then
@@ -128,6 +135,15 @@ class Recorder:
             self.inbox.dropped += call.size
             return
         self._place(call, step, bool(training) and scope.role != "point", may_move)
+
+    def _copy_artifacts(self, objects: dict[str, Value]) -> None:
+        """This is the one case in which a call does I/O: the files may change as soon as it returns."""
+        for key, value in list(objects.items()):
+            if isinstance(value, Artifact):
+                del objects[key]
+                folder = self._gate.folder_for_copies()
+                if folder is not None and (staged := artifacts.stage(key, value, folder, self._notices)) is not None:
+                    objects[key] = staged
 
     def _place(self, call: Call, step: int | None, training: bool, may_move: bool) -> None:
         """Give the call its step and time, and queue it."""

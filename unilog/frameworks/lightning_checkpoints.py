@@ -1,0 +1,71 @@
+"""Tells the driver of the checkpoints that Lightning saves."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from unilog.driver import Driver, Location, Verdict, guarded
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+
+class _Saving:
+    """Stands in for `Trainer.save_checkpoint`, which returns once all ranks have written. No hook comes after it."""
+
+    def __init__(self, trainer: Trainer, driver: Driver, original: Callable[..., object]) -> None:
+        self.driver = driver
+        self.original = original
+        self._trainer = trainer
+
+    def __call__(self, filepath: Location, *args: object, **kwargs: object) -> object:
+        result = self.original(filepath, *args, **kwargs)
+        self._saved(filepath)
+        return result
+
+    @guarded
+    def _saved(self, path: Location) -> None:
+        is_tuners = os.path.basename(path).startswith(".")
+        if self.driver.checkpoints is not None and not is_tuners:
+            self.driver.checkpoints.saved(path, _verdict(self._trainer, path), _after_writing(self._trainer))
+
+
+def _after_writing(trainer: Trainer) -> Callable[[Callable[[], None]], object] | None:
+    """`AsyncCheckpointIO` writes on one thread, in order. Only that thread's queue tells when a file is whole."""
+    executor = getattr(trainer.strategy.checkpoint_io, "_executor", None)
+    return None if executor is None else executor.submit
+
+
+def _judge(trainer: Trainer) -> ModelCheckpoint | None:
+    return next((one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None)), None)
+
+
+def _verdict(trainer: Trainer, path: Location) -> Verdict:
+    judge = _judge(trainer)
+    if judge is None:
+        return None
+    return bool(judge.best_model_path) and os.path.realpath(judge.best_model_path) == os.path.realpath(path)
+
+
+def _best_unless_newer(trainer: Trainer, resumed: Location | None) -> Location | None:
+    """A file that is newer than the checkpoint which names it has been overwritten since."""
+    judge = _judge(trainer)
+    if judge is None or resumed is None or not os.path.exists(judge.best_model_path) or not os.path.exists(resumed):
+        return None
+    best: str = judge.best_model_path
+    return best if os.path.getmtime(best) <= os.path.getmtime(resumed) else None
+
+
+def follow(trainer: Trainer, driver: Driver) -> None:
+    """Training begins."""
+    if driver.checkpoints is None:
+        return
+    saving = trainer.save_checkpoint
+    original = saving.original if isinstance(saving, _Saving) else saving
+    driver.patch(trainer, "save_checkpoint", _Saving(trainer, driver, original))
+    resumed = trainer.ckpt_path
+    best = _best_unless_newer(trainer, resumed) if driver.setup.checkpoints == "best" else None
+    driver.checkpoints.begin(resumed, None if resumed is None else _verdict(trainer, resumed), lambda step: best)

@@ -1,0 +1,176 @@
+"""Artifacts in a run's folder: each is a copy at ``artifacts/<token>/<name>``, which never changes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from unilog.journal.entries import Media, decode
+from unilog.journal.folder import ARTIFACTS, journal_path, remove_if_empty
+from unilog.loggables import Artifact, Value
+from unilog.loggables.artifact import REPLACED
+from unilog.loggables.base import Fields
+from unilog.util import trees
+from unilog.util.notices import Notices
+from unilog.util.paths import inside
+
+
+@dataclass(frozen=True)
+class Score:
+    """How good a checkpoint is. A lower `loss` is better, so a series that should rise is negated."""
+
+    series: str
+    loss: float
+
+
+class Copy(BaseModel):
+    """What the journal says of an artifact."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    token: str = Field(pattern=r"^[0-9a-f]+$")
+    name: str = Field(pattern=r"^[^/]+$")
+    size: int
+    replaceable: bool = False
+    score: Score | None = None
+
+    @property
+    def location(self) -> str:
+        return f"{ARTIFACTS}/{self.token}/{self.name}"
+
+    def home(self, folder: Path) -> Path:
+        return inside(folder, f"{ARTIFACTS}/{self.token}")
+
+    def is_replaced(self, folder: Path) -> bool:
+        return self.replaceable and self.home(folder).with_suffix(REPLACED).exists()
+
+    def fields(self, folder: Path) -> Fields:
+        """Of the `Artifact` that readers get. Raises if the copy is missing, or leads out of the run's folder."""
+        path = inside(folder, self.location)
+        if self.name in (".", ".."):
+            raise OSError(f"{path} is no artifact")
+        try:
+            trees.check_plain(path)
+        except OSError:
+            if not self.is_replaced(folder):
+                raise
+        return {"path": path.absolute(), "name": self.name, "size": self.size, "replaceable": self.replaceable}
+
+
+class Staged(Value):
+    """A copy on its way to the journal. If it never gets there, it goes with its scratch folder."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    described: Copy
+    scratch: trees.Scratch
+
+    def move_into(self, folder: Path) -> None:
+        """A checkpoint may have made the run another since the call, and even since an earlier move."""
+        first_run = self.scratch.path.parent
+        staged = self.scratch.path / self.described.token
+        source = staged if staged.exists() else self.described.home(first_run)
+        target = self.described.home(folder)
+        if source != target:
+            target.parent.mkdir(exist_ok=True)
+            shutil.move(source, target)
+        self.scratch.remove()
+        if first_run != folder:
+            remove_if_empty(first_run / ARTIFACTS)
+            remove_if_empty(first_run)
+
+
+def stage(
+    key: str, artifact: Artifact, folder: Path, notices: Notices, replaceable: bool = False, score: Score | None = None
+) -> Staged | None:
+    """Copy what is there now, for the run in `folder`. If that fails, it warns and leaves nothing."""
+    scratch = None
+    try:
+        source = artifact.path
+        if not source.is_file() and not source.is_dir():
+            raise ValueError(f"there is no file or folder {source}")
+        scratch = trees.Scratch(folder)
+        token = os.urandom(8).hex()
+        (scratch.path / token).mkdir()
+        ours = [(folder / ARTIFACTS).resolve()]  # the source may hold the run's folder
+        copied = trees.copy(source, scratch.path / token / artifact.name, skipping=ours)
+    except (OSError, ValueError) as error:
+        if scratch is not None:
+            scratch.remove()
+        copying = isinstance(error, OSError)
+        notices.skipped(key, f"it could not be copied into {folder} ({error})" if copying else error)
+        return None
+    if copied.left_out is not None:
+        message = f"{key!r} leaves out {copied.left_out}, and any other link that leads to no file within its folder."
+        notices.warn(("left out", key), message)
+    described = Copy(token=token, name=artifact.name, size=copied.size, replaceable=replaceable, score=score)
+    return Staged(described=described, scratch=scratch)
+
+
+def share(copy: Copy, parent: Path, fork: Path) -> None:
+    """Give a fork the copy, or the note that it was replaced."""
+    target = copy.home(fork)
+    target.parent.mkdir(exist_ok=True)
+    if copy.is_replaced(parent):
+        _note_replaced(target)
+    elif not target.exists():
+        scratch = trees.Scratch(fork)
+        trees.share(copy.home(parent), scratch.path / copy.token)
+        (scratch.path / copy.token).rename(target)
+        scratch.remove()
+
+
+def remove_replaced(copy: Copy, folder: Path) -> None:
+    """It goes in one move, so that nobody finds half of it."""
+    home = copy.home(folder)
+    if home.exists():
+        _note_replaced(home)
+        scratch = trees.Scratch(folder)
+        home.rename(scratch.path / copy.token)
+        scratch.remove()
+
+
+def _note_replaced(home: Path) -> None:
+    inside(home.parent, home.name + REPLACED).touch()
+
+
+@dataclass(frozen=True)
+class Logged:
+    offset: int
+    line: Media
+    copy: Copy
+
+
+class Finder:
+    """Reads a journal's lines of artifacts, and decodes no other."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._offset = 0
+
+    def further(self) -> Iterator[Logged]:
+        """Those since the last call, whether or not a rewind has taken them back."""
+        with journal_path(self.folder).open("rb") as file:
+            file.seek(self._offset)
+            for text in file:
+                if not text.endswith(b"\n"):
+                    return
+                offset = self._offset
+                self._offset += len(text)
+                if b'"artifact":' in text and (logged := _logged(offset, text)) is not None:
+                    yield logged
+
+
+def _logged(offset: int, text: bytes) -> Logged | None:
+    try:
+        line = decode(text)
+        if line["t"] == "media" and "artifact" in line:
+            return Logged(offset, line, Copy.model_validate(line["artifact"]))
+    except ValueError:  # damaged
+        pass
+    return None

@@ -1,0 +1,77 @@
+"""A file or folder of any size. It is never read into memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from unilog.loggables.base import Later, Value
+from unilog.util import trees
+from unilog.util.text import encodable
+
+REPLACED = ".replaced"
+"""The suffix of the file that stands in for a copy's folder, once a later checkpoint has replaced that."""
+
+
+class Artifact(Value):
+    """A file or folder of any size. The call that logs it copies it into the run's folder before it returns.
+
+    In what a backend or `History.media` gets, `path` is that copy.
+    """
+
+    kind: Literal["artifact"] = "artifact"
+    path: Path
+    name: str
+    size: int = 0
+    """Of the copy, in bytes."""
+    replaceable: bool = False
+    """It is a checkpoint, of which only the series' latest is kept."""
+
+    def __init__(self, path: object, **fields: object) -> None:
+        if fields:
+            super().__init__(**fields, path=path)
+        else:
+            self._begin(lambda: _begin_artifact(path))
+
+
+def _begin_artifact(given: object) -> Later:
+    if not isinstance(given, str | os.PathLike) or given == "":
+        raise ValueError(f"Artifact takes the path of a file or folder, not {given!r:.40}")
+    if "://" in str(given):
+        raise ValueError(f"{given} is not on this machine, and only local files and folders can be kept")
+    path = Path(given).expanduser().absolute()
+    name = Path(os.path.normpath(path)).name
+    return Later(lambda: {"path": path, "name": encodable(name) or "artifact"})
+
+
+def location(copy: Artifact) -> str:
+    """Where it lies, relative to the run's folder."""
+    return "/".join(copy.path.parts[-3:])
+
+
+def pointer(name: str, where: str, replaceable: bool) -> str:
+    """What stands in for an artifact where only text can."""
+    return f"{name} is stored as {where} in the run's folder" + ", until a later one replaces it" * replaceable
+
+
+def is_replaced(value: object) -> bool:
+    """Whether `value` is a checkpoint whose copy has been removed for a later one."""
+    return isinstance(value, Artifact) and value.replaceable and value.path.parent.with_suffix(REPLACED).exists()
+
+
+@contextmanager
+def pinned(copy: Artifact) -> Iterator[Path]:
+    """A path that stays whole during an upload, even if a later checkpoint replaces `copy` meanwhile."""
+    if not copy.replaceable:
+        yield copy.path
+        return
+    scratch = trees.Scratch(copy.path.parents[2])
+    try:
+        folder = scratch.path / "pinned"
+        trees.share(copy.path.parent, folder)
+        yield folder / copy.name
+    finally:
+        scratch.remove()
