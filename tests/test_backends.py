@@ -26,6 +26,7 @@ KINDS = {
     "Video": unilog.Video(np.stack([PICTURE, 255 - PICTURE])),
     "Table": unilog.Table([[1, "a"]], ["n", "s"]),
     "File": unilog.File(b"bytes", "notes.txt"),
+    "Artifact": unilog.Artifact(__file__),
 }
 
 
@@ -44,7 +45,8 @@ def stored_by_csv(run, uri):
         kind: "file" if row["path"] and (run.dir / "csv" / row["path"]).exists() else "row"
         for kind, row in media.items()
     }
-    return found | {"Scalar": "row", "Histogram": "row", "HParams": "row"}
+    assert found["Artifact"] == "file" and media["Artifact"]["path"].startswith("../artifacts/")
+    return found | {"Scalar": "row", "Histogram": "row", "HParams": "row", "Artifact": "path"}
 
 
 def stored_by_mlflow(run, uri):
@@ -66,8 +68,15 @@ def stored_by_wandb(run, uri):
     assert stores.wandb_config(run.dir)["a.b"] == 1
     artifacts = [record.artifact for record in stores.wandb_records(run.dir) if record.artifact.type == "file"]
     assert [entry.path for entry in artifacts[0].manifest.contents] == ["notes.txt"]
+    assert [record.artifact.type for record in stores.wandb_records(run.dir)].count("artifact") == 1
     found = {kind: row.get(f"train/{kind}._type", "").removesuffix("-file") for kind in KINDS}
-    return found | {"Scalar": "metric", "Text": "string", "File": "artifact", "HParams": "config"}
+    return found | {
+        "Scalar": "metric",
+        "Text": "string",
+        "File": "artifact",
+        "Artifact": "artifact",
+        "HParams": "config",
+    }
 
 
 def stored_by_tensorboard(run, uri):

@@ -33,6 +33,8 @@ def given(heading):
         return names | {"L": lightning, "trainer": trainer, "model": module()}
     if heading == "Keras":
         return dict(zip("xy", known.keras_data(known.TRAIN), strict=True), model=known.keras_model())
+    if heading == "Checkpoints":
+        return {"trainer": known.hugging_face_trainer(save_strategy="epoch")}
     if heading == "Hugging Face":
         return {"trainer": known.hugging_face_trainer()}
     if heading == "Ignite":

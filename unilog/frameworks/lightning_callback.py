@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from unilog.api import Run
 from unilog.driver import TRAIN, Driver, Folds, Scope, State, batch_size, callers_in, guarded
-from unilog.frameworks import lightning_checkpoints
+from unilog.frameworks import lightning_checkpoints, monitors
 from unilog.frameworks import lightning_results as results
-from unilog.frameworks import monitors
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

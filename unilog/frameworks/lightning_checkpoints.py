@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from unilog.driver import Driver, Location, Verdict, guarded
+from unilog.frameworks.monitors import COUNTERS
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -40,7 +41,8 @@ def _after_writing(trainer: Trainer) -> Callable[[Callable[[], None]], object] |
 
 
 def _judge(trainer: Trainer) -> ModelCheckpoint | None:
-    return next((one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None)), None)
+    monitoring = (one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None))
+    return next((one for one in monitoring if one.monitor not in COUNTERS and one.save_top_k), None)
 
 
 def _verdict(trainer: Trainer, path: Location) -> Verdict:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from transformers import TrainingArguments
 
-_COUNTERS = ("step", "epoch", "global_step")  # monitored only in order to keep the latest checkpoints
+COUNTERS = ("step", "epoch", "global_step")  # monitored only in order to keep the latest checkpoints
 
 
 def follow_lightning(driver: Driver, trainer: Trainer) -> None:
@@ -22,7 +22,7 @@ def follow_lightning(driver: Driver, trainer: Trainer) -> None:
     for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
         key = getattr(callback, "monitor", None)
         mode = getattr(callback, "mode", None)
-        if isinstance(key, str) and key not in _COUNTERS and mode in ("min", "max"):
+        if isinstance(key, str) and key not in COUNTERS and mode in ("min", "max"):
             driver.best(key, mode)
             driver.best(key.removesuffix("_epoch").removesuffix("_step"), mode)
 

@@ -132,8 +132,7 @@ class Lifecycle:
             self.open()
 
     def folder_for_copies(self) -> Path | None:
-        group = launch.current_group()
-        follows = group is not None and group.rank > 0 and self.sink is None
+        follows = self.sink is None and launch.current_rank() > 0
         return None if follows else self.folder
 
     def make_room(self, has_media: bool) -> bool:
