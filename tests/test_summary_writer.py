@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import unilog
-from unilog.backends import MLflow
+from unilog.backends import CSV, MLflow
 from unilog.compat import SummaryWriter
 
 
@@ -271,6 +271,17 @@ def test_the_first_hparams_are_the_runs_and_other_values_are_trials_in_tensorboa
     assert (history.hparams, history.scalars("hparam/acc")) == ({"lr": 0.1}, [(0, 1)])
     assert curves("logs")["second", "hparam/acc"] == [(0, 2)]
     assert {(folder, "_hparams_/session_start_info") for folder in (".", "second")} <= events("logs").keys()
+
+
+def test_it_takes_the_options_of_start_and_no_others():
+    with SummaryWriter(backends=[CSV(x="tokens")], hparams={"lr": 1}, reduce={"tokens": "total"}) as writer:
+        for step in range(3):
+            writer.add_scalar("loss", step, step)
+            writer.add_scalar("tokens", 10, step)
+    assert csv_scalars(writer.run.dir)["loss"] == [(10, 0), (20, 1), (30, 2)]
+    assert unilog.read(writer.run.dir).hparams == {"lr": 1}
+    with pytest.raises((TypeError, ValueError), match="watch"):
+        SummaryWriter(watch=True)
 
 
 def test_a_bad_call_gets_one_warning_that_names_its_tag(warnings):

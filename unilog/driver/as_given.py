@@ -13,7 +13,6 @@ from unilog.api import Run, parts_of
 from unilog.backends import Backend
 from unilog.backends.registry import build
 from unilog.distributed import launch
-from unilog.driver.setup import Setup
 from unilog.journal.calls import Monitor, Scope
 from unilog.journal.entries import Reducer, Repeats
 from unilog.journal.folder import is_run
@@ -39,8 +38,12 @@ def chosen_backends(given: object, default: str) -> list[Backend]:
 
 def has_run(options: Mapping[str, Any]) -> bool:
     """Whether the `id` among these options of `unilog.start` would continue a run."""
-    chosen = _for_this_rank(Setup.of((), **options).options)
+    chosen = _for_this_rank(_parsed((), options))
     return is_run(fresh(chosen).identity.folder(chosen.root))
+
+
+def _parsed(backends: object, options: Mapping[str, Any]) -> Options:
+    return Options.parse(backends, **{name: value for name, value in options.items() if name != "hparams"})
 
 
 def _for_this_rank(options: Options) -> Options:
@@ -93,16 +96,16 @@ class AsGiven:
         tags: Mapping[str, str] | None = None,
     ) -> AsGiven:  # fmt: skip
         """Open a run with the `options` of `unilog.start`, and with further `tags`."""
-        setup = Setup.of(backends, **options)
-        chosen = _for_this_rank(replace(setup.options, tags={**(tags or {}), **setup.options.tags}))
-        parts = Parts.checked(chosen, setup.hparams)
+        chosen = _parsed(backends, options)
+        chosen = _for_this_rank(replace(chosen, tags={**(tags or {}), **chosen.tags}))
+        parts = Parts.checked(chosen, options.get("hparams"))
         parts.life.open()
         return cls(Run(parts), repeats, owns=True)
 
     @classmethod
     def disabled(cls, options: Mapping[str, Any]) -> AsGiven:
         """One that takes every call, and keeps nothing."""
-        life = Lifecycle(Setup.of((), **options).options)
+        life = Lifecycle(_parsed((), options))
         life.disable()
         return cls(Run(Parts(life)), owns=True)
 
