@@ -105,11 +105,9 @@ def test_folds_that_share_a_lightning_callback_are_runs_of_one_group(warnings):
     assert warnings() == []
 
 
-def test_folds_that_share_a_keras_callback_keep_the_group_that_was_given():
+def test_folds_that_share_a_keras_callback_keep_their_runs_and_the_group_that_was_given():
     callback = unilog_keras.UnilogCallback("csv", name="cv", group="mine")
-    for _ in range(2):
-        model = keras_model()
-        keras_fit(model, epochs=1, callbacks=[callback])
+    for model in [keras_model(), keras_model()] * 2:
         keras_fit(model, epochs=1, callbacks=[callback])
     callback.run.close()
     assert [(run.name, run.tags["group"]) for run in all_runs()] == [("cv", "mine"), ("cv-2", "mine")]

@@ -60,8 +60,8 @@ class Folds:
         """Whether `model` is that of the current run."""
         return bool(self._owners) and self._owners[0]() is model
 
-    def evaluate(self, model: object) -> None:
-        """The results of an earlier fold's model go to that fold's run."""
+    def return_to(self, model: object) -> None:
+        """If `model` is an earlier fold's, that fold's run is the current one again."""
         if (setup := self._ended.pop(model, None)) is not None:
             self._go_over(setup)
             self._owners[0] = weakref.ref(model)

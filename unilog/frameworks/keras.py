@@ -57,8 +57,11 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def files_of(self, model: keras.Model) -> Files:
         if self.files is None or self.files.model is not model:
-            self.files = Files(model, self._folds, lambda: self.fit.steps_unseen() if self.fit else 0)
+            self.files = Files(model, self._folds, self._steps_unseen)
         return self.files
+
+    def _steps_unseen(self) -> int:
+        return 0 if self.fit is None else self.fit.steps_unseen()
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.choose_run(self.model)
@@ -67,6 +70,7 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def choose_run(self, model: keras.Model) -> None:
         """A `fit` begins, which may be that of a new fold or trial."""
         self.fit = None
+        self._folds.return_to(model)
         if not self._folds.has_trained(model):
             self._has_fitted = False
             with self.driver.notices.guard("Choosing the run"):
@@ -109,7 +113,7 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         if self.fit is None:
-            self._folds.evaluate(self.model)
+            self._folds.return_to(self.model)
         self._begin_pass()
 
     @guarded

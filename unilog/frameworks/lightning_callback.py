@@ -220,7 +220,7 @@ class CallbackBase:
         self._begin_evaluation(trainer, module, "test")
 
     def _begin_evaluation(self, trainer: Trainer, module: LightningModule, phase: str) -> None:
-        self._folds.evaluate(module)
+        self._folds.return_to(module)
         self._begin_pass(trainer, module, phase)
 
     @guarded

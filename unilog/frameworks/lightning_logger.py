@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from unilog.frameworks.experiment import Experiment
 
 _NEAR = 8  # calls between Lightning's and ours, with room for a subclass's own
+_RELAY = "logger_connector.logger_connector"
+_ANNOUNCER = "loggers.utilities"
+_MONITORS = {"callbacks.lr_monitor", "callbacks.device_stats_monitor"}
+_ENDERS = {"trainer.call", "connectors.signal_connector"}
 
 
 class TrainerLoggerBase(LoggerBase):
@@ -35,7 +39,7 @@ class TrainerLoggerBase(LoggerBase):
 
     def log_graph(self, model: Any, input_array: object = None) -> None:
         """Only TensorBoard can show a graph. With an `input_array`, it gets one."""
-        if input_array is None and "utilities" in _callers():  # a later chance, should `experiment` not be asked
+        if input_array is None and _ANNOUNCER in _callers():  # a later chance, should `experiment` not be asked
             self._join(model.trainer)
             self._callback.is_running = True
         super().log_graph(model, input_array)
@@ -47,12 +51,12 @@ class TrainerLoggerBase(LoggerBase):
     def log_metrics(self, metrics: Mapping[str, object], step: int | None = None) -> None:
         """As `Run.log`. What the trainer passes on from ``self.log`` has arrived already, from every step."""
         callers = _callers()
-        if self._callback.is_running and callers.count("logger_connector") > 1:  # a callback may call it too
+        if self._callback.is_running and callers.count(_RELAY) > 1:  # once if a callback calls it
             return
-        if "lr_monitor" in callers or "device_stats_monitor" in callers:
+        if _MONITORS.intersection(callers):
             self._log(metrics, None, "train")  # they count steps from 0
             return
-        if "fabric" in callers:
+        if any(caller.endswith(".fabric") for caller in callers):
             self.driver.let_calls_step()
         self._log(metrics, step, self._callback.phase)
 
@@ -60,15 +64,16 @@ class TrainerLoggerBase(LoggerBase):
         self, params: object = None, metrics: Mapping[str, object] | None = None, step: int | None = None
     ) -> None:
         """As `Run.log_hparams`. Those that the trainer passes are collected later, once a tuner has set them."""
-        if "utilities" not in _callers():
+        if _ANNOUNCER not in _callers():
             super().log_hyperparams(params, metrics, step)
 
     def finalize(self, status: str) -> None:
         """Flush, unless the trainer asks: then the callback has done so, and knows more of how it ended."""
-        if not {"call", "signal_connector"} & set(_callers()):
+        if _ENDERS.isdisjoint(_callers()):
             super().finalize(status)
 
 
 def _callers() -> list[str]:
-    """The files of Lightning's that the call has just passed through, one for each function."""
-    return [name.rpartition(".")[2] for name in calling_modules(_NEAR) if name.partition(".")[0] in PACKAGES]
+    """Lightning's modules that the call has just passed through, one for each function, as ``<folder>.<file>``."""
+    paths = (name.split(".") for name in calling_modules(_NEAR))
+    return [".".join(path[-2:]) for path in paths if path[0] in PACKAGES]
