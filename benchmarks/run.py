@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-PARTS = ("calls", "loops", "bulk", "ranks", "gpu")
+PARTS = ("calls", "loops", "bulk", "ranks", "capture", "gpu")
 
 if __name__ == "__main__":
     rows = [row for part in sys.argv[1:] or PARTS for row in importlib.import_module(part).rows()]

@@ -52,6 +52,15 @@ def test_ranks_merge_whatever_each_logs():
     assert "Rank 1" not in done.stderr
 
 
+def test_other_hosts_report_their_system_alerts_and_stacks():
+    one_node("two_hosts")
+    history = unilog.read(folder("two_hosts"))
+    texts = [value.text for _, value in history.media("alerts")]
+    assert sorted(text for text in texts if "stalled" not in text) == ["from 0", "from 1", "from all"]
+    assert history.scalars("system/cpu_utilization_percentage") and history.scalars("x") == [(1, 0.5)]
+    assert "dist.barrier()" in history.media("rank1/stacks")[-1][1].data.decode()
+
+
 def test_a_slow_or_dead_rank_is_reported_and_hangs_nothing():
     done = one_node("slow", "dead")
     assert done.stderr.count("Rank 1 has not got past step") == 2

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from unilog.backends import Backend
+from unilog.capture.printing import Tap
 from unilog.loggables.hparams import flatten
 from unilog.probes.schedule import PortableProbes, Probes, travels
 from unilog.run import exits
@@ -38,6 +39,9 @@ class Parts:
         self._undo: list[Callable[[], object]] = []
         life.on_close(_weakly(self._detach))
         life.on_close(_weakly(self.probes.release))
+        if life.is_active and "output" in life.opener.options.capture.words:  # from now on, not only once it opens
+            life.opener.printed = Tap()
+            life.on_close(life.opener.printed.remove)
 
     @classmethod
     def checked(cls, options: Options, hparams: object = None, opening: Opening | None = None) -> Parts:

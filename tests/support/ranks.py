@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 import unilog
 from support import known
+from support.processes import until
 
 TRAIN = np.arange(8, dtype=np.float32)
 
@@ -40,6 +42,25 @@ def reducers():
     with unilog.start(project="reducers", reduce={"tokens": "total", "norm": ["mean", "max"]}) as run:
         for step in range(2):
             run.log({"tokens": [100, 30][rank], "norm": [1, 5][rank] + step})
+
+
+def two_hosts():
+    """Rank 1 passes for another host. Both hang until rank 0 has heard from it."""
+    rank = join()
+    heard = []
+    with (
+        mock.patch.dict(os.environ, UNILOG_SYSTEM_SECONDS="0.1"),
+        mock.patch("socket.gethostname", lambda: f"node{rank}"),
+        unilog.start([], project="two_hosts", stall=0.5, on_alert=heard.append) as run,
+    ):
+        run.log({"x": rank})
+        run.alert("from all")
+        run.alert(f"from {rank}")
+        if rank == 0:
+            wanted = {"system/node1/cpu_utilization_percentage", "rank1/stacks", "stacks"}
+            until(lambda: wanted <= set(unilog.read(run.dir).names))
+        dist.barrier()
+    assert bool(heard) == (rank == 0)
 
 
 def uneven():

@@ -6,7 +6,7 @@ import importlib
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
@@ -23,11 +23,15 @@ from unilog.backends.mlflow_writer import RunWriter, key
 from unilog.backends.settings import Every
 from unilog.loggables import Record
 from unilog.util.masking import without_credentials
+from unilog.util.paths import environment_files
 from unilog.util.text import shorten
+from unilog.util.threads import start_thread
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
+
+_ENVIRONMENT_WAIT = 3.0
 
 
 class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Updatable, Uploading):
@@ -186,6 +190,18 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         if not self.run_id:
             with self._calling():
                 self._writer.end(status.upper(), self._info.end_time)
+        # An artifact store that does not answer must not hold up the end of a run that has logged no file.
+        if self._is_open and (thread := start_thread("environments", self._upload_environments)):
+            thread.join(_ENVIRONMENT_WAIT)
+
+    def _upload_environments(self) -> None:
+        with suppress(Exception), self._calling():  # they stay in the run's folder, and go with the next attempt's
+            sent = self._info.state.get("environments", [])
+            for path in environment_files(self._info.dir):
+                if (folder := path.parent.relative_to(self._info.dir).as_posix()) not in sent:
+                    self._writer.client.log_artifact(self._writer.run_id, str(path), folder)
+                    sent = [*sent, folder]
+                    self._info.state["environments"] = sent
 
     def discard(self) -> None:
         if not self.run_id and mlflow_runs.began_with(self._run, self._info):

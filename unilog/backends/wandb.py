@@ -21,12 +21,13 @@ from unilog.backends.settings import Every
 from unilog.backends.wandb_account import Account
 from unilog.backends.wandb_opening import Opener
 from unilog.backends.wandb_process import Console, OwnRun
-from unilog.backends.wandb_rows import to_row
+from unilog.backends.wandb_rows import Row, to_row
 from unilog.backends.wandb_session import Writer
 from unilog.backends.wandb_shared import SharedRun, holds_parent
 from unilog.loggables import Record
 from unilog.util import notices
 from unilog.util.masking import without_credentials
+from unilog.util.paths import environment_files
 
 _STORED = CADENCES | {"entity", "project", "name", "id", "group", "job_type", "notes", "tags"}
 _EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
@@ -185,6 +186,9 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     def close(self, status: str) -> None:
         if self._run is not None:
             with self._setbacks.counted():
+                if isinstance(self._run, OwnRun):
+                    files = tuple(environment_files(self._opener.info.dir))
+                    self._writer.write([Row(step=0, time=0.0, position=0, numbers={}, environments=files)])
                 self._writer.finish(_EXIT_CODES[status])
             self._opener.confirm()
 

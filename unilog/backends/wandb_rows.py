@@ -62,6 +62,8 @@ class Row:
     config: dict[str, object] = field(default_factory=dict)
     x: dict[str, float] = field(default_factory=dict)
     """The key and value of the axis, where that is not the step."""
+    environments: tuple[Path, ...] = ()
+    """The attempts' files, for the run's Files tab."""
 
 
 @dataclass(frozen=True)

@@ -83,14 +83,16 @@ class Session:
 
     def _upload_again(self, folder: Path) -> None:
         """Rows name their media by path, so the rows that W&B has are whole once those paths are filled."""
-        takes_literal = "glob" in inspect.signature(self.run.save).parameters
         for path in folder.glob("media/**/*"):
             if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
                 self._has_files = True
-                if takes_literal:
-                    self.run.save(str(path), base_path=folder, policy="now", glob=False)
-                else:
-                    self.run.save(glob.escape(str(path)), base_path=glob.escape(str(folder)), policy="now")
+                self._save(path, folder)
+
+    def _save(self, path: Path, base: Path) -> None:
+        if "glob" in inspect.signature(self.run.save).parameters:
+            self.run.save(str(path), base_path=base, policy="now", glob=False)
+        else:
+            self.run.save(glob.escape(str(path)), base_path=glob.escape(str(base)), policy="now")
 
     def write(self, rows: Sequence[Row]) -> None:
         """Hand the rows to the SDK, but for those that W&B has."""
@@ -98,6 +100,8 @@ class Session:
         for row in rows:
             if row.config:
                 self.run.config.update(row.config, allow_val_change=True)
+            for path in row.environments:
+                self._save(path, base=path.parents[2])
             arrived = self._mark.covers(row)
             values: dict[str, object] = {} if arrived else dict(row.numbers)
             for key, cell in row.cells.items():

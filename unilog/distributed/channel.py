@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 
 from unilog.distributed.messages import Hello, Position, Report, SentCall
 from unilog.distributed.stores import Store
-from unilog.journal.calls import Scope
+from unilog.journal.calls import Alert, Sample, Scope
 
 _UNREAD = 8  # reports that one rank may have in the Store
 _scope = functools.cache(Scope)
@@ -92,7 +92,8 @@ def _decode(data: bytes) -> Report:
         SentCall(leg, mark, step, at, epoch, time, _scope(*scope), *rest)
         for leg, mark, step, at, epoch, time, scope, *rest in report["calls"]
     ]
-    return Report(calls, Position(*report["position"]), report["status"], report["targets"], report["answered"])
+    notes = [Sample(**note) if "values" in note else Alert(**note) for note in report["notes"]]
+    return Report(calls, Position(*report["position"]), report["status"], report["targets"], report["answered"], notes)
 
 
 def period(size: int) -> float:

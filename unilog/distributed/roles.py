@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from unilog.distributed.channel import Channel, period
 from unilog.distributed.launch import Group
 from unilog.distributed.merger import Merger
 from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance
 from unilog.distributed.stores import Store, connect
-from unilog.journal.calls import Barrier, Call, End, Event, Flush, Item, Seek
+from unilog.journal.calls import Alert, Sample, Barrier, Call, End, Event, Flush, Item, Seek
 from unilog.journal.entries import Status
 from unilog.journal.identity import Progress
 from unilog.util.notices import Notices, describe
@@ -19,6 +20,7 @@ from unilog.util.notices import Notices, describe
 _VALUES_PER_REPORT = 20_000
 _HURRY = 5  # how much more often rank 0 looks for reports while its trainer waits
 _BACKLOG = 200_000  # calls that a rank keeps while rank 0 reads nothing
+_NOTES = 100
 
 
 class Leader:
@@ -47,32 +49,40 @@ class Leader:
 
     def merge(self, items: list[Item]) -> list[Item]:
         now = time.monotonic()
+        notes: list[Item] = [item for item in items if _is_urgent(item)]
+        items = [item for item in items if not _is_urgent(item)] if notes else items
         self._merger.add_own(items, now)
         events = [item for item in items if not isinstance(item, Call)]
         pause = period(self._merger.size) / (_HURRY if self._merger.is_awaited else 1)
         if self._channel is not None and (now - self._polled >= pause or events):
             self._polled = now
             try:
-                self._poll(self._channel, now)
+                self._poll(self._channel, now, notes)
             except RuntimeError as error:
                 message = f"Lost the other ranks, and goes on with rank 0 alone: {describe(error)}"
                 self._notices.problem("store", message)
                 self._channel = None
         # With no process group, nobody can be coming when the run is flushed or closed.
         alone = self._channel is None and any(isinstance(event, Flush | End) for event in events)
-        return list(self._merger.release(now, wait=not alone))
+        return [*notes, *self._merger.release(now, wait=not alone)]
 
-    def _poll(self, channel: Channel, now: float) -> None:
+    def _poll(self, channel: Channel, now: float, notes: list[Item]) -> None:
         if self._asked < self._merger.checkpoints:
             self._asked = self._merger.checkpoints
             channel.ask(self._asked)
         for rank in range(1, self._merger.size):
             for report in channel.collect(rank):
                 self._merger.add_report(rank, report, now)
+                notes += report.notes
 
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()
+
+
+def _is_urgent(item: Item) -> bool:
+    """Samples and stalls wait for no other rank, since that may be the one that hangs."""
+    return type(item) is Sample or (type(item) is Alert and bool(item.stacks))
 
 
 def find_leader(store: Store, rank: int, wish: Wish, exact: bool) -> Channel | None:
@@ -96,6 +106,7 @@ class Follower:
         self._notices = notices
         self._position = START
         self._calls: deque[SentCall] = deque(maxlen=_BACKLOG)
+        self._notes: deque[Sample | Alert] = deque(maxlen=_NOTES)
         self._targets: list[int] = []
         self._status: Status | None = None
         self._checkpoints = 0
@@ -111,6 +122,8 @@ class Follower:
             self._news = True
             if isinstance(item, Call):
                 self._keep(item)
+            elif isinstance(item, Sample | Alert):
+                self._notes.append(replace(item, rank=self._group.rank))
             elif isinstance(item, Seek):
                 self._targets.append(item.step)
             elif isinstance(item, Event):
@@ -147,7 +160,7 @@ class Follower:
 
     def _post(self, force: bool) -> None:
         self._posted = time.monotonic()
-        if self._calls and self.channel.is_closed():
+        if (self._calls or self._notes) and self.channel.is_closed():
             self._give_up("is still logging after rank 0 has closed the run")
             return
         while self._news:
@@ -159,10 +172,12 @@ class Follower:
             if self._calls:
                 report = Report(calls, calls[-1].position, None, self._targets)
             else:
-                report = Report(calls, self._position, self._status, self._targets, self._answered)
+                report = Report(calls, self._position, self._status, self._targets, self._answered, list(self._notes))
             if not self.channel.post(self._group.rank, report, force):
                 self._calls.extendleft(reversed(calls))
                 return
+            if report.notes:
+                self._notes.clear()
             self._targets = []
             self._news = bool(self._calls)
 

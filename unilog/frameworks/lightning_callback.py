@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unilog.api import Run
 from unilog.driver import TRAIN, Driver, Folds, Scope, State, batch_size, callers_in, guarded
-from unilog.frameworks import lightning_checkpoints, monitors
+from unilog.frameworks import lightning_checkpoints, lightning_cli, monitors
 from unilog.frameworks import lightning_results as results
 
 if TYPE_CHECKING:
@@ -155,7 +155,9 @@ class CallbackBase:
                 for key, value in source.hparams.items():  # not `hparams_initial`: a tuner may have set some
                     config[f"datamodule.{key}" if repr(config.get(key, value)) != repr(value) else key] = value
         self.driver.hparams(config)
-        self.driver.hparams({"trainer": {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS}})
+        parsed = lightning_cli.config_of(trainer) if "environment" in self.driver.setup.options.capture.words else {}
+        in_effect = {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS}
+        self.driver.hparams({**parsed, "trainer": parsed.get("trainer", {}) | in_effect})
 
     def _tap(self, trainer: Trainer, phase: str) -> None:
         ending = functools.partial(self._end_epoch, trainer) if phase == "train" else lambda: None

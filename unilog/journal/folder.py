@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unilog.util.notices import describe
-from unilog.util.paths import inside
+from unilog.util.paths import ATTEMPTS, inside
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -27,6 +27,7 @@ _OURS = (
     "summary.json",
     "media",
     ARTIFACTS,
+    ATTEMPTS,
     "delivery",
     "csv",
     "tensorboard",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unilog.journal import artifacts
-from unilog.journal.entries import Entry, FlushLine, decode, encode
+from unilog.journal.entries import CAPTURED, Entry, FlushLine, decode, encode
 from unilog.journal.folder import journal_path
 from unilog.journal.rewinds import Rewind, surviving
 from unilog.journal.summary import Summary
@@ -65,6 +65,8 @@ def _inherited(rewinds: Sequence[Rewind], offset: int, line: bytes) -> Entry | N
         entry = decode(line)
     except ValueError:  # damaged
         return None
+    if entry["t"] == "media" and entry.get("writer") == CAPTURED and entry["value"].get("kind") == "file":
+        return None  # the diff, output and stacks of the parent's processes
     if entry["t"] in ("start", "rewind", "end") or (entry["t"] == "flush" and not entry.get("quiet")):
         entry = _as_flush(entry)
     elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush"):

@@ -327,6 +327,12 @@ class Summary(BaseModel):
         return trained[-1] if trained else next(iter(self.attempts), None)
 
     @property
+    def deciding_attempt(self) -> int:
+        """Its number, counted from 1."""
+        deciding = self._deciding()
+        return 1 if deciding is None else self.attempts.index(deciding) + 1
+
+    @property
     def marked(self) -> Status | None:
         """The run's status, unless that depends on whether its process is alive."""
         deciding = self._deciding()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Collection, Sequence
@@ -18,6 +19,7 @@ from unilog.loggables import Loggable
 from unilog.reading.contents import Contents, Curve
 from unilog.run.keys import split_key
 from unilog.run.rules import mode_of
+from unilog.util.paths import ENVIRONMENT, attempt_file
 from unilog.util.text import spellings, suggest
 
 if TYPE_CHECKING:
@@ -47,11 +49,23 @@ class History:
         self.step: int = summary.step
         self.parent: tuple[str, int] | None = summary.label.parent
         self.attempts: list[Attempt] = summary.list_attempts(alive)
+        self._described = attempt or summary.deciding_attempt
         self.contents = Contents(folder, summary)
         """For unilog's own commands. It is not public."""
 
     def __repr__(self) -> str:
         return f"<unilog.History of {self.name}: {self.status} at step {self.step}>"
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """``python``, ``packages``, ``git``, ``hardware``, ``seed`` and ``job``. Empty if none was recorded.
+
+        It is that of the `attempt` that was asked for, or else of the latest that trained.
+        """
+        try:
+            return dict(json.loads(attempt_file(self.dir, self._described, ENVIRONMENT).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
 
     @property
     def names(self) -> list[str]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import queue
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from unilog.journal.calls import Barrier, Call, Item
+from unilog.journal.calls import Barrier, Call, Item, Note
 from unilog.loggables import device
 from unilog.run import snapshot
 from unilog.run.inbox import Inbox
@@ -34,11 +35,15 @@ class Route(Protocol):
 
 
 class Collector:
-    def __init__(self, inbox: Inbox, route: Route, notices: Notices, timeout: float) -> None:
+    def __init__(
+        self, inbox: Inbox, route: Route, notices: Notices, timeout: float, notes: Callable[[], list[Note]] = list
+    ) -> None:
+        """`notes` gives what goes ahead of the inbox's items in each round."""
         self.progress = 0
         """Rises with each round in which something was done, or other ranks were being waited for."""
         self._inbox = inbox
         self._route = route
+        self._notes = notes
         self._notices = notices
         self._unroller = Unroller(notices)
         self._patience = max(timeout, _LEAST_PATIENCE)
@@ -98,7 +103,7 @@ class Collector:
             snapshot.fetch(batch, self._notices)
             batch, rest = self._unroller.unroll(batch)
             self._inbox.put_back(rest)
-            if self._route.write(batch) or batch:
+            if self._route.write([*self._notes(), *batch]) or batch:
                 self.progress += 1
         except Exception as error:
             self._inbox.dropped += sum(item.size for item in batch if isinstance(item, Call))

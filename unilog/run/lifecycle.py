@@ -178,7 +178,7 @@ class Lifecycle:
     def _open(self, at: Place | None) -> None:
         self.undo_provisional()
         options = self.opener.options
-        stay = Stay(self.opener, self.recorder, options, self.notices)
+        stay = Stay(self.opener, self.recorder, lambda: self.outcome, options, self.notices)
         self.recorder.restart()
         with self._inert_on_error():
             stay.router.settle(min(options.timeout, GRACE))
@@ -196,7 +196,7 @@ class Lifecycle:
             yield
         except BaseException:
             if self._stay is not None:
-                self._stay.collector.stop(wait=0)
+                self._stay.abort()
             self._go_inert(_UNOPENED)
             self._clean_up()
             exits.withdraw(self)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from unilog.backends import Backend, RunInfo
+from unilog.capture.printing import Tap
 from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
 from unilog.delivery.visit import DISCARD, FinishOrder
@@ -19,6 +20,7 @@ from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
 from unilog.run.appender import Appender
+from unilog.run.dossier import Dossier
 from unilog.run.options import Options, provenance
 from unilog.run.sinks import Opening
 from unilog.util import trees
@@ -26,7 +28,9 @@ from unilog.util.notices import Notices
 
 
 class Local:
-    def __init__(self, opening: Opening, options: Options, notices: Notices, flush: Callable[[], None]) -> None:
+    def __init__(
+        self, opening: Opening, options: Options, notices: Notices, flush: Callable[[], None], printed: Tap | None
+    ) -> None:
         folder = opening.identity.folder(options.root)
         with ExitStack() as undo:
             self._writer = Writer(folder, notices)
@@ -59,6 +63,7 @@ class Local:
                 self._note_parent(opening.parent)
             self._writer.save_summary()
             self._appender = Appender(self._writer, options.rules, notices)
+            self._dossier = Dossier(self._writer, options.capture, printed, notices)
             self._deliveries.start(info)
             undo.pop_all()
 
@@ -84,6 +89,8 @@ class Local:
             ending = next((index for index, item in enumerate(items) if isinstance(item, End)), len(items))
             self._appender.write(items[:ending])
             self._appender.take_in_guests()
+            if additions := self._dossier.additions(items[:ending], ending < len(items)):
+                self._appender.write(additions)
             items = items[ending:]
         if items:
             self._appender.write(items)
@@ -101,6 +108,7 @@ class Local:
         try:
             self._appender.close()
         finally:
+            self._dossier.close()
             self._writer.close()
             status = DISCARD if discard else summary.marked or "killed"
             self._deliveries.finish(FinishOrder(summary.offset, status), summary.step, at_most)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import socket
 from collections.abc import Iterable
 
@@ -37,21 +36,19 @@ class NoteLines:
 
     def _alert(self, alert: Alert) -> list[Entry]:
         lines: list[Entry] = []
-        if alert.stacks:
+        if alert.stacks and (not self._is_echo(alert, alert.stacks) or alert.rank == 0):
             name = "stacks" if alert.rank == 0 else f"rank{alert.rank}/stacks"
             lines += self._file(alert, name, "stacks.txt", alert.stacks, alert.step)
-        if alert.text and not self._is_echo(alert):
-            if alert.rank > 0:
-                self._notices.emit(logging.WARNING, f"From rank {alert.rank}: {alert.text}")
+        if alert.text and not self._is_echo(alert, alert.text):
             lines += self._value(alert, ALERTS, Text(alert.text), alert.step)
             self._notices.alerts.post(alert.text)
         return lines
 
-    def _is_echo(self, alert: Alert) -> bool:
-        """Whether another rank has raised the same alert, as all do that run the same code."""
+    def _is_echo(self, alert: Alert, text: str) -> bool:
+        """Whether another rank has said the same, as all do that run the same code."""
         if len(self._first_ranks) > _REMEMBERED:
             self._first_ranks.clear()
-        return self._first_ranks.setdefault((alert.text, alert.step), alert.rank) != alert.rank
+        return self._first_ranks.setdefault((text, alert.step), alert.rank) != alert.rank
 
     def _numbers(self, note: Note, values: dict[str, float]) -> list[Entry]:
         if len(self._declared) > limits.SERIES // 2 and not self._declared.issuperset(values):

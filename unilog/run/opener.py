@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from unilog.backends import Backend
+from unilog.capture.printing import Tap
 from unilog.delivery.deliveries import Deliveries
 from unilog.distributed import launch
 from unilog.journal import locate
@@ -35,6 +36,7 @@ class Opener:
         self.options = options
         self.opening = opening
         self.listeners: list[Backend] = []
+        self.printed: Tap | None = None
         self.checkpoints = 0
         self.resumed_at: Place | None = None
         self._recorder = recorder
@@ -88,7 +90,7 @@ class Opener:
         if opening.joins is not None:
             sink = Guest(opening.joins, opening.identity, self.options, self._notices)
         else:
-            sink = Local(opening, self.options, self._notices, self._flush)
+            sink = Local(opening, self.options, self._notices, self._flush, self.printed)
             exits.go_first()  # opening may have imported an SDK
         self.opening = Opening(sink.identity, borrowed=opening.borrowed, joins=opening.joins)
         self._recorder.go_on_from(sink.found)

@@ -47,6 +47,10 @@ class Outcome:
     def is_resting(self) -> bool:
         return self._activity in (_Activity.RESTING, _Activity.SUPERSEDED)
 
+    @property
+    def is_superseded(self) -> bool:
+        return self._activity is _Activity.SUPERSEDED
+
     def begin_training(self) -> None:
         self._activity = _Activity.TRAINING
         self._marked = None

@@ -283,6 +283,9 @@ class Recorder:
     def evaluation(self) -> Evaluation | None:
         return self._context().evaluation
 
+    def evaluating_threads(self) -> list[int]:
+        return [thread for thread, context in self._contexts.copy().items() if context.evaluation is not None]
+
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Within this, the thread's calls join the current step."""

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import logging
 import time
+from collections.abc import Callable
 
 from unilog.backends import Backend
 from unilog.distributed.merger import GRACE
-from unilog.journal.calls import Barrier, End, Flush
+from unilog.journal.calls import Barrier, End, Flush, Note
 from unilog.journal.entries import Status
 from unilog.run import inbox
 from unilog.run.collector import Collector
+from unilog.run.guest import Guest
+from unilog.run.observer import Observer
 from unilog.run.options import Options
-from unilog.run.outcome import Ending
+from unilog.run.outcome import Ending, Outcome
 from unilog.run.recorder import Recorder
 from unilog.run.routes import Host, Router
 from unilog.util.notices import Notices
@@ -22,13 +25,27 @@ from unilog.util.notices import Notices
 class Stay:
     """It lasts from a run's opening to its end, or until it is handed over. It needs no lock of the life cycle's."""
 
-    def __init__(self, host: Host, recorder: Recorder, options: Options, notices: Notices) -> None:
+    def __init__(
+        self, host: Host, recorder: Recorder, outcome: Callable[[], Outcome], options: Options, notices: Notices
+    ) -> None:
         self.router = Router(host, options, notices)
-        self.collector = Collector(recorder.inbox, self.router, notices, options.timeout)
+        self.collector = Collector(recorder.inbox, self.router, notices, options.timeout, self._notes)
+        self._observer = Observer(recorder, outcome, options, notices)
         self._recorder = recorder
         self._notices = notices
         self._timeout = options.timeout
         self._stuck_at: int | None = None  # the collector's progress when waiting for it last failed
+
+    def _notes(self) -> list[Note]:
+        sink = self.router.sink
+        if isinstance(sink, Guest) or self.router.switching:
+            return []
+        return self._observer.notes(leads=sink is not None)
+
+    def abort(self) -> None:
+        """The run cannot go on, and nothing more is written."""
+        self._observer.close()
+        self.collector.stop(wait=0)
 
     def subscribe(self, listener: Backend) -> None:
         """It gets what is logged from now on."""
@@ -78,6 +95,7 @@ class Stay:
     def end(self, ending: Ending, at_most: float | None = None, discard: bool = False) -> None:
         queue = self._recorder.inbox
         try:
+            self._observer.close()
             self.router.force()
             self._recorder.event(functools.partial(End, status=ending.status, tags=ending.tags), last=True)
             self.collector.drain(at_most)

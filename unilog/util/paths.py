@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+ATTEMPTS = "attempts"
+ENVIRONMENT = "environment.json"
+
 
 def inside(folder: Path, relative: str) -> Path:
     """``folder / relative``, refused if ``..`` or a link leads out of `folder`."""
@@ -13,6 +16,17 @@ def inside(folder: Path, relative: str) -> Path:
     if not plain and not path.resolve().is_relative_to(folder.resolve()):
         raise OSError(f"{path} leads out of the run's folder, so it is not followed")
     return path
+
+
+def attempt_file(folder: Path, attempt: int, name: str) -> Path:
+    """One of the files that describe an attempt at the run in `folder`. Attempts count from 1."""
+    return inside(folder, f"{ATTEMPTS}/{attempt}/{name}")
+
+
+def environment_files(folder: Path) -> list[Path]:
+    """Of all the attempts that have one, without links that lead elsewhere."""
+    found = sorted(folder.glob(f"{ATTEMPTS}/*/{ENVIRONMENT}"))
+    return [path for path in found if path.resolve().is_relative_to(folder.resolve())]
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _PREFIX = "unilog-"
+_FORK_WAIT = 1.0
 
 
 def start_thread(name: str, work: Callable[[], None]) -> threading.Thread | None:
@@ -18,5 +22,27 @@ def start_thread(name: str, work: Callable[[], None]) -> threading.Thread | None
     return thread
 
 
-def is_our_thread() -> bool:
-    return threading.current_thread().name.startswith(_PREFIX)
+def is_our_thread(thread: threading.Thread | None = None) -> bool:
+    return (thread or threading.current_thread()).name.startswith(_PREFIX)
+
+
+@contextmanager
+def no_fork() -> Iterator[None]:
+    """Around a background thread's import or new process, whose locks and pipes a forked loader must not inherit."""
+    token = object()
+    _unforkable.add(token)
+    try:
+        yield
+    finally:
+        _unforkable.discard(token)
+
+
+def _wait_until_forkable() -> None:
+    deadline = time.monotonic() + _FORK_WAIT
+    while _unforkable and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+_unforkable: set[object] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_until_forkable, after_in_child=_unforkable.clear)

@@ -1,0 +1,62 @@
+"""Hears what is written to stdout and stderr.
+
+Only the streams' `write` is replaced, on the instances. They stay the objects that they were, with their `isatty` and
+`fileno`, and logging handlers that hold them already are heard too.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from typing import TextIO
+
+_KEPT = 200_000  # writes, where nobody takes them
+
+
+class Tap:
+    """What has been printed since it was made."""
+
+    def __init__(self) -> None:
+        self._texts: deque[str] = deque(maxlen=_KEPT)
+        streams = {id(stream): stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "__dict__")}
+        self._writes = [_Write.on(stream) for stream in streams.values()]
+        for write in self._writes:
+            write.queues = [*write.queues, self._texts]
+
+    def take(self) -> str:
+        return "".join([self._texts.popleft() for _ in range(len(self._texts))])
+
+    def remove(self) -> None:
+        while self._writes:
+            self._writes.pop().release(self._texts)
+
+
+class _Write:
+    """Stands in for one stream's `write`, for all taps."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.queues: list[deque[str]] = []
+        self._stream = stream
+        self._replaced = vars(stream).get("write")
+        self._write = stream.write
+        vars(stream)["write"] = self
+
+    @classmethod
+    def on(cls, stream: TextIO) -> _Write:
+        present = vars(stream).get("write")
+        return present if isinstance(present, cls) else cls(stream)
+
+    def __call__(self, text: str) -> int:
+        written = self._write(text)
+        if isinstance(text, str):
+            for queue in self.queues:
+                queue.append(text)
+        return written
+
+    def release(self, queue: deque[str]) -> None:
+        """If another library has wrapped this since, it stays in place and only passes the text on."""
+        self.queues = [other for other in self.queues if other is not queue]
+        attributes = vars(self._stream)
+        if not self.queues and attributes.get("write") is self:
+            del attributes["write"]
+            attributes.update({} if self._replaced is None else {"write": self._replaced})
