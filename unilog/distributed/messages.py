@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from unilog.journal.calls import Alert, Sample, Call, End, EpochEnd, Flush, Item, PendingValues, Scope, Seek
+from unilog.journal.calls import Alert, Call, End, EpochEnd, Flush, Item, PendingValues, Sample, Scope, Seek
 from unilog.journal.entries import Status
 from unilog.journal.identity import Identity, Parent, Place, Progress
 from unilog.loggables.shares import Share

@@ -12,7 +12,7 @@ from unilog.distributed.launch import Group
 from unilog.distributed.merger import Merger
 from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance
 from unilog.distributed.stores import Store, connect
-from unilog.journal.calls import Alert, Sample, Barrier, Call, End, Event, Flush, Item, Seek
+from unilog.journal.calls import Alert, Barrier, Call, End, Event, Flush, Item, Sample, Seek
 from unilog.journal.entries import Status
 from unilog.journal.identity import Progress
 from unilog.util.notices import Notices, describe

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from typing import Any
+
+from unilog.driver import callers_in
 
 
 def config_of(trainer: Any) -> dict[str, Any]:
     """With its defaults and links filled in. Empty if no LightningCLI is found."""
     found = [one.config for one in trainer.callbacks if _is_a(one, "SaveConfigCallback")]
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):  # with that callback turned off, only this tells
-        cli: Any = frame.f_locals.get("self") if frame.f_code.co_name == "_run_subcommand" else None
+    for variables in callers_in("lightning", "pytorch_lightning"):  # with that callback turned off, only this tells
+        cli: Any = variables.get("self")
         if _is_a(cli, "LightningCLI"):
-            found.append(cli.config[cli.subcommand])
+            found.append(cli.config.get(str(cli.subcommand), cli.config))
     if not found:
         return {}
     return {name: value for name, value in found[0].as_dict().items() if name != "config"}  # the files' paths

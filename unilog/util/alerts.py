@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,7 +21,7 @@ class Messenger:
 
     def __init__(self, failed: Callable[[BaseException], None]) -> None:
         self._failed = failed
-        self._function: Callable[[], OnAlert | None] = lambda: None
+        self._function: Callable[[], OnAlert | None] | None = None
         self._texts: deque[str] = deque(maxlen=_WAITING)
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -32,7 +33,7 @@ class Messenger:
         self._function = weakref.ref(function) if weakly else lambda: function
 
     def post(self, text: str) -> None:
-        if self._function() is None:
+        if self._function is None:
             return
         with self._lock:
             self._texts.append(text)
@@ -44,10 +45,14 @@ class Messenger:
     def _pass_on(self) -> None:
         while (text := self._next()) is not None:
             try:
-                if (function := self._function()) is not None:
-                    function(text)
+                self._take_function()(text)
             except (Exception, SystemExit) as error:
                 self._failed(error)
+
+    def _take_function(self) -> OnAlert:
+        while self._function is None or (function := self._function()) is None:
+            time.sleep(0.01)  # its `Listener` is being collected, and is about to hand it over
+        return function
 
     def _next(self) -> str | None:
         with self._lock:
