@@ -195,7 +195,7 @@ def test_they_are_mlflows_artifacts_and_a_slow_upload_holds_up_no_scalar(folder,
     began = threading.Event()
     upload = MlflowClient.log_artifacts
     monkeypatch.setattr(MlflowClient, "log_artifacts", lambda *args: began.set() or (free.wait(60) and upload(*args)))
-    with unilog.start([MLflow(tracking_uri=database, process=False, every=1)], timeout=0.2) as run:
+    with unilog.start([MLflow(tracking_uri=database, process=False, every=1)], timeout=0.2, capture=()) as run:
         run.log({"loss": 1, "export": Artifact(folder)})
         log_text(run, "one", loss=2)
         while not began.is_set() or len(stores.mlflow_scalars(database).get("train/loss", ())) < 2:
@@ -208,7 +208,7 @@ def test_they_are_mlflows_artifacts_and_a_slow_upload_holds_up_no_scalar(folder,
 
 
 def test_a_copied_run_syncs_and_no_path_leads_out_of_it(folder, database):
-    with unilog.start([]) as run:
+    with unilog.start([], capture=()) as run:
         log_text(run, "one")
         run.log({"export": Artifact(folder), "config": Artifact(folder / "config.json")})
     shutil.move(run.dir, "copy")

@@ -90,7 +90,7 @@ def test_the_link_opens_a_training_run_and_the_loss_is_listed_before_histograms(
 def test_an_unusable_artifact_store_holds_back_nothing_and_gets_its_files_by_sync(database, warnings):
     Path("volume").write_text("not a folder")
     MlflowClient(database).create_experiment("lab", Path("volume/artifacts").absolute().as_uri())
-    run = train([1, 2], hparams={"lr": 0.1}, timeout=1e6)
+    run = train([1, 2], hparams={"lr": 0.1}, timeout=1e6, capture=())
     found = stores.mlflow_run(database)
     assert (found.info.status, found.data.params, curves(database)) == ("FINISHED", {"lr": "0.1"}, [[(1, 1), (2, 2)]])
     assert "file store" in warnings()[0] and "unilog sync" in warnings()[1]

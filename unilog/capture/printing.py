@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from typing import TextIO
+from typing import Any, TextIO
 
 _KEPT = 200_000  # writes, where nobody takes them
 
@@ -18,17 +18,35 @@ class Tap:
 
     def __init__(self) -> None:
         self._texts: deque[str] = deque(maxlen=_KEPT)
-        streams = {id(stream): stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "__dict__")}
-        self._writes = [_Write.on(stream) for stream in streams.values()]
+        self._streams = {id(stream): stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "__dict__")}
+        self._writes: list[_Write] = []
+        self._attach()
+        ipython: Any = sys.modules.get("IPython")
+        self._shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None
+        if self._shell is not None:
+            self._shell.events.register("pre_run_cell", self._before_cell)
+
+    def _attach(self) -> None:
+        self._writes = [_Write.on(stream) for stream in self._streams.values()]
         for write in self._writes:
             write.queues = [*write.queues, self._texts]
+
+    def _detach(self) -> None:
+        while self._writes:
+            self._writes.pop().release(self._texts)
+
+    def _before_cell(self, cell: object) -> None:
+        """IPython ends each cell by putting back the `write` that the cell began with."""
+        self._detach()
+        self._attach()
 
     def take(self) -> str:
         return "".join([self._texts.popleft() for _ in range(len(self._texts))])
 
     def remove(self) -> None:
-        while self._writes:
-            self._writes.pop().release(self._texts)
+        if self._shell is not None:
+            self._shell.events.unregister("pre_run_cell", self._before_cell)
+        self._detach()
 
 
 class _Write:

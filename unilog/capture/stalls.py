@@ -30,6 +30,8 @@ class Pace:
 
     def __init__(self, limit: float | None, now: float) -> None:
         self.quiet = 0.0
+        self.looked = 0.0
+        """How long it had been quiet at the last look at the threads."""
         self._limit = limit
         self._now = now
         self._steps = 0
@@ -38,13 +40,19 @@ class Pace:
 
     def tick(self, now: float, steps: int, active: bool) -> None:
         """`steps` counts those trained so far. It is `active` if anything has been logged since the last tick."""
-        self.quiet = 0.0 if active else self.quiet + min(now - self._now, _LONGEST_TICK)
+        self.quiet += min(now - self._now, _LONGEST_TICK)
+        if active:
+            self.restart()
         self._now = now
         if steps > self._steps:
             if self._stepped_at is not None:
                 self._durations.append((now - self._stepped_at) / (steps - self._steps))
             self._stepped_at = now
         self._steps = steps
+
+    def restart(self) -> None:
+        self.quiet = 0.0
+        self.looked = 0.0
 
     @property
     def limit(self) -> float:

@@ -16,6 +16,8 @@ from unilog.run.recorder import Recorder
 from unilog.util.masking import mask_text
 from unilog.util.notices import Notices, describe
 
+_LOOKS = 10  # at what the threads do, within the time that makes a stall
+
 
 class Observer:
     """The collector asks it in each round. Its notes pass the inbox, where a device that hangs would hold them up."""
@@ -63,13 +65,14 @@ class Observer:
         self._credit = credit
         pace.tick(time.monotonic(), recorder.clock.trained, active)
         self._stalled &= not active
-        if self._stalled or pace.quiet < pace.limit:
+        if self._stalled or pace.quiet < pace.looked + pace.limit / _LOOKS:
             return []
+        pace.looked = pace.quiet
         busy_places = stalls.busy_places(evaluating)
         if busy_places != self._busy_places or stalls.waits_for_a_person():
             self._busy_places = busy_places
-            pace.quiet = 0.0
-        if pace.quiet < (stalls.WHILE_BUSY if busy_places else pace.limit):
+            pace.restart()
+        if pace.quiet < max(pace.limit, stalls.WHILE_BUSY if busy_places else 0):
             return []
         self._stalled = True
         return [self._alert(leads)]
