@@ -120,7 +120,7 @@ from unilog.util import trees
 trees._clone = lambda source, target: open(target, "w").write("half") and os._exit(9)
 unilog.start([], id="a", project="p").log({"model": unilog.Artifact(os.__file__)})
 """
-    subprocess.run([sys.executable, "-c", script])
+    subprocess.run([sys.executable, "-c", script], check=False)
     assert "half" in tree("runs").values()
     unilog.start([], id="a", project="p").close()
     assert "half" not in tree("runs").values()
@@ -207,6 +207,28 @@ def test_they_are_mlflows_artifacts_and_a_slow_upload_holds_up_no_scalar(folder,
     assert found == {"export/config.json": "{}", "export/inner/weights.bin": "weights", "model.pt": "one"}
 
 
+@pytest.mark.parametrize("hangs", [False, True])
+def test_close_waits_for_an_upload_only_while_it_reads(hangs):
+    sent = []
+    over = threading.Event()
+
+    class Slow(unilog.Backend):
+        kinds = (Artifact,)
+
+        def write(self, records):
+            with records[0].values["train/large"].path.open("rb") as file:
+                while file.read(2**20):
+                    over.wait(60 if hangs else 0.1)
+            sent.append(records[0].step)
+
+    with open("large.bin", "wb") as file:
+        file.truncate(30 * 2**20)
+    with unilog.start([Slow()], timeout=0.5 if hangs else 2) as run:
+        run.log({"large": Artifact("large.bin")})
+    assert sent == ([] if hangs else [0])
+    over.set()
+
+
 def test_a_copied_run_syncs_and_no_path_leads_out_of_it(folder, database):
     with unilog.start([], capture=()) as run:
         log_text(run, "one")
@@ -216,6 +238,6 @@ def test_a_copied_run_syncs_and_no_path_leads_out_of_it(folder, database):
     (next(Path("copy").glob("artifacts/*/export")) / "link").symlink_to(Path("private").absolute())
     journal = Path("copy/journal.jsonl")
     journal.write_text(journal.read_text().replace('"name":"config.json"', '"name":"../../../private"'))
-    told = cli("sync", "copy", "--to", "mlflow", check=False).stderr
+    told = cli("sync", "copy", "--to", "mlflow").stderr
     assert "Skipped 'train/export'" in told and "Skipped 'train/config'" in told
     assert [path.read_text() for path in stores.mlflow_files(database).values()] == ["one"]

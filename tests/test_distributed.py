@@ -91,6 +91,9 @@ def test_two_ranks_give_the_curves_of_one_process_on_the_same_global_batches():
     for way in ways:
         assert_curves(stores.csv_scalars(folder(way)), ONE_PROCESS)
     assert curves(folder("plain"))["gradients/global_norm"][0] == (1, 3)
+    history = unilog.read(folder("hugging_face"))
+    ((step, best),) = history.media("checkpoints/best")
+    assert step == history.best("val/loss", "min")[0] and len(list(best.path.glob("rng_state_*"))) == 2
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])

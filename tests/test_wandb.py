@@ -93,8 +93,8 @@ def test_every_kind_arrives_with_what_was_printed_and_the_key_stays_out_of_the_f
         with unilog.start(unilog.backends.WandB(settings={backend.settings!r}), id="a") as run:
             print("epoch 1 begins")
             image = unilog.Image(numpy.zeros((4, 4), "uint8"))
-            run.log({{"x": 1, "i": image, "t": unilog.Table([{{"a": 1}}]), "f": unilog.File("notes.txt")}})
-            run.log({{"export": unilog.Artifact("export")}})
+            files = {{"f": unilog.File("notes.txt"), "export": unilog.Artifact("export")}}
+            run.log({{"x": 1, "i": image, "t": unilog.Table([{{"a": 1}}]), **files}})
     """
     done = script(code, "--api-key", KEY, env={"WANDB_MODE": "online"})
     (row,) = service.history["a"].values()

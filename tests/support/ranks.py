@@ -143,8 +143,10 @@ def accelerate():
 
 
 def hugging_face():
-    trainer = known.hugging_face_trainer(train=TRAIN, per_device_train_batch_size=2, per_device_eval_batch_size=3)
-    with unilog.attach(trainer, project="hugging_face"):
+    trainer = known.hugging_face_trainer(
+        train=TRAIN, per_device_train_batch_size=2, per_device_eval_batch_size=3, save_strategy="epoch"
+    )
+    with unilog.attach(trainer, project="hugging_face", checkpoints="best"):
         trainer.train()
 
 

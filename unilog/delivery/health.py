@@ -31,8 +31,6 @@ class Health:
     """Rises whenever something was achieved."""
     repeating: bool = False
     """The same records keep being sent in vain, which is no progress."""
-    patient_until: float = 0.0
-    """A call is sending a large artifact, and cannot say how far it has got. In seconds since 1970."""
     set_aside: int = 0
     link: str | None = None
     writes: Trouble = field(default_factory=Trouble)

@@ -91,7 +91,7 @@ def _watch(delivery: Delivery, job: HelperJob, parent: _Parent) -> None:
         starting = not health.offset and not health.writes and now - began < _START_UP
         if starting and time.process_time() - busy > 0.01:  # importing an SDK, or creating its database
             delivery.lane.advanced()
-        if health.progress != progress or time.time() < health.patient_until:
+        if health.progress != progress:
             progress = health.progress
             moved = now
         delivery.check_for_stall()

@@ -138,7 +138,7 @@ class Lane:
         self._advanced = time.monotonic()
 
     def check_for_stall(self) -> None:
-        since = self._calling_since if time.time() >= self.health.patient_until else None
+        since = self._calling_since
         if since is not None and time.monotonic() - max(since, self._advanced) > _STALL and not self.trouble.lasting:
             self._note_outage(f"no answer for {_STALL:.0f} s", 0)
 

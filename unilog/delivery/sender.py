@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from unilog.backends import Backend, Monitored, QuotaError, Uploading
 from unilog.backends.base import traits_of
+from unilog.delivery.gauge import gauging
 from unilog.delivery.lanes import Lane
 from unilog.loggables import Artifact, Blob, HParams, Record, Scalar, Value
 from unilog.loggables.artifact import is_replaced
@@ -18,7 +18,6 @@ from unilog.util.notices import describe
 
 _PATIENCE = (0.5, 1.0, 2.0)  # an overloaded MLflow answers 400, so a first refusal is not final
 _VALUES_PER_WRITE = 1_000
-_SLOWEST_UPLOAD = 2**20  # bytes a second
 _REFUSALS = (ValueError, TypeError, OverflowError)
 
 
@@ -133,17 +132,15 @@ class Sender:
         if not artifacts:
             self._write(records)
             return
-        health = self._lane.health
-        health.patient_until = time.time() + sum(one.size for one in artifacts.values()) / _SLOWEST_UPLOAD
+        size = 0 if self._lane.trouble else sum(one.size for one in artifacts.values())  # a retry is no progress
         try:
             if not any(map(is_replaced, artifacts.values())):
-                self._write(records)
+                with gauging(size, self._lane.advanced):
+                    self._write(records)
                 return
         except Exception:
             if not any(map(is_replaced, artifacts.values())):
                 raise
-        finally:
-            health.patient_until = 0.0
         if rest := _only(records, lambda name: not is_replaced(artifacts.get(name))):
             self._write_what_stands(rest)
 

@@ -37,7 +37,7 @@ def wait(
             now = time.monotonic()
             for worker in workers:
                 worker.check_for_stall()
-                if worker.health.progress != progress[worker] or time.time() < worker.health.patient_until:
+                if worker.health.progress != progress[worker]:
                     progress[worker] = worker.health.progress
                     moved[worker] = now
             waiting = [one for one in workers if not is_over(one.health) and now - moved[one] < timeout]
