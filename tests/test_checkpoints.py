@@ -197,6 +197,11 @@ def test_wandb_offline_gets_the_best_and_makes_no_copy(warnings):
     assert {Path(entry.local_path).parent for entry in artifact.manifest.contents} == {kept(run, "best")[0][1].path}
 
 
+def test_a_trainer_that_saves_nothing_is_named(warnings):
+    known.through_hugging_face(backends=[], checkpoints="last")
+    assert len(warnings()) == 1 and "save_strategy" in warnings()[0]
+
+
 def test_an_unknown_word_or_a_framework_without_checkpoints_raises_at_attach():
     with pytest.raises(ValueError, match="'best', 'last', 'all'"):
         unilog.attach(hugging_face(), checkpoints="top")

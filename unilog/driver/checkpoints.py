@@ -60,6 +60,7 @@ class Checkpoints:
         self._which = which
         self._series = f"checkpoints/{which}"
         self._latest: _Choice | None = None
+        self._has_saved = False
         self._finder: Finder | None = None
         self._logged: list[Logged] = []
         self._lock = threading.Lock()  # over these two, since a framework may save on a thread of its own
@@ -102,6 +103,7 @@ class Checkpoints:
         step: int | None = None,
     ) -> None:  # fmt: skip
         """All ranks have written a checkpoint, or they are at it and `later` calls back once it is whole."""
+        self._has_saved = True
         if not self._writes_run():
             return
         choice = self._choose(self._life.recorder.clock.current if step is None else step, verdict)
@@ -111,6 +113,15 @@ class Checkpoints:
             self._keep(path, choice)
         else:
             later(functools.partial(self._keep, path, choice))
+
+    def end(self) -> None:
+        """Training has come to its end."""
+        if not self._has_saved and self._latest is None and self._life.sink is not None:
+            message = (
+                f"checkpoints={self._which!r} kept nothing, since the framework saved no checkpoint. "
+                "Give it a ModelCheckpoint, or in Hugging Face a save_strategy."
+            )
+            self._life.notices.warn("no checkpoint", message)
 
     def _writes_run(self) -> bool:
         """Waits until all so far is in the journal, which takes every rank's values."""

@@ -417,6 +417,8 @@ class Driver:
         if self._evaluation is not None:
             self.end_evaluation()
         self.leave_step()
+        if self.checkpoints is not None and error is None:
+            self.checkpoints.end()
         if self._travels and self.handover.in_worker:
             self.handover.depart(Ending.of(error))
             return
