@@ -22,7 +22,7 @@ class Saves:
 
         def log_and_count(*args: object, **kwargs: object) -> wandb.Artifact:
             artifact = log_artifact(*args, **kwargs)
-            waiter = threading.Thread(target=_wait, args=(artifact,), daemon=True)
+            waiter = threading.Thread(target=wait_until_saved, args=(artifact,), daemon=True)
             waiter.start()
             self._waiters.append(waiter)
             return artifact
@@ -40,6 +40,6 @@ class Saves:
             time.sleep(0.02)
 
 
-def _wait(artifact: wandb.Artifact) -> None:
+def wait_until_saved(artifact: wandb.Artifact) -> None:
     with suppress(Exception):  # the uploader's log reports a failure
         artifact.wait()

@@ -6,6 +6,7 @@ import queue
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from unilog.backends.wandb_artifacts import wait_until_saved
 from unilog.backends.wandb_rows import Parcel
 from unilog.loggables.artifact import is_replaced, pinned
 from unilog.util.notices import describe
@@ -72,7 +73,7 @@ class Shipper:
             self._log(parcel, parcel.artifact.path)
         else:
             with pinned(parcel.artifact) as path:
-                self._log(parcel, path).wait()
+                wait_until_saved(self._log(parcel, path))
 
     def _log(self, parcel: Parcel, path: Path) -> wandb.Artifact:
         import wandb
