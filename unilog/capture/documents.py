@@ -41,7 +41,9 @@ class Documents:
         self._number = number
         self._words = words
         self._notices = notices
-        self._home = launch_folder()
+        self._home = folder
+        with suppress(FileNotFoundError):  # the working folder may have been deleted
+            self._home = launch_folder()
         self._output = None if printed is None else _Output(printed, lambda text: self._save(_OUTPUT, text))
         self._environment: dict[str, object] = {}
         self._seed_of_keras = environment.seed_of_keras()
