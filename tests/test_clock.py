@@ -78,10 +78,10 @@ def test_counting_from_0_and_learning_the_past_later_equals_counting_on(earlier,
     assert list(map(clock.end_of_epoch, numbers)) == list(map(whole.end_of_epoch, numbers))
 
 
-def test_only_a_continued_runs_leading_keys_take_it_back_and_only_before_it_moves_on():
+def test_only_a_continued_runs_own_keys_take_it_back_and_only_before_it_moves_on():
     def continued():
         clock = Clock()
-        clock.go_on_from(Progress(Place(10), leading_keys=frozenset({"loss"})))
+        clock.go_on_from(Progress(Place(10), key_ends={"loss": 10}))
         return clock
 
     assert (clock := continued()).move_to(4, ["other"], 0) == [] and clock.completed == 10

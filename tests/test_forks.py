@@ -14,9 +14,11 @@ from support.processes import TESTS, cli
 
 import unilog
 from unilog.backends import MLflow
+from unilog.journal.folder import lock_journal
 from unilog.journal.identity import Identity, Place
 from unilog.journal.summary import Summary
 from unilog.run.resume import Checkpoint, Decision, Found, Request, decide
+from unilog.testing import Memory
 
 FINISHED, FAILED, KILLED = (Found(20, status) for status in ("finished", "failed", "killed"))
 LEVEL, BUSY = Found(10, "finished"), Found(20, "killed", busy=True)
@@ -294,3 +296,49 @@ def add_a_point(action, item, pick, value):
         run.log({"acc": value - 1}, phase="test")
         run.log({"acc": value + 1}, phase="test")
     model.curves["test/acc"].append((model.step if step is None else step, value))
+
+
+def test_a_job_that_another_overtakes_at_the_same_checkpoint_forks(monkeypatch):
+    with unilog.start([], capture=()) as base:
+        base.log({"loss": 1})
+        state = base.state_dict()
+    quicker = []
+
+    class Overtaken(Memory):
+        def close(self, status):  # of the unused run, after the look at the checkpoint's and before that is opened
+            if not quicker:
+                quicker.append(lock_journal(base.dir))
+
+    with unilog.start([Overtaken()], capture=()) as run:
+        run.flush()
+        run.load_state_dict(state)
+        run.log({"loss": 2})
+    quicker[0].release()
+    assert unilog.read(run.dir).parent == (base.id, 1) and unilog.read(run.dir).scalars("loss") == [(1, 1), (2, 2)]
+    assert unilog.read(base.dir).scalars("loss") == [(1, 1)]
+
+
+def test_a_named_run_keeps_its_training_when_it_loads_another_runs_checkpoint():
+    with unilog.start([], name="tuned", capture=()) as run:
+        for _ in range(3):
+            run.log({"loss": 1})
+        first = run.dir
+        run.load_state_dict({"id": "other", "project": "p", "name": "other", "step": 1, "epoch": 0})
+        run.log({"loss": 2})
+    assert unilog.read(first).scalars("loss") == [(1, 1), (2, 1), (3, 1)]
+    assert unilog.read(run.dir).scalars("loss") == [(2, 2)]
+
+
+def test_a_series_that_was_not_on_the_last_step_is_taken_back_too_when_it_is_logged_again():
+    with unilog.start([], id="job", capture=()) as run:
+        for step in range(1, 8):
+            run.log({"loss": 1, "norm": None if step % 2 else 1})
+    with unilog.start([], id="job", capture=()) as run:
+        run.log({"norm": 0}, step=4)
+    assert unilog.read("job").scalars("norm") == [(2, 1), (4, 0)] and len(unilog.read("job").scalars("loss")) == 7
+
+
+@pytest.mark.parametrize("state", [None, {"id": "a", "project": "p", "name": "a", "step": -5, "epoch": 0}])
+def test_what_is_no_checkpoints_state_is_refused(state):
+    with unilog.start([], capture=()) as run, pytest.raises((TypeError, ValueError), match=r"state_dict|at least 0"):
+        run.load_state_dict(state)

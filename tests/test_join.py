@@ -105,3 +105,24 @@ def test_what_a_guest_cannot_do_is_said(warnings):
         with pytest.raises(RuntimeError, match="cannot move the run"):
             guest.load_state_dict(run.state_dict())
     assert unilog.read(run.dir).hparams == {} and "values only" in warnings()[0]
+
+
+def test_a_guest_and_the_trainer_may_spell_a_series_differently(warnings):
+    with unilog.start([], capture=()) as run:
+        run.log({"loss": 1, "val_acc": 1})
+        run.flush()
+        with unilog.join(run.dir) as guest:
+            guest.log({"acc": 2, "f1": 2}, phase="val")
+        run.log({"loss": 1, "val_acc": 3, "val/f1": 3})
+    history = unilog.read(run.dir)
+    assert history.scalars("val/acc") == [(1, 1), (1, 2), (2, 3)] and history.scalars("val/f1") == [(1, 2), (2, 3)]
+    assert warnings() == []
+
+
+def test_a_guests_earlier_step_does_not_move_a_run_that_has_no_points_yet():
+    with unilog.start([], name="new", capture=()) as run:
+        run.load_state_dict({"id": "old", "project": "p", "name": "old", "step": 100, "epoch": 0})
+    with unilog.join(run.dir) as guest:
+        guest.log({"acc": 1}, phase="val", step=50)
+        guest.state_dict()
+        assert guest.step == 100

@@ -34,6 +34,7 @@ class Scope(NamedTuple):
     evaluation: str | None = None  # the name of the evaluation, which goes between the phase and the key
     on_axis: bool = False  # the step that was given is one of the run's own, and no count of something else
     repeats: Repeats | None = None  # for series whose steps are taken as given
+    joined: bool = False  # a guest's
 
 
 TRAIN = Scope("train", "train")

@@ -68,6 +68,7 @@ class Series(TypedDict):
     repeats: NotRequired[Repeats]  # its steps are as given: only windows merge its values, and it has its own
     reducers: NotRequired[list[Reduction]]  # where `reduce` does not say all; each further one has a series of its own
     best_of: NotRequired[str]  # it has no values in the journal: it is the `reduce` so far of this other series
+    joined: NotRequired[bool]  # a guest has made it, so `key` is the guest's spelling
 
 
 def reductions_of(series: Series) -> list[Reduction]:

@@ -35,8 +35,8 @@ class Progress:
     val_batches: int = 0
     epoch_ends: dict[int, int] = field(default_factory=dict)
     """The step on which each number of epochs was finished."""
-    leading_keys: frozenset[str] = frozenset()
-    """The user's training keys on the last step. Logging one of them at an earlier step is a rewind."""
+    key_ends: dict[str, int] = field(default_factory=dict)
+    """The last step of each of the user's training keys. Logging one on or before that step is a rewind."""
 
 
 class Parent(NamedTuple):

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from unilog.journal.accumulator import Accumulator, Part
-from unilog.journal.entries import Media, Scalars, run_step
+from unilog.journal.entries import Entry, Media, Scalars, run_step
 from unilog.journal.rewinds import Rewind
 
-_AXIS = "axis"
-_ASIDE = "aside"
+AXIS = "axis"
+ASIDE = "aside"
 _MAX_PARTS = 64
 
 
@@ -41,7 +41,16 @@ def _merged(parts: Iterable[Part], reducers: Mapping[str, str]) -> Accumulator:
 
 def stream_of(line: Scalars) -> str:
     """Who logs: the run on its axis, the run off it, or a joined writer. Each completes only its own steps."""
-    return line.get("writer", _ASIDE) if "at" in line else _AXIS
+    return line.get("writer", ASIDE) if "at" in line else AXIS
+
+
+def completed_by(event: Entry, streams: Iterable[str]) -> list[str]:
+    """Those of `streams` whose steps the line completes, as in the throttle. A guest's pass outlasts the trainer's."""
+    if event["t"] in ("start", "end"):
+        return list(streams)
+    if event["t"] == "flush" and not event.get("quiet"):
+        return [stream for stream in streams if stream in (AXIS, ASIDE, "")]
+    return [stream for stream in streams if stream in (AXIS, ASIDE) and event["t"] == "epoch"]
 
 
 @dataclass
@@ -60,19 +69,21 @@ class Latest:
 
     def add_scalars(self, line: Scalars) -> None:
         values = line["values"]
-        source = stream_of(line)
+        stream = stream_of(line)
         if "at" in line:
             self._reach(values, line["at"])
         else:
             self.reached.update(dict.fromkeys(values, line["step"]))
-        opened = self.open.get(source)
+        opened = self.open.get(stream)
         if opened is None or opened.step != line["step"]:
-            self._complete(source)
+            if stream == AXIS:
+                self._complete(ASIDE)
+            self._complete(stream)
             opened = OpenStep(line["step"])
-            self.open[source] = opened
+            self.open[stream] = opened
         opened.add(line.get("evaluation", 0), values, line.get("weight", 1.0), self.reducers)
         if "done" in line:
-            self._complete(source)
+            self._complete(stream)
 
     def add_media(self, line: Media) -> None:
         self._reach([line["name"]], run_step(line))
@@ -81,19 +92,18 @@ class Latest:
         for name in names:
             self.reached[name] = max(step, self.reached.get(name, step))
 
-    def complete(self) -> None:
-        """What comes next merges with nothing before it."""
-        for source in list(self.open):
-            self._complete(source)
+    def add_event(self, event: Entry) -> None:
+        for stream in completed_by(event, self.open):
+            self._complete(stream)
 
-    def _complete(self, source: str) -> None:
-        opened = self.open.pop(source, None)
+    def _complete(self, stream: str) -> None:
+        opened = self.open.pop(stream, None)
         if opened is None:
             return
-        if source != _AXIS and _AXIS in self.open:  # it came earlier, so it must not win a tie
-            self._keep(self.open[_AXIS], self.values, self.steps)
+        if stream != AXIS and AXIS in self.open:  # it came earlier, so it must not win a tie
+            self._keep(self.open[AXIS], self.values, self.steps)
         self._keep(opened, self.values, self.steps)
-        if self.unknown and source == _AXIS:
+        if self.unknown and stream == AXIS:
             self.unknown -= self._names(opened)
 
     def _keep(self, opened: OpenStep, values: dict[str, float], steps: dict[str, int]) -> None:
@@ -109,16 +119,19 @@ class Latest:
         return {name for parts in opened.passes.values() for values, _ in parts for name in values}
 
     def take_back(self, rewind: Rewind) -> None:
-        self.complete()
-        for name, step in self.reached.items():
-            if rewind.takes(name, step):
-                self.reached[name] = rewind.again[name] - 1 if rewind.again else rewind.step
-                if name in self.values:
-                    self._forget(name)
+        """The other series may be in the middle of a step or pass, which goes on."""
+        taken = {name for name, step in self.reached.items() if rewind.takes(name, step)}
+        for stream in [stream for stream, opened in self.open.items() if taken & self._names(opened)]:
+            self._complete(stream)
+        for name in taken:
+            self.reached[name] = rewind.again[name] - 1 if rewind.again else rewind.step
+            if name in self.values:
+                self._forget(name)
 
     def doubt(self, names: Iterable[str], before: int) -> None:
         """Lines of steps before `before` were left out of this fold, and may have held any of `names`."""
-        self.complete()
+        for stream in list(self.open):
+            self._complete(stream)
         for name in names:
             if self.steps.get(name, -1) < before:
                 self._reach([name], before - 1)
@@ -136,18 +149,19 @@ class Latest:
     def scalar_names(self) -> set[str]:
         return {*self.values, *self.unknown}.union(*map(self._names, self.open.values()))
 
-    def names_on(self, step: int) -> set[str]:
-        """The scalar series whose last value lies on `step`."""
-        names = {name for name, last in self.steps.items() if last == step}
-        opened = self.open.get(_AXIS)
-        return names | self._names(opened) if opened is not None and opened.step == step else names
+    def ends_on_axis(self) -> dict[str, int]:
+        """The last step of each scalar series, without those whose steps lag behind the run's or count other things."""
+        steps = dict(self.steps)
+        if (opened := self.open.get(AXIS)) is not None:
+            self._keep(opened, {}, steps)
+        return {name: step for name, step in steps.items() if step == self.reached.get(name)}
 
     def result(self) -> Mapping[str, float] | None:
         """Each series' last value, or None if one of them is unknown."""
-        if self.unknown - (self._names(self.open[_AXIS]) if _AXIS in self.open else set()):
+        if self.unknown - (self._names(self.open[AXIS]) if AXIS in self.open else set()):
             return None
         values = dict(self.values)
         steps = dict(self.steps)
-        for source in sorted(self.open, key=lambda source: source != _AXIS):
-            self._keep(self.open[source], values, steps)
+        for stream in sorted(self.open, key=lambda stream: stream != AXIS):
+            self._keep(self.open[stream], values, steps)
         return values

@@ -190,7 +190,7 @@ class Summary(BaseModel):
         step = run_step(line)
         if step > axis.reach:
             axis.reach = step
-            axis.step = step
+            axis.step = max(axis.step, step) if "at" in line else step
         if "offset" in line:
             self.guests[line.get("writer", "")] = line["offset"]
         if line["t"] == "media":
@@ -213,12 +213,12 @@ class Summary(BaseModel):
 
     def _fold_event(self, offset: int, entry: Entry) -> None:
         axis = self.axis
+        self.latest.add_event(entry)
         if entry["t"] == "start":
             self._fold_start(offset, entry)
         elif entry["t"] == "hparams":
             self.settings.fold(entry)
         elif entry["t"] == "epoch":
-            self.latest.complete()
             axis.step = entry["step"]
             axis.epoch = entry["epoch"] + 1
             axis.reach = max(axis.reach, axis.step)
@@ -237,7 +237,6 @@ class Summary(BaseModel):
             self._fold_parent(entry)
 
     def _fold_start(self, offset: int, start: Start) -> None:
-        self.latest.complete()
         self.attempts.append(AttemptSoFar.of(offset, start))
         self.backends.update({target["key"]: target for target in start["backends"]})
         self.label.start = start
@@ -247,7 +246,6 @@ class Summary(BaseModel):
     def _fold_flush(self, offset: int, line: FlushLine) -> None:
         if line.get("quiet"):
             return
-        self.latest.complete()
         self.axis.step = line["step"]
         self.label.tags = {**self.label.tags, **line.get("tags", {})}
         if self.attempts:
@@ -353,9 +351,9 @@ class Summary(BaseModel):
         return [attempt.seen(running=alive and attempt is self.attempts[-1]) for attempt in self.attempts]
 
     def progress(self) -> Progress:
-        on_last_step = (self.series.get(name) for name in self.latest.names_on(self.step))
-        keys = frozenset(series["key"] for series in on_last_step if series and series["role"] == "train")
-        return Progress(Place(self.step, self.epoch), self.axis.val_batches, dict(self.axis.epoch_ends), keys)
+        ends = self.latest.ends_on_axis()
+        key_ends = {one["key"]: ends[name] for name, one in self.series.items() if name in ends and one["role"] == "train"}
+        return Progress(Place(self.step, self.epoch), self.axis.val_batches, dict(self.axis.epoch_ends), key_ends)
 
     def last_values(self, folder: Path) -> dict[str, float]:
         """Each series' last value. Reads the journal only if a rewind has taken one of them back."""
@@ -366,8 +364,8 @@ class Summary(BaseModel):
                 left = surviving(self.rewinds, offset, entry)
                 if left is not None and left["t"] == "scalars" and left.get("writer") != CAPTURED:
                     latest.add_scalars(left)
-                elif entry["t"] in ("start", "epoch", "flush", "end") and not entry.get("quiet"):
-                    latest.complete()
+                else:
+                    latest.add_event(entry)
             values = latest.result() or {}
         self.tally.recount(folder, self.rewinds, self.offset, self.series)
         running = self.tally.result(self.series)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unilog.journal.entries import CAPTURED, Entry, EpochLine, Scalars, Series, run_step
-from unilog.journal.latest import OpenStep, stream_of
+from unilog.journal.latest import ASIDE, AXIS, OpenStep, completed_by, stream_of
 from unilog.journal.reader import Reader
 from unilog.journal.rewinds import Rewind, surviving
 from unilog.journal.running import Running
@@ -36,6 +36,8 @@ class _Count:
         opened = self.open.get(stream)
         if opened is not None and (opened.step != line["step"] or "done" in line):
             self._complete(stream, series)
+        if stream == AXIS and ASIDE in self.open and line["step"] > self.reach:
+            self._complete(ASIDE, series)
         self.reach = max(self.reach, run_step(line))
         weight = line.get("weight", 1.0)
         for name, value in (running.add_up(line["values"]) if running.totals else line["values"]).items():
@@ -62,12 +64,12 @@ class _Count:
         for values in opened.results(self._reducers(series)):
             self.running.observe(opened.step, values)
 
-    def complete(self, series: dict[str, Series]) -> None:
-        for stream in list(self.open):
+    def complete(self, streams: list[str], series: dict[str, Series]) -> None:
+        for stream in streams:
             self._complete(stream, series)
 
     def end_epoch(self, line: EpochLine, series: dict[str, Series]) -> None:
-        self.complete(series)
+        self.complete(completed_by(line, self.open), series)
         self.reach = max(self.reach, line["step"])
         reducers = self._reducers(series)
         for name in self.epochs.keys() - line.get("skips", ()):
@@ -113,8 +115,8 @@ class Tally:
             count.running.declare(entry)
         elif entry["t"] == "epoch":
             count.end_epoch(entry, series)
-        elif entry["t"] in ("start", "flush", "end") and not entry.get("quiet"):
-            count.complete(series)
+        else:
+            count.complete(completed_by(entry, count.open), series)
 
     def _mark(self, offset: int, count: _Count) -> None:
         def stays(earlier: int) -> bool:  # like the ticks of a ruler, rounder numbers last longer
@@ -159,7 +161,7 @@ class Tally:
         """Each total and best value. Call `recount` first."""
         count = copy.deepcopy(self.count)
         assert count is not None
-        count.complete(series)
+        count.complete(list(count.open), series)
         values = dict(count.running.totals)
         for name in count.running.bests:
             values |= count.running.best(name)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from unilog.journal.calls import EpochEnd, Event, Seek
 from unilog.journal.identity import Parent, Place, Progress
 
-_NO_KEYS: frozenset[str] = frozenset()
+_NO_KEYS: Mapping[str, int] = {}
 
 
 class Clock:
@@ -28,7 +28,7 @@ class Clock:
         self._passes = 0  # begun on this step
         self._epoch_ends: dict[int, int] = {}
         self._ended_early = False  # the next end of an epoch is in the journal already
-        self._leading_keys = _NO_KEYS
+        self._key_ends = _NO_KEYS
 
     @property
     def place(self) -> Place:
@@ -50,7 +50,7 @@ class Clock:
         self.trained += 1
         self.pass_number = 0
         self._passes = 0
-        self._leading_keys = _NO_KEYS
+        self._key_ends = _NO_KEYS
         return step
 
     def begin_step(self, steps: int = 1) -> None:
@@ -61,9 +61,9 @@ class Clock:
         self.current = self.completed
 
     def move_to(self, step: int, keys: Iterable[str], time: float) -> list[Event]:
-        """Training values name their `step`. If a continued run logs its last step's `keys` anew, it goes back."""
+        """Training values name their `step`. A continued run goes back if it begins by logging one of `keys` anew."""
         events: list[Event] = []
-        if step <= self.completed and not self._leading_keys.isdisjoint(keys):
+        if step <= self.completed and any(step <= self._key_ends.get(key, -1) for key in keys):
             events = self.seek(Place(max(step - 1, 0)), time, inferred=True)
         self.reach(step)
         self.anchored = True
@@ -107,7 +107,7 @@ class Clock:
         self.current = place.step
         self.epoch = logged_ends
         self.anchored = True
-        self._leading_keys = _NO_KEYS
+        self._key_ends = _NO_KEYS
         self._ended_early = logged_ends > place.epoch
         if had_steps and place.epoch == logged_ends + 1 and self.epoch_has_steps:
             return [Seek(place.step, self.epoch, time, inferred, parent), *self.end_epoch(time)]
@@ -118,7 +118,7 @@ class Clock:
 
     def go_on_from(self, progress: Progress) -> None:
         """The steps so far, counted from 0, turn out to come after those of an earlier attempt."""
-        self._leading_keys = _NO_KEYS if self.completed else progress.leading_keys
+        self._key_ends = _NO_KEYS if self.completed else progress.key_ends
         own_ends = {
             number + progress.place.epoch: end + progress.place.step for number, end in self._epoch_ends.items()
         }

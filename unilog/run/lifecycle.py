@@ -263,9 +263,10 @@ class Lifecycle:
             if not self.accepts():
                 return
             stay = self._stay
+            choose_unopened = functools.partial(choose, None)
             if stay is None or self.sink is None:
                 self.opener.count_checkpoint(at)
-                self.opener.choose_later(lambda: choose(None))
+                self.opener.choose_later(choose_unopened)
                 self.open(at)
                 return
             stay.secure()
@@ -275,21 +276,21 @@ class Lifecycle:
                 parent = opening.parent
             else:
                 with self._inert_on_error():
-                    stay.router.switch(functools.partial(self._leave_sink, then=opening))
+                    stay.router.switch(functools.partial(self._leave_sink, then=opening, otherwise=choose_unopened))
             self._record_hparams(training=at is not None)
             self.opener.count_checkpoint(at or self.recorder.clock.place)
             stay.router.announce()
             if at is not None:
                 self.recorder.seek(at, parent)
 
-    def _leave_sink(self, sink: Sink, then: Opening) -> None:
+    def _leave_sink(self, sink: Sink, then: Opening, otherwise: Callable[[], Opening]) -> None:
         clock = self.recorder.clock
         ending = self._final(Ending(), deliberate=True)
         sink.write([End(clock.current, clock.epoch, time.time(), ending.status, ending.tags)])
         sink.close(at_most=None, discard=self.opener.is_unused(sink))
         self.outcome = Outcome()
         self._hparams.found.clear()
-        self.opener.become(then)
+        self.opener.become(then, choose_again=otherwise)
         self.recorder.restart()
 
     # While it is open

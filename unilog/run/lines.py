@@ -152,7 +152,8 @@ class LineBuilder:
         guest = arrival.call
         summary = self._writer.summary
         step = summary.step if guest.step is None else guest.step
-        call = Call(step, min(step, summary.step), summary.epoch, guest.time, guest.scope, guest.weight, guest.numbers)
+        scope = guest.scope._replace(joined=True)
+        call = Call(step, min(step, summary.step), summary.epoch, guest.time, scope, guest.weight, guest.numbers)
         lines: list[Scalars | Media] = []
         if guest.numbers:
             values = self._named(self._shape(call.scope, tuple(call.numbers)), call)

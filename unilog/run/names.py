@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from unilog.journal.calls import Scope
-from unilog.journal.entries import Mode, Reduction, Repeats, Role, Series, reductions_of
+from unilog.journal.entries import Mode, Reduction, Role, Series, reductions_of
 from unilog.run.keys import PhasedKey, phase_of, split_key
 from unilog.run.rules import Rules, copy_keys, fits, merging, original_of
 from unilog.util import limits
@@ -69,6 +69,7 @@ class Names:
         self._rules = rules
         self._notices = notices
         self._names: dict[tuple[Scope, str], str] = {}
+        self._shared: dict[str, str] = {}  # the second key of each series that the trainer and a guest spell apart
         self._checked: set[str] = set()
         self._declared: list[Series] = []
         self._monitors: dict[str, Mode] = {}
@@ -108,14 +109,13 @@ class Names:
         rank = "" if scope.rank is None else f"rank{scope.rank}/"
         evaluation = f"{scope.evaluation}/" if scope.evaluation and role == "point" else ""
         wanted = rank + str(PhasedKey(split.phase, evaluation + split.bare))
-        name = (
-            wanted if scope.unasked else self._free(key, wanted, rank + str(PhasedKey(split.phase, evaluation + key)))
-        )
+        whole = rank + str(PhasedKey(split.phase, evaluation + key))
+        name = wanted if scope.unasked or self._shares(scope, key, wanted, whole) else self._free(key, wanted, whole)
         so_far = reductions_of(self._series[name]) if name in self._series else ()
         reductions = self._rules.reductions(scope._replace(role=role), key, so_far)
         if rank and role == "train":
             role = "step"
-        series = self._declare(name, "" if scope.unasked else key, role, reductions, scope.repeats)
+        series = self._declare(name, "" if scope.unasked else key, role, reductions, scope)
         if scope.role == "epoch" and "epoch_name" in series:
             reductions = self._rules.reductions(scope, key, so_far)
             return self._declare(series["epoch_name"], key, "point", reductions)["name"]
@@ -124,8 +124,8 @@ class Names:
     def _resolve_copy(self, original: Series, scope: Scope, key: str) -> str:
         reductions = self._rules.reductions(scope, key)
         wanted = f"{original['name']}/{reductions[0]}"
-        name = self._free(key, wanted, wanted)
-        return self._declare(name, key, original["role"], reductions, scope.repeats)["name"]
+        name = wanted if self._shares(scope, key, wanted, wanted) else self._free(key, wanted, wanted)
+        return self._declare(name, key, original["role"], reductions, scope)["name"]
 
     def _split(self, scope: Scope, key: str) -> PhasedKey:
         """A run that has the key whole, as in ``train/Loss/val``, keeps it so. So do the keys that unilog makes up."""
@@ -134,6 +134,14 @@ class Names:
         if scope.unasked or (earlier is not None and earlier["key"] == key):
             return whole
         return split_key(scope.phase, key)
+
+    def _shares(self, scope: Scope, key: str, wanted: str, whole: str) -> bool:
+        """A guest is another program, and adds to the trainer's ``val_acc`` also if it calls that ``acc``."""
+        series = self._series.get(wanted)
+        if series is None or series.get("joined", False) == scope.joined:
+            return False
+        has_its_own = whole != wanted and whole in self._series and self._series[whole]["key"] == key
+        return not has_its_own and self._shared.setdefault(wanted, key) == key
 
     def _free(self, key: str, wanted: str, whole: str) -> str:
         """Two keys never become one series."""
@@ -145,15 +153,17 @@ class Names:
         return name
 
     def _declare(
-        self, name: str, key: str, role: Role, reductions: Sequence[Reduction], repeats: Repeats | None = None
+        self, name: str, key: str, role: Role, reductions: Sequence[Reduction], scope: Scope | None = None
     ) -> Series:
         earlier = self._series.get(name)
         if earlier is None:
             series: Series = {"t": "series", "name": name, "key": key, "role": role, "reduce": "mean"}
             if role != "point":
                 series["epoch_name"] = self._epoch_name(name)
-            if repeats is not None:
-                series["repeats"] = repeats
+            if scope is not None and scope.repeats is not None:
+                series["repeats"] = scope.repeats
+            if scope is not None and scope.joined:
+                series["joined"] = True
         else:
             series = {**earlier, "key": earlier["key"] or key}
         if name not in self._checked:  # a run may be resumed with other reducers

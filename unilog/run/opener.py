@@ -14,7 +14,7 @@ from unilog.delivery.deliveries import Deliveries
 from unilog.distributed import launch
 from unilog.journal import locate
 from unilog.journal.entries import Target
-from unilog.journal.folder import check_writable, is_locked, is_run, lock_journal, remove_if_empty
+from unilog.journal.folder import AlreadyOpenError, check_writable, is_locked, is_run, lock_journal, remove_if_empty
 from unilog.journal.identity import Identity, Parent, Place, Progress
 from unilog.journal.summary import HEARTBEAT, Summary
 from unilog.run import exits
@@ -43,6 +43,7 @@ class Opener:
         self._notices = notices
         self._flush = flush
         self._choose_later: Callable[[], Opening] | None = None
+        self._choose_again: Callable[[], Opening] | None = None
 
     @property
     def identity(self) -> Identity:
@@ -84,18 +85,28 @@ class Opener:
 
     def open_sink(self) -> Sink:
         if self._choose_later is not None:
-            self.become(self._choose_later())
-        opening = self.opening
-        sink: Sink
-        if opening.joins is not None:
-            sink = Guest(opening.joins, opening.identity, self.options, self._notices)
-        else:
-            sink = Local(opening, self.options, self._notices, self._flush, self.printed)
-            exits.go_first()  # opening may have imported an SDK
-        self.opening = Opening(sink.identity, borrowed=opening.borrowed, joins=opening.joins)
+            self.become(self._choose_later(), choose_again=self._choose_later)
+        choose = self._choose_again
+        self._choose_again = None
+        try:
+            sink = self._sink_for(self.opening)
+        except AlreadyOpenError:
+            if choose is None or not self.opening.borrowed:
+                raise
+            self.become(fresh(self.options))  # a job with the same checkpoint has been quicker, so look again
+            self.become(choose())
+            sink = self._sink_for(self.opening)
+        self.opening = Opening(sink.identity, borrowed=self.opening.borrowed, joins=self.opening.joins)
         self._recorder.go_on_from(sink.found)
         for listener in self.listeners:
             sink.subscribe(listener)
+        return sink
+
+    def _sink_for(self, opening: Opening) -> Sink:
+        if opening.joins is not None:
+            return Guest(opening.joins, opening.identity, self.options, self._notices)
+        sink = Local(opening, self.options, self._notices, self._flush, self.printed)
+        exits.go_first()  # opening may have imported an SDK
         return sink
 
     def adopt(self, opening: Opening, progress: Progress | None) -> None:
@@ -123,8 +134,10 @@ class Opener:
         """If this process turns out to open a sink."""
         self._choose_later = choose
 
-    def become(self, opening: Opening) -> None:
+    def become(self, opening: Opening, choose_again: Callable[[], Opening] | None = None) -> None:
+        """`choose_again` is asked if another process opens that run first."""
         self._choose_later = None
+        self._choose_again = choose_again
         if opening.identity != self.identity:
             remove_if_empty(self.folder)
         self.opening = opening
@@ -179,9 +192,11 @@ class Opener:
             self._notices.emit(logging.INFO, message)
 
     def _new_identity(self, checkpoint: Checkpoint, sink: Sink | None, forks: bool) -> Identity:
-        """This run's own will do, unless that is the parent's, or a fork would have to reopen it on the trackers."""
+        """This run's own will do, unless it holds another training, or a fork would have to reopen it on trackers."""
         own = self.identity
-        taken = own.id == checkpoint.identity.id or self.opening.borrowed
+        parent = None if sink is None else sink.summary.label.parent
+        is_trained = self._recorder.clock.trained and self.options.id is None and not checkpoint.precedes(parent)
+        taken = own.id == checkpoint.identity.id or self.opening.borrowed or is_trained
         if not forks and not taken:
             return own
         id = new_id() if taken or (sink is not None and self.options.id is None) else own.id

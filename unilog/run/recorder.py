@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from unilog.journal import artifacts
 from unilog.journal.calls import TRAIN, Alert, Call, Event, PassEnd, PendingValues, Scope
@@ -63,6 +63,13 @@ class _ThreadContext:
 _OUTSIDE = _ThreadContext()
 
 
+class _UnmarkedPass(NamedTuple):
+    """Where evaluation numbers were last logged outside any block."""
+
+    thread: int
+    step: int
+
+
 class Recorder:
     """Its lock guards the clock and the order in the inbox. It is reentrant, since a signal handler may interrupt."""
 
@@ -81,6 +88,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._contexts: dict[int, _ThreadContext] = {}  # of the threads that are in a trace or an evaluation
         self._sealed = False
+        self._unmarked_pass: _UnmarkedPass | None = None
 
     def record_step(self, values: Mapping[str, Any], weight: Any) -> None:
         """A training call with no `step`. This is `record`, with a short way for a loop's usual call."""
@@ -164,6 +172,8 @@ class Recorder:
             call.pass_number = clock.pass_number
             if context.evaluation is not None:
                 _place_in(context.evaluation, call, takes_step=step is None and not training)
+            elif not training and _number_keys(call.numbers, call.pending):
+                self._unmarked_pass = _UnmarkedPass(threading.get_ident(), call.at)
             if call.pending is not None and (columns := call.pending.columns) is not None:
                 columns.stride = int(moves or step is not None)
                 if moves:
@@ -308,6 +318,9 @@ class Recorder:
             yield
         finally:
             self.set_evaluation(outer)
+            interrupts = self._unmarked_pass == _UnmarkedPass(threading.get_ident(), self.clock.current)
+            if interrupts and name is None and step is None and outer is None:  # it lies between two passes
+                self.end_pass()
             if step is not None:
                 self.event(PassEnd)
 

@@ -22,13 +22,18 @@ class Checkpoint:
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> Checkpoint:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"load_state_dict takes what Run.state_dict returns, not a {type(state).__name__}.")
         if state.get("format", STATE_FORMAT) > STATE_FORMAT:
             raise ValueError("This checkpoint's run state is from a newer unilog. Upgrade the unilog-ml package.")
         if missing := [key for key in ("id", "project", "name", "step", "epoch") if key not in state]:
             raise ValueError(f"This is not what Run.state_dict returns: it has no {missing[0]!r}.")
         identity = Identity(str(state["id"]), str(state["project"]), str(state["name"]))
         val_batches = int(state["val_batches"]) if "val_batches" in state else None
-        return cls(identity, Place(int(state["step"]), int(state["epoch"])), val_batches)
+        place = Place(int(state["step"]), int(state["epoch"]))
+        if min(place.step, place.epoch) < 0:
+            raise ValueError(f"A checkpoint's step and epoch are at least 0, not {place.step} and {place.epoch}.")
+        return cls(identity, place, val_batches)
 
     def precedes(self, parent: Parent | None) -> bool:
         """Whether it lies in the history that a run shares with its `parent`."""
