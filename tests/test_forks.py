@@ -342,3 +342,22 @@ def test_a_series_that_was_not_on_the_last_step_is_taken_back_too_when_it_is_log
 def test_what_is_no_checkpoints_state_is_refused(state):
     with unilog.start([], capture=()) as run, pytest.raises((TypeError, ValueError), match=r"state_dict|at least 0"):
         run.load_state_dict(state)
+
+
+def test_a_run_that_finishes_while_its_checkpoint_is_being_loaded_is_forked(monkeypatch):
+    base = unilog.start([], capture=())
+    base.log({"loss": 1})
+    state = base.state_dict()
+    base.log({"loss": 1})
+    base.flush()
+    monkeypatch.setattr("unilog.run.opener.is_locked", lambda folder: bool(base.close()))
+    with unilog.start([], capture=()) as run:
+        run.load_state_dict(state)
+    assert unilog.read(run.dir).parent == (base.id, 1) and unilog.read(base.dir).step == 2
+
+
+def test_a_run_that_nobody_holds_gives_way_to_the_next_with_its_id():
+    for loss in (1, 2):
+        unilog.start([], id="job", capture=()).log({"loss": loss})
+    unilog.start([], id="job", capture=()).close()
+    assert unilog.read("job").scalars("loss") == [(1, 1), (2, 2)]

@@ -352,7 +352,9 @@ class Summary(BaseModel):
 
     def progress(self) -> Progress:
         ends = self.latest.ends_on_axis()
-        key_ends = {one["key"]: ends[name] for name, one in self.series.items() if name in ends and one["role"] == "train"}
+        key_ends = {
+            one["key"]: ends[name] for name, one in self.series.items() if name in ends and one["role"] == "train"
+        }
         return Progress(Place(self.step, self.epoch), self.axis.val_batches, dict(self.axis.epoch_ends), key_ends)
 
     def last_values(self, folder: Path) -> dict[str, float]:

@@ -131,6 +131,13 @@ def close_resting(folder: Path) -> None:
         run.close(Ending())
 
 
+def close_dropped(folder: Path) -> None:
+    """A run that nobody holds any more must not keep its folder from the next."""
+    for run, entry in list(_runs.items()):
+        if entry.dropped and not run.is_guest and run.folder == folder:
+            _close_quietly(run, Ending(), None)
+
+
 # The end of the process
 
 

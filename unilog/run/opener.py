@@ -65,6 +65,7 @@ class Opener:
         """Raise now for what would keep the run from opening later."""
         self._deliveries()
         if self.opening.joins is None and not launch.may_follow():
+            exits.close_dropped(self.folder)
             _check_free(self.folder)
             self._warn_if_id_is_a_name()
 
@@ -240,10 +241,13 @@ def _look_at(folder: Path, held: Sink | None) -> Found | None:
         return None
     if held is not None:
         return Found(held.summary.step, held.summary.marked or "killed")
-    summary = Summary.load(folder)
     if exits.resting_in(folder):  # its `fit` has returned, and has flushed any other status
+        summary = Summary.load(folder)
         return Found(summary.step, summary.marked or "finished")
-    return Found(summary.step, summary.marked or "killed", busy=is_locked(folder) or _beats_elsewhere(folder, summary))
+    exits.close_dropped(folder)
+    locked = is_locked(folder)  # this comes first, since the run may finish while it waits
+    summary = Summary.load(folder)
+    return Found(summary.step, summary.marked or "killed", busy=locked or _beats_elsewhere(folder, summary))
 
 
 def _beats_elsewhere(folder: Path, summary: Summary) -> bool:
