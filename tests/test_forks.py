@@ -134,7 +134,7 @@ def test_another_machines_run_is_forked_only_while_its_heart_beats(beats, monkey
     journal = theirs.dir / "journal.jsonl"
     journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))
     assert unilog.read(theirs.dir).status == "running"
-    monkeypatch.setattr("unilog.run.opener.HEARTBEAT", 5 if beats else 0.3)
+    monkeypatch.setattr("unilog.run.choice.HEARTBEAT", 5 if beats else 0.3)
     Summary.load(theirs.dir).save(theirs.dir)
     stop = threading.Event()
 
@@ -350,7 +350,7 @@ def test_a_run_that_finishes_while_its_checkpoint_is_being_loaded_is_forked(monk
     state = base.state_dict()
     base.log({"loss": 1})
     base.flush()
-    monkeypatch.setattr("unilog.run.opener.is_locked", lambda folder: bool(base.close()))
+    monkeypatch.setattr("unilog.run.choice.is_locked", lambda folder: bool(base.close()))
     with unilog.start([], capture=()) as run:
         run.load_state_dict(state)
     assert unilog.read(run.dir).parent == (base.id, 1) and unilog.read(base.dir).step == 2
@@ -361,3 +361,17 @@ def test_a_run_that_nobody_holds_gives_way_to_the_next_with_its_id():
         unilog.start([], id="job", capture=()).log({"loss": loss})
     unilog.start([], id="job", capture=()).close()
     assert unilog.read("job").scalars("loss") == [(1, 1), (2, 2)]
+
+
+def test_a_fork_whose_first_try_crashed_before_loading_the_checkpoint_still_gets_the_history():
+    with unilog.start([], capture=()) as base:
+        base.log({"loss": 1})
+        state = base.state_dict()
+    with pytest.raises(MemoryError), unilog.start([], id="branch", fork=True, capture=()):
+        raise MemoryError
+    for loss in (2, 3):
+        with unilog.start([], id="branch", fork=True, capture=()) as run:
+            run.load_state_dict(state)
+            run.log({"loss": loss})
+        assert unilog.read("branch").scalars("loss") == [(1, 1), (2, loss)]
+    assert unilog.read("branch").status == "finished"

@@ -11,6 +11,7 @@ from unilog.capture.printing import Tap
 from unilog.loggables.hparams import flatten
 from unilog.probes.schedule import PortableProbes, Probes, travels
 from unilog.run import exits
+from unilog.run.cleanups import Cleanups
 from unilog.run.handover import Ticket
 from unilog.run.lifecycle import Lifecycle
 from unilog.run.options import Options
@@ -22,6 +23,8 @@ from unilog.util.alerts import Listener, OnAlert
 
 @dataclass(frozen=True)
 class _Luggage:
+    """What the user has hung on a run, and a worker gets with it."""
+
     probes: PortableProbes
     listeners: list[Backend]
     evaluation: Evaluation | None
@@ -36,8 +39,8 @@ class Parts:
         self.probes = Probes(life.recorder, life.notices)
         self._listener: Listener | None = None
         self._travels = False
-        self._undo: list[Callable[[], object]] = []
-        life.on_close(_weakly(self._detach))
+        self._cleanups = Cleanups(life.notices)
+        life.on_close(_weakly(self._cleanups.run))
         life.on_close(_weakly(self.probes.release))
         if life.is_active and "output" in life.opener.options.capture.words:  # from now on, not only once it opens
             life.opener.printed = Tap()
@@ -60,12 +63,7 @@ class Parts:
 
     def on_close(self, undo: Callable[[], object]) -> None:
         """For what refers to the user's trainer. If that is garbage, there is nothing to undo."""
-        self._undo.append(undo)
-
-    def _detach(self) -> None:
-        while self._undo:
-            with self.life.notices.guard("Detaching"):
-                self._undo.pop()()
+        self._cleanups.add(undo)
 
     def let_travel(self) -> None:
         """From now on, a copy that is made before the run opens can train it in a worker process."""

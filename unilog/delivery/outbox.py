@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unilog.backends import Backend
 from unilog.backends.base import traits_of
@@ -19,7 +19,7 @@ from unilog.util.text import selects
 RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
 _LAST_STEP = 2**63 - 1  # that trackers can store
 
-LoadMedia = Callable[[dict[str, Any]], Value]
+LoadMedia = Callable[[dict[str, object]], Value]
 
 
 class _Due(NamedTuple):

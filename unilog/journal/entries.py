@@ -93,7 +93,7 @@ class Scalars(ValueLine):
 class Media(ValueLine):
     t: Literal["media"]
     name: str
-    value: dict[str, Any]
+    value: dict[str, object]
     artifact: NotRequired[dict[str, object]]  # the true value; `value` is a text, for readers that lack this kind
     late: NotRequired[bool]  # its encoding took so long that its step is complete already
 

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -35,7 +34,7 @@ class GuestCall:
     weight: float = 1.0
     pass_number: int = 0
     numbers: dict[str, float] = field(default_factory=dict)
-    media: dict[str, dict[str, Any]] = field(default_factory=dict)
+    media: dict[str, dict[str, object]] = field(default_factory=dict)
     """By key, as the journal stores them."""
     done: bool = False
     """All that this guest has added so far is complete."""

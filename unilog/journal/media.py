@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from unilog.journal.artifacts import Copy, Staged
 from unilog.journal.entries import Media
@@ -14,7 +13,7 @@ from unilog.util import limits
 from unilog.util.paths import inside, write_whole
 
 
-def store(folder: Path, value: Value) -> dict[str, Any]:
+def store(folder: Path, value: Value) -> dict[str, object]:
     if isinstance(value, Staged):
         value.move_into(folder)
         return {"kind": "artifact", **value.described.model_dump(exclude_defaults=True)}
@@ -37,7 +36,7 @@ def readable_by_all(line: Media) -> Media:
     return {**line, "value": text.model_dump(), "artifact": line["value"]}
 
 
-def load(folder: Path, stored: dict[str, Any]) -> Value:
+def load(folder: Path, stored: dict[str, object]) -> Value:
     """The value. Its file is read, and any damage found, on first use."""
     kind = KINDS.get(str(stored.get("kind")), KINDS["file"])
 

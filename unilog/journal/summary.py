@@ -5,7 +5,6 @@ from __future__ import annotations
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +15,6 @@ from unilog.journal.entries import (
     CAPTURED,
     Entry,
     FlushLine,
-    HParamsLine,
     Media,
     Scalars,
     SeekLine,
@@ -30,7 +28,8 @@ from unilog.journal.folder import is_locked, is_run, journal_size
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.latest import Latest
 from unilog.journal.reader import Located, Reader, first_start
-from unilog.journal.rewinds import EPOCH, Rewind, surviving
+from unilog.journal.rewinds import Rewind, surviving
+from unilog.journal.standing import Axis, Label, Settings
 from unilog.journal.tally import Tally
 from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
@@ -39,52 +38,6 @@ HEARTBEAT = 5.0
 _SILENCE = 60.0  # after which a run on another machine counts as dead
 _QUICK_RECOUNT = 2**24  # bytes; more of them would hold up the lines of a run that is going
 _FILE = "summary.json"
-
-
-@dataclass
-class Axis:
-    step: int = 0
-    epoch: int = 0
-    reach: int = 0
-    """The furthest step with anything on it."""
-    floor: int = 0
-    """How far the series go that a rewind of others has left alone."""
-    val_batches: int = 0
-    total_steps: int | None = None
-    epoch_ends: dict[int, int] = field(default_factory=dict)
-    """The step on which each number of epochs was finished."""
-
-    def end_epochs_by(self, step: int) -> None:
-        self.epoch_ends = {number: end for number, end in self.epoch_ends.items() if end <= step}
-
-
-@dataclass
-class Label:
-    """What the run is called, and where it comes from."""
-
-    start: Start | None = None
-    """The latest."""
-    tags: dict[str, str] = field(default_factory=dict)
-    parent: Parent | None = None
-    adopted: bool = False
-
-
-@dataclass
-class Settings:
-    """The run's hyperparameters."""
-
-    values: dict[str, Leaf] = field(default_factory=dict)
-    chosen: set[str] = field(default_factory=set)
-    """Those that the user gave."""
-
-    def fold(self, line: HParamsLine) -> None:
-        self.values.update(line["values"])
-        self.chosen.update(() if line.get("auto") else line["values"])
-
-    def is_news(self, name: str, value: Leaf, auto: bool) -> bool:
-        """A value that was found unasked never replaces the user's."""
-        differs = repr(self.values.get(name, ...)) != repr(value)
-        return differs and name not in self.chosen if auto else differs or name not in self.chosen
 
 
 class Summary(BaseModel):
@@ -208,7 +161,7 @@ class Summary(BaseModel):
             if all(name in self.series and self.series[name]["role"] == "point" for name in line["values"]):
                 return
             attempt.first_step = line["step"]
-            self.label.tags = {**self.label.tags, **attempt.origin}
+            self.label.add_tags(attempt.origin)
         attempt.last_step = line["step"]
 
     def _fold_event(self, offset: int, entry: Entry) -> None:
@@ -219,10 +172,7 @@ class Summary(BaseModel):
         elif entry["t"] == "hparams":
             self.settings.fold(entry)
         elif entry["t"] == "epoch":
-            axis.step = entry["step"]
-            axis.epoch = entry["epoch"] + 1
-            axis.reach = max(axis.reach, axis.step)
-            axis.epoch_ends[axis.epoch] = axis.step
+            axis.end_epoch(entry["epoch"], entry["step"])
         elif entry["t"] == "flush" or entry["t"] == "end":
             self._fold_flush(offset, entry)
         elif entry["t"] == "plan":
@@ -247,25 +197,16 @@ class Summary(BaseModel):
         if line.get("quiet"):
             return
         self.axis.step = line["step"]
-        self.label.tags = {**self.label.tags, **line.get("tags", {})}
+        self.label.add_tags(line.get("tags", {}))
         if self.attempts:
             self.attempts[-1].marked = line.get("status")
             self.attempts[-1].end_offset = offset if line["t"] == "end" else None
 
     def _fold_rewind(self, rewind: Rewind) -> None:
-        axis = self.axis
         self.rewinds.append(rewind)
         self.latest.take_back(rewind)
         self.tally.take_back(rewind)
-        if rewind.again:
-            axis.reach = self.latest.furthest()
-            axis.floor = axis.reach
-            if EPOCH in rewind.again:
-                axis.end_epochs_by(rewind.again[EPOCH] - 1)
-        else:
-            axis.reach = min(axis.reach, rewind.step)
-            axis.floor = min(axis.floor, rewind.step)
-            axis.end_epochs_by(rewind.step)
+        self.axis.take_back(rewind, self.latest.furthest())
 
     def _go_to(self, place: Place) -> None:
         self.axis.step = place.step
@@ -278,7 +219,7 @@ class Summary(BaseModel):
 
     def _fold_parent(self, line: SeekLine) -> None:
         self.label.parent = Parent(*line["parent"])
-        self.label.tags = {**self.label.tags, **self.label.parent.tags()}
+        self.label.add_tags(self.label.parent.tags())
         if self.attempts:  # what a fork has copied was not trained by this attempt
             self.attempts[-1].first_step = None
 

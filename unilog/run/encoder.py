@@ -11,7 +11,6 @@ from unilog.journal import media
 from unilog.journal.calls import Call
 from unilog.loggables import Blob, Value
 from unilog.loggables.base import settle
-from unilog.run.lines import Stored
 from unilog.run.snapshot import size_of
 from unilog.util.notices import Notices
 from unilog.util.threads import start_thread
@@ -25,7 +24,7 @@ class Encoding:
     key: str
     value: Value
     nbytes: int
-    stored: Stored | None = None
+    stored: dict[str, object] | None = None
     disk_error: OSError | None = None
     done: threading.Event = field(default_factory=threading.Event)
 

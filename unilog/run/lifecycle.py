@@ -19,6 +19,8 @@ from unilog.journal.identity import Identity, Parent, Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
 from unilog.run import exits, hparams
+from unilog.run.choice import Chooser
+from unilog.run.cleanups import Cleanups
 from unilog.run.handover import Receipt, Ticket
 from unilog.run.hparams import KeptHParams
 from unilog.run.opener import Opener, fresh
@@ -28,15 +30,10 @@ from unilog.run.provisional import Provisional
 from unilog.run.recorder import Recorder
 from unilog.run.resume import Checkpoint
 from unilog.run.sinks import Opening, Sink
-from unilog.run.states import TRANSITIONS, State
+from unilog.run.states import TRANSITIONS, Refusal, State
 from unilog.run.stay import Stay
 from unilog.util.notices import Notices, switched_on
 from unilog.util.threads import is_our_thread
-
-_DISABLED = ""
-_CLOSED = "The run is closed, so nothing more is logged to it."
-_COPY = "This is a copy of the run, in a worker process or a pickle. Log from the process that started it."
-_UNOPENED = "The run could not be opened, so nothing is logged to it."
 
 
 class Lifecycle:
@@ -54,11 +51,11 @@ class Lifecycle:
         self.attention = True
         self._lock = threading.RLock()
         self._state = State.PREPARED
-        self._refusal = _DISABLED  # what an inert run says of a call
+        self._refusal = Refusal.DISABLED  # while it is inert
         self._stay: Stay | None = None
         self._provisional: Provisional | None = None
         self._hparams = kept or KeptHParams()
-        self._cleanups: list[Callable[[], object]] = []
+        self._cleanups = Cleanups(self.notices)
         self._closer: threading.Thread | None = None
         if switched_on("UNILOG_DISABLED"):
             self._become(State.INERT)
@@ -106,9 +103,9 @@ class Lifecycle:
 
     def accepts(self) -> bool:
         if not self.is_active:
-            reason = self._refusal if self._state is State.INERT else _CLOSED
-            if reason != _DISABLED:
-                self.notices.warn("refused", reason)
+            refusal = self._refusal if self._state is State.INERT else Refusal.CLOSED
+            if refusal is not Refusal.DISABLED:
+                self.notices.warn("refused", refusal.value)
             return False
         if (stay := self._stay) is not None and not stay.router.notice_group():
             self.attention = False
@@ -197,8 +194,8 @@ class Lifecycle:
         except BaseException:
             if self._stay is not None:
                 self._stay.abort()
-            self._go_inert(_UNOPENED)
-            self._clean_up()
+            self._go_inert(Refusal.UNOPENED)
+            self._cleanups.run()
             exits.withdraw(self)
             raise
 
@@ -241,36 +238,39 @@ class Lifecycle:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Train on from `checkpoint`: in its run, in a fork of it, or in a new run."""
-        self._go_over(functools.partial(self.opener.for_training, checkpoint), checkpoint.place)
+        self._change_run(lambda chooser: chooser.for_training(checkpoint), checkpoint.place)
         if checkpoint.val_batches is not None:
             self.recorder.clock.val_batches = checkpoint.val_batches
 
     def visit(self, checkpoint: Checkpoint) -> None:
         """Evaluate `checkpoint`: in its run, unless this one is a run in its own right already."""
         if not self.is_open or self.opener.is_borrowed:
-            self._go_over(lambda sink: self.opener.for_evaluation(checkpoint), at=None)
+            self._change_run(lambda chooser: chooser.for_evaluation(checkpoint), at=None)
 
     def begin_afresh(self, at: Place | None) -> None:
         """Train with no checkpoint of ours. A run that was only visited for an evaluation is left alone."""
         if self.opener.is_borrowed:
-            self._go_over(lambda sink: fresh(self.opener.options), at)
+            self._change_run(lambda chooser: fresh(chooser.options), at)
         else:
             self.open(at)
 
-    def _go_over(self, choose: Callable[[Sink | None], Opening], at: Place | None) -> None:
-        """Go on from `at`, in the run that `choose` gives for the sink that is open."""
+    def _change_run(self, choose: Callable[[Chooser], Opening], at: Place | None) -> None:
+        """Go on from `at`, in the run that `choose` gives. That may be the one which is open."""
+
+        def choose_unopened() -> Opening:
+            return choose(self.opener.chooser(None))
+
         with self._lock:
             if not self.accepts():
                 return
             stay = self._stay
-            choose_unopened = functools.partial(choose, None)
             if stay is None or self.sink is None:
                 self.opener.count_checkpoint(at)
                 self.opener.choose_later(choose_unopened)
                 self.open(at)
                 return
             stay.secure()
-            opening = choose(self.sink)
+            opening = choose(self.opener.chooser(self.sink))
             parent = None
             if opening.is_served_by(self.opener.opening):
                 parent = opening.parent
@@ -315,7 +315,7 @@ class Lifecycle:
                 self._stay.subscribe(listener)
 
     def on_close(self, cleanup: Callable[[], object]) -> None:
-        self._cleanups.append(cleanup)
+        self._cleanups.add(cleanup)
 
     def flush(self, at_most: float | None = None, patient: bool = False) -> None:
         """Unless `patient`, it does not wait for a backend that is known to be down."""
@@ -378,20 +378,20 @@ class Lifecycle:
     def disown(self) -> None:
         """This is a copy. No lock is taken, since a forked child may have inherited it held."""
         if self._state not in (State.CLOSED, State.INERT):
-            self._go_inert(_COPY)
+            self._go_inert(Refusal.COPY)
 
     def disable(self) -> None:
         """Before it is opened: take every call in silence, and keep nothing."""
         if self.is_active:
-            self._go_inert(_DISABLED)
+            self._go_inert(Refusal.DISABLED)
 
     def reclaim(self) -> None:
         """In a forked worker that is to train."""
-        if self._state is State.INERT and self._refusal == _COPY:
+        if self._state is State.INERT and self._refusal is Refusal.COPY:
             self._lock = threading.RLock()
             self._become(State.PREPARED)
 
-    def _go_inert(self, refusal: str) -> None:
+    def _go_inert(self, refusal: Refusal) -> None:
         self._refusal = refusal
         self._become(State.INERT)
 
@@ -416,7 +416,7 @@ class Lifecycle:
             self._wait_for_closer(at_most)
             return
         try:
-            self._clean_up()
+            self._cleanups.run()
             if self._stay is not None:
                 self._stay.end(ending, at_most)
             else:
@@ -431,11 +431,6 @@ class Lifecycle:
     def _final(self, seen: Ending, deliberate: bool) -> Ending:
         clock = self.recorder.clock
         return self.outcome.final(seen, clock.place, clock.epoch_has_steps, deliberate)
-
-    def _clean_up(self) -> None:
-        while self._cleanups:
-            with self.notices.guard("Detaching"):
-                self._cleanups.pop()()
 
     def _wait_for_closer(self, at_most: float | None) -> None:
         """The closer may itself be waiting for a subscriber's thread, so that one does not wait in turn."""

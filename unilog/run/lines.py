@@ -35,9 +35,6 @@ from unilog.run.rules import Rules
 from unilog.run.speed import QuietWatch, Speedometer
 from unilog.util.notices import Notices
 
-Stored = dict[str, Any]
-"""A Loggable as the journal holds it."""
-
 
 class _Shape(NamedTuple):
     """What calls with the same scope and keys have in common."""
@@ -126,7 +123,7 @@ class LineBuilder:
         last["values"].update(line["values"])
         return True
 
-    def add_media(self, call: Call, key: str, stored: Stored, late: bool = False) -> None:
+    def add_media(self, call: Call, key: str, stored: dict[str, object], late: bool = False) -> None:
         """It is `late` if its encoding took so long that later calls have been written."""
         line = self._media_line(call, key, stored)
         if line is None:
@@ -139,7 +136,7 @@ class LineBuilder:
             self._retake([line["name"]], call)
         self._lines.append(line)
 
-    def _media_line(self, call: Call, key: str, stored: Stored) -> Media | None:
+    def _media_line(self, call: Call, key: str, stored: dict[str, object]) -> Media | None:
         name = self._shape(call.scope, (key,)).names[0]
         if name is None:
             return None

@@ -28,6 +28,9 @@ class Opening:
     joins: Path | None = None
     """For a guest: the run's folder."""
 
+    def folder(self, root: Path) -> Path:
+        return self.joins or self.identity.folder(root)
+
     def is_served_by(self, open_now: Opening) -> bool:
         """Whether the sink that is open can stay."""
         same_run = self.identity.id == open_now.identity.id and self.joins == open_now.joins
