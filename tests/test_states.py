@@ -86,6 +86,7 @@ def test_each_action_leads_to_its_state(actions, states, monkeypatch):
     seen, become = [], Lifecycle._become
     monkeypatch.setattr(Lifecycle, "_become", lambda life, state: (become(life, state), seen.append(state.name)))
     life = Lifecycle(Options.parse([]))
+    life.recorder.driven = True
     for action in actions.split():
         ACTIONS[action](life, monkeypatch)
     if seen[-1] != life.state.name:  # the router has ended the search
