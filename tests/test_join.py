@@ -126,3 +126,11 @@ def test_a_guests_earlier_step_does_not_move_a_run_that_has_no_points_yet():
         guest.log({"acc": 1}, phase="val", step=50)
         guest.state_dict()
         assert guest.step == 100
+
+
+def test_all_that_a_guest_logs_in_a_block_lands_on_the_blocks_step():
+    with unilog.start([], capture=()) as run:
+        train(run, 5)
+    with unilog.join(run.dir) as guest, guest.evaluation(step=2):
+        guest.log({"bleu": 1})
+    assert unilog.read(run.dir).scalars("bleu") == [(2, 1)]

@@ -36,6 +36,8 @@ class Gate(Protocol):
     attention: bool
     """Whether `accepts` has anything to check."""
 
+    @property
+    def is_guest(self) -> bool: ...
     def accepts(self) -> bool: ...
     def expect_values(self) -> None:
         """Called before a call whose keys are new, or that holds more than plain numbers."""
@@ -171,7 +173,8 @@ class Recorder:
             call.epoch = clock.epoch
             call.pass_number = clock.pass_number
             if context.evaluation is not None:
-                _place_in(context.evaluation, call, takes_step=step is None and not training)
+                trains = training and not self._gate.is_guest
+                _place_in(context.evaluation, call, takes_step=step is None and not trains)
             elif not training and _number_keys(call.numbers, call.pending):
                 self._unmarked_pass = _UnmarkedPass(threading.get_ident(), call.at)
             if call.pending is not None and (columns := call.pending.columns) is not None:
