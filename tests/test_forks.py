@@ -375,3 +375,11 @@ def test_a_fork_whose_first_try_crashed_before_loading_the_checkpoint_still_gets
             run.log({"loss": loss})
         assert unilog.read("branch").scalars("loss") == [(1, 1), (2, loss)]
     assert unilog.read("branch").status == "finished"
+
+
+def test_a_value_that_each_launch_logs_on_step_0_does_not_take_the_run_back():
+    for loss in (1, 2):
+        with unilog.start([], id="job", capture=()) as run:
+            run.log({"parameters": 7}, step=0)
+            run.log({"loss": loss})
+    assert unilog.read("job").scalars("loss") == [(1, 1), (2, 2)]

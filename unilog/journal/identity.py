@@ -36,7 +36,7 @@ class Progress:
     epoch_ends: dict[int, int] = field(default_factory=dict)
     """The step on which each number of epochs was finished."""
     key_ends: dict[str, int] = field(default_factory=dict)
-    """The last step of each of the user's training keys. Logging one on or before that step is a rewind."""
+    """The last step of each of the user's training keys. Logging one at an earlier step is a rewind."""
 
 
 class Parent(NamedTuple):

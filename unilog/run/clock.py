@@ -63,11 +63,16 @@ class Clock:
     def move_to(self, step: int, keys: Iterable[str], time: float) -> list[Event]:
         """Training values name their `step`. A continued run goes back if it begins by logging one of `keys` anew."""
         events: list[Event] = []
-        if step <= self.completed and any(step <= self._key_ends.get(key, -1) for key in keys):
+        if step <= self.completed and any(self._is_logged_anew(key, step) for key in keys):
             events = self.seek(Place(max(step - 1, 0)), time, inferred=True)
         self.reach(step)
         self.anchored = True
         return events
+
+    def _is_logged_anew(self, key: str, step: int) -> bool:
+        """A value that each launch logs once, such as the model's size on step 0, does not count."""
+        end = self._key_ends.get(key, -1)
+        return step < end or step == end == self.completed
 
     def reach(self, step: int) -> None:
         """Go on to `step`, if that lies ahead."""
