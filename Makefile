@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # The release that the figures in docs/ were measured with. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
 ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot
-PYTEST := $(BIN)/python -m pytest -q -n 2
+PYTEST := $(BIN)/python -m pytest -q -n 3
 
 .PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos
 
@@ -25,6 +25,7 @@ test: $(VENV)/.test
 
 test-chaos: $(VENV)/.test
 	CHAOS_SEEDS=$(or $(SEEDS),200) $(BIN)/python -m pytest -q -n 4 --dist=load tests/test_chaos.py
+	$(BIN)/python -m pytest -q -m slow tests/test_outages.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

@@ -100,19 +100,19 @@ def test_runs_that_nobody_holds_are_closed_and_a_plain_loops_once_the_next_begin
 
 
 def test_how_a_script_ends_decides_the_status_of_a_run_that_it_never_closes():
+    start = "import sys; from unilog.driver import *; (d := Driver(Setup.of([]))).drive(); d.begin(0)"
     endings = {
-        "sys.exit(1)": "failed",
-        "sys.exit(0)": "finished",
-        "try: sys.exit(1)\nexcept SystemExit: pass": "finished",
-        "from unilog.driver import *; (d := Driver(Setup.of([], id='a'))).drive(); d.begin(0)": "failed",
+        "d.finish(); sys.exit(1)": "failed",
+        "d.finish(); sys.exit(0)": "finished",
+        "d.finish()\ntry: sys.exit(1)\nexcept SystemExit: pass": "finished",
+        "pass": "failed",
     }
     for number, (ending, status) in enumerate(endings.items()):
-        start = "" if "Driver" in ending else "run = unilog.start([], id='a')"
-        code = int(ending == "sys.exit(1)")
-        script(f"import sys, unilog\n{start}\n{ending}", env={"UNILOG_DIR": str(number)}, code=code)
+        script(f"{start}\n{ending}", env={"UNILOG_DIR": str(number)}, code=int(ending.endswith("exit(1)")))
         assert unilog.read(str(number)).status == status, ending
     before = sys.exit
-    unilog.start([]).close()
+    train(driver := driven(), 1)
+    driver.run.close()
     assert sys.exit is before
 
 

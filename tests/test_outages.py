@@ -191,6 +191,7 @@ def test_a_wrong_wandb_key_is_named(wandb_service):
     assert "refused the credentials" in done.stderr and "unilog sync" in done.stderr
 
 
+@pytest.mark.slow
 def test_random_kills_outages_and_resumes_then_a_sync_leave_mlflow_equal_to_the_journal(proxy):
     chance = random.Random(4)
     path = write_script("""

@@ -33,6 +33,8 @@ from unilog.run.resume import Checkpoint
 from unilog.run.sinks import Opening
 from unilog.util.notices import Notices, describe, switched_on
 
+_STEP_LIMIT = 2**53  # a float holds every whole number below it
+
 
 class Run:
     """One training run. `start`, `attach` and `join` create it."""
@@ -77,8 +79,8 @@ class Run:
             return untraced(Run.log)(self, values, step=step, phase=phase, weight=weight)
         recorder = self._recorder
         try:
-            if step is None and phase == "train":
-                recorder.record_step(values, weight)
+            if phase == "train":
+                recorder.record_step(values, weight, step if step is None else _whole(step))
             else:
                 scope = scope_of(phase, step is not None)
                 recorder.record(values, scope, weight, step if step is None else _whole(step), not recorder.driven)
@@ -200,12 +202,14 @@ def parts_of(run: Run) -> Parts:
 
 def _whole(step: Any) -> int:
     """An integer of any library, or a float that is one."""
+    if type(step) is int and 0 <= step < _STEP_LIMIT:
+        return step
     with suppress(TypeError, ValueError, OverflowError):
         try:
             whole = operator.index(step)
         except TypeError:
             whole = int(step) if int(step) == step else -1
-        if 0 <= whole < 2**53:
+        if 0 <= whole < _STEP_LIMIT:
             return whole
     raise ValueError(f"step is a whole number of at least 0, not {step!r}")
 

@@ -258,7 +258,7 @@ class Driver:
             self._first_epoch = self.run.epoch - epoch
         self._just_begun = True
         life.outcome.begin_training()
-        exits.note_beginning(life)
+        exits.note_training(life)
         if self.setup.checkpoints is not None:
             self.checkpoints = Checkpoints(life, self.setup.checkpoints)
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 
 class _Exit:
-    """Stands in for ``sys.exit`` while a run is open. It changes nothing, and remembers the main thread's last call."""
+    """Stands in for ``sys.exit``. It changes nothing, and remembers the main thread's last call."""
 
     def __init__(self, original: Callable[..., NoReturn]) -> None:
         self.original = original

@@ -51,6 +51,8 @@ class _Entry:
     """A later run has begun."""
     dropped: bool = False
     """Nobody holds its `Run` any more."""
+    has_trained: bool = False
+    """A framework has trained it."""
     travels: bool = False
     """A forked worker may train it."""
 
@@ -65,7 +67,6 @@ def register(run: Living) -> None:
         note_beginning(run)
         _runs[run] = _Entry(_errors())
         hear_sigterm()
-        exit_code.listen()
     go_first()
 
 
@@ -91,6 +92,14 @@ def let_travel(run: Living) -> None:
 
 
 # One run after another
+
+
+def note_training(run: Living) -> None:
+    """A framework begins to train `run`. Nobody may be going to close it, so its status needs the exit code."""
+    note_beginning(run)
+    if run in _runs:
+        _runs[run].has_trained = True
+        exit_code.listen()
 
 
 def note_beginning(run: Living) -> None:
@@ -147,7 +156,8 @@ def ending_now(run: Living, exiting: bool = False) -> Ending:
     handled, uncaught = (None if error in earlier else error for error in _errors())
     exiting = exiting or not threading.main_thread().is_alive()
     if exiting and not hasattr(sys, "ps1"):  # at a prompt, an exception does not end the program
-        return Ending.of(uncaught or exit_code.fatal_exit() or handled)
+        exited = exit_code.fatal_exit() if run in _runs and _runs[run].has_trained else None
+        return Ending.of(uncaught or exited or handled)
     return Ending.of(handled)
 
 

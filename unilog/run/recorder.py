@@ -20,6 +20,7 @@ from unilog.run import snapshot, stacked
 from unilog.run.clock import Clock
 from unilog.run.inbox import CALL_COST, VALUE_COST, Inbox, cost
 from unilog.run.names import KnownKeys
+from unilog.run.snapshot import quick_numbers
 from unilog.util import limits
 from unilog.util.masking import mask_text
 from unilog.util.notices import Notices
@@ -28,6 +29,8 @@ from unilog.util.text import encodable
 _VAL_BATCH = Scope("val_batch", "point", explicit=True)
 _now = time.time
 _PLAIN = (int, float)
+_ONE = 1
+_TRAIN_AT = TRAIN._replace(explicit=True)
 
 
 class Gate(Protocol):
@@ -92,24 +95,31 @@ class Recorder:
         self._sealed = False
         self._unmarked_pass: _UnmarkedPass | None = None
 
-    def record_step(self, values: Mapping[str, Any], weight: Any) -> None:
-        """A training call with no `step`. This is `record`, with a short way for a loop's usual call."""
-        numbers = None
-        usual = type(values) is dict and not (self.driven or self._gate.attention or self._contexts)
-        if usual and self.keys.training.get(tuple(values)) and type(weight) in _PLAIN and 0 <= weight < math.inf:
-            numbers = snapshot.quick_numbers(values)
+    def record_step(self, values: Mapping[str, Any], weight: Any, step: int | None) -> None:
+        """A training call. This is `record`, with a short way for a loop's usual one: known keys, and a new step."""
+        scope = TRAIN if step is None else _TRAIN_AT
         inbox = self.inbox
-        if numbers is not None and inbox.credit >= 0:
-            inbox.credit -= CALL_COST + VALUE_COST * len(numbers)
+        if (
+            type(values) is dict
+            and not (self.driven or self._gate.attention or self._contexts or inbox.credit < 0)
+            and self.keys.training.get(tuple(values))
+            and (weight is _ONE or (type(weight) in _PLAIN and 0 <= weight < math.inf))
+            and (numbers := quick_numbers(values)) is not None
+        ):
             with self._lock:
-                if queued := not self._sealed:
-                    clock = self.clock
-                    step = clock.advance()
-                    samples = 0 if weight == 1 else weight
-                    inbox.put(Call(step, step, clock.epoch, _now(), TRAIN, weight, numbers, None, samples))
+                clock = self.clock
+                steps = 1 if step is None else step - clock.completed
+                if queued := steps > 0 and not self._sealed:
+                    at = clock.advance(steps)
+                    clock.anchored |= step is not None
+                    inbox.put(
+                        Call(at, at, clock.epoch, _now(), scope, weight, numbers, None, 0 if weight == 1 else weight)
+                    )
             if queued:
-                return None if self.after_step is None else self.after_step(step)
-        return self.record(values if numbers is None else numbers, TRAIN, weight, may_move=not self.driven)
+                inbox.credit -= CALL_COST + VALUE_COST * len(numbers)
+                return None if self.after_step is None else self.after_step(at)
+            values = numbers
+        return self.record(values, scope, weight, step, may_move=not self.driven)
 
     def record(
         self, values: Mapping[str, Any] | PendingValues, scope: Scope, weight: Any = 1, step: int | None = None,
@@ -126,7 +136,7 @@ class Recorder:
         numbers = None
         training = self.keys.training.get(tuple(values)) if type(values) is dict else None
         if training is not None and type(weight) in _PLAIN and 0 <= weight < math.inf:
-            numbers = snapshot.quick_numbers(values)
+            numbers = quick_numbers(values)
         if numbers is None:
             numbers, pending, weight = snapshot.take(values, weight, self._notices)
             keys = _number_keys(numbers, pending)
