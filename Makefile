@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot
 PYTEST := $(BIN)/python -m pytest -q -n 3
 
-.PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos
+.PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos test-slow
 
 demo: $(VENV)/.demo
 	@mkdir -p demo
@@ -25,7 +25,10 @@ test: $(VENV)/.test
 
 test-chaos: $(VENV)/.test
 	CHAOS_SEEDS=$(or $(SEEDS),200) $(BIN)/python -m pytest -q -n 4 --dist=load tests/test_chaos.py
-	$(BIN)/python -m pytest -q -m slow tests/test_outages.py
+
+# The tests that take many seconds each.
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

@@ -203,14 +203,17 @@ def test_attach_takes_over_from_report_to():
     assert unilog.read(only_run()).name == "mine"
 
 
-def test_log_with_gives_the_steps_of_accelerates_own_tracker_and_saved_state_continues_the_run(warnings):
+@pytest.mark.parametrize("by_name", [True, False])
+def test_log_with_gives_the_steps_of_accelerates_own_tracker_and_saved_state_continues_the_run(by_name, warnings):
+    pytest.importorskip("accelerate", "1.15" if by_name else None)
     from accelerate import Accelerator
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    import unilog.frameworks.accelerate
+    from unilog.frameworks.accelerate import UnilogTracker
 
     for steps in ((0, 1), (2, 3)):
-        accelerator = Accelerator(cpu=True, log_with=["unilog", "tensorboard"], project_dir="theirs")
+        ours = "unilog" if by_name else UnilogTracker("birds", name="tracked")
+        accelerator = Accelerator(cpu=True, log_with=[ours, "tensorboard"], project_dir="theirs")
         accelerator.init_trackers("birds", {"width": 8}, {"unilog": {"name": "tracked"}})
         if steps[0]:
             accelerator.load_state("state")

@@ -1,6 +1,7 @@
 """An Accelerate `Accelerator`: a plain loop whose ``accelerator.log`` calls arrive, from every rank.
 
-Importing this makes ``log_with="unilog"`` work.
+Importing this makes ``log_with="unilog"`` work from Accelerate 1.15 on. Older releases take an instance:
+``log_with=UnilogTracker(project)``.
 """
 
 from __future__ import annotations
