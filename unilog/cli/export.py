@@ -1,0 +1,29 @@
+"""``unilog export``."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unilog.backends.settings import cadence
+from unilog.cli.arguments import Every, Root, Run
+from unilog.journal.locate import locate
+from unilog.reading.history import History
+from unilog.util.text import as_csv, for_stdout
+
+
+def export(
+    run: Run,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")] = None,
+    every: Every = None,
+    root: Root = None,
+) -> None:
+    """Write a run's scalars as a CSV with a row for each step and a column for each series."""
+    columns, rows = History(locate(run, root)).contents.wide(cadence(every or 1))
+    if output is None and sys.stdout.isatty():
+        print(as_csv([map(for_stdout, columns), *rows]), end="")
+        return
+    encoding = "utf-8" if "".join(columns).isascii() else "utf-8-sig"  # Excel needs the mark to read UTF-8
+    with open(output or sys.stdout.fileno(), "w", encoding=encoding, newline="", closefd=bool(output)) as file:
+        file.write(as_csv([columns, *rows]))

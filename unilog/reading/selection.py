@@ -1,0 +1,44 @@
+"""Finds the runs that a user names: by folder, id or name, or as all those in a folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from unilog.journal.folder import find_runs, is_run
+from unilog.journal.locate import locate
+from unilog.reading.history import History
+from unilog.util.notices import tell
+
+
+def folders_of(references: Iterable[str], root: Path | None) -> list[Path]:
+    """Each run once, in the order given. Ids and names are looked up under `root`."""
+    found = (list(find_runs(_path(reference))) or [locate(reference, root)] for reference in references)
+    return list(dict.fromkeys(folder for folders in found for folder in folders))
+
+
+def histories_of(references: Iterable[str], root: Path | None) -> list[History]:
+    """The runs of `folders_of`, with those of one folder oldest first."""
+    found: dict[Path, History] = {}
+    for reference in references:
+        path = _path(reference)
+        within = [] if is_run(path) else histories_in(path)
+        for history in within or [History(locate(reference, root))]:
+            found.setdefault(history.dir, history)
+    return list(found.values())
+
+
+def histories_in(root: Path) -> list[History]:
+    """The runs at or below `root`, oldest first. One that cannot be read is left out, with a warning."""
+    found = []
+    for folder in find_runs(root):
+        try:
+            found.append(History(folder))
+        except (OSError, ValueError) as error:
+            tell(logging.WARNING, f"Skipped {folder}: {error}")
+    return sorted(found, key=lambda history: history.contents.summary.created)
+
+
+def _path(reference: str) -> Path:
+    return Path(reference).expanduser().absolute()
