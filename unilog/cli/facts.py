@@ -15,7 +15,6 @@ from unilog.reading.history import History
 from unilog.util.notices import tell
 
 Facts = dict[str, Any]
-_CURVE_POINTS = 40
 
 
 def of_all(root: Path) -> list[Facts]:
@@ -70,24 +69,19 @@ def _backends(folder: Path, summary: Summary, status: str) -> list[Facts]:
 
 def in_detail(history: History) -> Facts:
     series = {}
-    for name, curve in sorted(history.contents.curves().items()):
-        values = [point.value for point in curve.points()]
-        finite = [value for value in values if math.isfinite(value)]
-        extremes = {"min": min(finite, default=None), "max": max(finite, default=None)}
-        series[name] = {"last": values[-1], **extremes, "points": len(values), "curve": _thinned(values)}
-    # The class gives the kind, since using a value would read its file.
-    media = {
-        name: {"kind": type(all_[-1][1]).__name__, "count": len(all_)}
-        for name, all_ in history.contents.media().items()
-    }
+    for name in sorted(history.contents.curves()):
+        one = history.contents.outline(name)
+        series[name] = {
+            "last": one.last,
+            "min": one.lowest,
+            "max": one.highest,
+            "points": one.points,
+            "curve": one.means,
+        }
+    counts = history.contents.media_counts()
+    media = {name: {"kind": one.kind.__name__, "count": one.count} for name, one in counts.items()}
     attempts = list(map(dataclasses.asdict, history.attempts))
     return {**_of(history.dir, history.contents.summary), "attempts": attempts, "series": series, "media": media}
-
-
-def _thinned(values: list[float]) -> list[float]:
-    count = min(len(values), _CURVE_POINTS)
-    parts = (values[len(values) * i // count : len(values) * (i + 1) // count] for i in range(count))
-    return [sum(part) / len(part) for part in parts]
 
 
 def as_json(data: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -12,15 +11,15 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from unilog.delivery.axes import axis_for
 from unilog.journal.attempts import Attempt
 from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
-from unilog.reading.contents import Contents, Curve
-from unilog.run.keys import split_key
+from unilog.reading.contents import Contents
 from unilog.run.rules import mode_of
 from unilog.util.paths import ENVIRONMENT, attempt_file
-from unilog.util.text import spellings, suggest
+from unilog.util.text import suggest
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,13 +81,13 @@ class History:
 
         With `x`, a series such as ``"tokens"`` or ``"time"``, its value at each step takes the step's place.
         """
-        axis = self.contents.axis(x, every)
         curves = self.contents.curves(every)
         found = self._find(name, curves)
         if found is None:
             return []
-        points = curves[found].points()
-        return [(point.step if axis is None else axis.place([found], point.step), point.value) for point in points]
+        curve = curves[found]
+        places = curve.steps if axis_for(x) is None else self.contents.positions(found, x, every)
+        return list(zip(places.tolist(), curve.values.tolist(), strict=True))
 
     def best(self, name: str, mode: str | None = None) -> tuple[int, float] | None:
         """The ``(step, value)`` at which a curve first had its ``"min"`` or ``"max"``. None if it has only NaN.
@@ -97,27 +96,35 @@ class History:
         """
         curves = self.contents.curves()
         modes = {one["best_of"]: one["reduce"] for one in self.contents.summary.series.values() if "best_of" in one}
-        monitored = self._match(name, modes.keys() & curves.keys()) if mode is None and name not in curves else None
+        monitored = (
+            self.contents.match(name, modes.keys() & curves.keys()) if mode is None and name not in curves else None
+        )
         found = monitored or self._find(name, curves)
         if found is None:
             return None
         if mode is None and found not in modes:
             raise ValueError(f"The run {self.name} does not say what is best for {found!r}. Give mode='min' or 'max'.")
-        pick = min if mode_of("mode", modes[found] if mode is None else mode) == "min" else max
-        points = [(point.step, point.value) for point in curves[found].points() if not math.isnan(point.value)]
-        return pick(points, key=lambda point: point[1], default=None)
+        pick = np.argmin if mode_of("mode", modes[found] if mode is None else mode) == "min" else np.argmax
+        curve = curves[found]
+        numbers = np.flatnonzero(~np.isnan(curve.values))
+        if not len(numbers):
+            return None
+        index = numbers[pick(curve.values[numbers])]
+        return int(curve.steps[index]), float(curve.values[index])
 
     def array(self, name: str, every: int | str = 1) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The curve that `scalars` gives, as ``(steps, values)`` in two NumPy arrays."""
         curves = self.contents.curves(every)
         found = self._find(name, curves)
-        return (curves[found] if found else Curve()).arrays()
+        if found is None:
+            return np.empty(0, np.int64), np.empty(0)
+        return curves[found].steps.copy(), curves[found].values.copy()
 
     def media(self, name: str) -> list[tuple[int, Loggable]]:
         """A series of images, histograms, text or other media, as ``[(step, value), ...]``."""
         media = self.contents.media()
         found = self._find(name, media)
-        return sorted(media[found], key=lambda pair: pair[0]) if found else []
+        return list(media[found]) if found else []
 
     def dataframe(self, every: int | str = 1, wide: bool = False) -> pd.DataFrame:
         """All scalars in pandas: one row for each point, or with `wide` one for each step and a column per series."""
@@ -129,37 +136,19 @@ class History:
             table = self.contents.wide(every)
             return pd.DataFrame(table.rows, columns=table.columns, dtype=float).astype({"step": int}).set_index("step")
         points = [
-            (point.step, point.epoch, point.time, name, point.value)
+            (step, epoch, time, name, value)
             for name, curve in self.contents.curves(every).items()
-            for point in curve.points()
+            for step, epoch, time, value in zip(curve.steps, curve.epochs, curve.times, curve.values, strict=True)
         ]
         frame = pd.DataFrame(points, columns=["step", "epoch", "time", "name", "value"])
         return frame.sort_values("step", kind="stable", ignore_index=True)
 
     def _find(self, name: str, known: Collection[str]) -> str | None:
-        found = self._match(name, known)
+        found = self.contents.match(name, known)
         if found is None:
             message = f"The run {self.name} has no such series as {name!r}.{suggest(name, known)}"
             self.contents.notices.warn(("series", name), message)
         return found
-
-    def _match(self, name: str, known: Collection[str]) -> str | None:
-        """A series answers to its name, to other spellings of that, and to the key that it was logged under."""
-        if name in known:
-            return name
-        lowered = name.strip().lower()
-        for spelling in range(3):
-            if found := [series for series in known if spellings(series)[spelling] == lowered]:
-                return min(found, key=lambda series: (not series.startswith("train/"), series))
-        for series in self.contents.summary.series.values():
-            key = series["key"].lower()
-            phase = series["name"].partition("/")[0]
-            if series["name"] in known and lowered in (key, f"train/{key}", f"{phase}/{key}"):
-                return series["name"]
-            if series.get("epoch_name") in known and lowered == f"train_epoch/{key}":
-                return series["epoch_name"]
-        as_key = str(split_key("train", lowered))
-        return next((series for series in known if series.lower() == as_key), None)
 
 
 def _as_of(folder: Path, summary: Summary, attempt: int) -> Summary:
