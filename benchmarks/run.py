@@ -3,10 +3,18 @@
 import importlib
 import sys
 
-PARTS = ("calls", "loops", "bulk", "ranks", "capture", "gpu")
+PARTS = ("jobs", "calls", "loops", "bulk", "ranks", "capture", "gpu")
+
+
+def print_table(heading, parts):
+    rows = [row for part in parts for row in importlib.import_module(part).rows()]
+    if rows:
+        print(f"\n| {heading} | Result | Target |\n|---|---|---|")
+    for row in rows:
+        print(f"| {row.measure} | {row.result} | {row.target}{' (missed)' * (row.met is False)} |", flush=True)
+
 
 if __name__ == "__main__":
-    rows = [row for part in sys.argv[1:] or PARTS for row in importlib.import_module(part).rows()]
-    print("\n| Measure | Result | Target |\n|---|---|---|")
-    for row in rows:
-        print(f"| {row.measure} | {row.result} | {row.target}{' (missed)' * (row.met is False)} |")
+    wanted = sys.argv[1:] or PARTS
+    print_table("Job", [part for part in wanted if part == "jobs"])
+    print_table("Measure", [part for part in wanted if part != "jobs"])
