@@ -20,6 +20,7 @@ from unilog.loggables import (
     Video,
 )
 from unilog.reading.history import History, read
+from unilog.reading.runs import Runs, runs
 
 __all__ = [
     "Artifact",
@@ -35,6 +36,7 @@ __all__ = [
     "Record",
     "Run",
     "RunInfo",
+    "Runs",
     "Scalar",
     "Table",
     "Text",
@@ -43,5 +45,6 @@ __all__ = [
     "backends",
     "join",
     "read",
+    "runs",
     "start",
 ]

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from unilog.cli import export, ls, plot, show, sync
+from unilog.cli import diff, export, ls, plot, rm, show, sync, tag
 from unilog.util.text import printable
 
 app = typer.Typer(
@@ -15,6 +15,9 @@ app = typer.Typer(
 )
 app.command("ls")(ls.ls)
 app.command("show")(show.show)
+app.command("diff")(diff.diff)
+app.command("tag")(tag.tag)
+app.command("rm")(rm.rm)
 app.command("plot")(plot.plot)
 
 app.command("export")(export.export)

@@ -3,57 +3,59 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import math
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from unilog.delivery.cursor import Cursor
-from unilog.journal.folder import find_runs
-from unilog.journal.summary import Summary
+from unilog.reading.columns import Row, project_of
+from unilog.reading.conditions import Query
 from unilog.reading.history import History
-from unilog.util.notices import tell
+from unilog.reading.selection import histories_in
 
 Facts = dict[str, Any]
 
 
-def of_all(root: Path) -> list[Facts]:
-    """From each run's summary alone, oldest first."""
-    runs = []
-    for folder in find_runs(root):
-        try:
-            runs.append(_of(folder, Summary.load(folder)))
-        except (OSError, ValueError) as error:
-            tell(logging.WARNING, f"Skipped {folder}: {error}")
-    return sorted(runs, key=lambda run: run["created"])
+def of_all(root: Path, where: Sequence[str] = (), sort: Sequence[str] = ()) -> list[Facts]:
+    """From each run's summary alone. Without `sort`, oldest first."""
+    return [_of(row) for row in Query.of(histories_in(root), where, sort).rows]
 
 
-def _of(folder: Path, summary: Summary) -> Facts:
-    start: Any = summary.start or {"id": folder.name, "name": folder.name, "project": folder.parent.name}
-    status = summary.status(folder)
-    backends = _backends(folder, summary, status)
+def _of(row: Row) -> Facts:
+    history = row.history
+    summary = history.contents.summary
+    backends = backends_of(history)
     return {
-        **{field: start[field] for field in ("id", "name", "project")},
+        "id": history.id,
+        "name": history.name,
+        "project": project_of(history),
         "tags": summary.tags,
         "group": summary.tags.get("group"),
         "parent": summary.label.parent and summary.label.parent._asdict(),
-        "dir": str(folder),
-        "status": status,
+        "dir": str(history.dir),
+        "status": history.status,
         "steps": summary.step,
         "total_steps": summary.axis.total_steps,
         "epochs": summary.epoch,
         "created": summary.created,
         "updated": summary.updated,
-        "metrics": summary.last_values(folder),
+        "metrics": row.metrics,
         "hparams": summary.hparams,
         "backends": backends,
-        "unsent": [backend["type"] for backend in backends if backend["state"] in ("unsent", "offline")],
+        "unsent": unsent(backends),
         "lost": summary.lost,
     }
 
 
-def _backends(folder: Path, summary: Summary, status: str) -> list[Facts]:
-    cursors = {key: Cursor() for key in summary.backends} | Cursor.load_all(folder)
+def unsent(backends: Sequence[Facts]) -> list[str]:
+    return [backend["type"] for backend in backends if backend["state"] in ("unsent", "offline")]
+
+
+def backends_of(history: History) -> list[Facts]:
+    summary = history.contents.summary
+    status = history.status
+    cursors = {key: Cursor() for key in summary.backends} | Cursor.load_all(history.dir)
     found = []
     for key, cursor in cursors.items():
         kind = summary.backends[key]["type"] if key in summary.backends else key.rsplit("-", 1)[0]
@@ -67,9 +69,10 @@ def _backends(folder: Path, summary: Summary, status: str) -> list[Facts]:
     return [backend for backend in found if backend["state"] != "offline" or backend["type"] not in uploaded]
 
 
-def in_detail(history: History) -> Facts:
+def in_detail(history: History, chosen: Collection[str] | None = None) -> Facts:
+    """With `chosen`, only those series are read."""
     series = {}
-    for name in sorted(history.contents.curves()):
+    for name in sorted(name for name in history.contents.curves() if chosen is None or name in chosen):
         one = history.contents.outline(name)
         series[name] = {
             "last": one.last,
@@ -78,10 +81,10 @@ def in_detail(history: History) -> Facts:
             "points": one.points,
             "curve": one.means,
         }
-    counts = history.contents.media_counts()
+    counts = {name: one for name, one in history.contents.media_counts().items() if chosen is None or name in chosen}
     media = {name: {"kind": one.kind.__name__, "count": one.count} for name, one in counts.items()}
     attempts = list(map(dataclasses.asdict, history.attempts))
-    return {**_of(history.dir, history.contents.summary), "attempts": attempts, "series": series, "media": media}
+    return {**_of(Row(history)), "attempts": attempts, "series": series, "media": media}
 
 
 def as_json(data: Any) -> Any:

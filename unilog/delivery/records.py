@@ -70,6 +70,8 @@ class RecordReader:
             elif entry["t"] in ("start", "seek", "rewind", "end"):
                 self._steps_to_tell = _TELLING_STEPS
                 self.restated += 1
+            elif "tags" in entry:
+                self.restated += 1
             if offset > known_until:
                 self._throttle.feed(offset, entry, records)
             else:

@@ -85,7 +85,7 @@ class Throttle:
                 self._add_media(entry)
         elif entry["t"] == "series":
             self._table.declare(entry)
-        elif entry["t"] == "hparams":
+        elif entry["t"] == "hparams" and "tags" not in entry:
             self._hparams.update(entry["values"])
             self._outbox.add_hparams(_moment(entry), HParams(values=self._hparams))
         elif entry["t"] == "plan":

@@ -102,6 +102,9 @@ class HParamsLine(Line):
     t: Literal["hparams"]
     values: dict[str, Leaf]
     auto: NotRequired[bool]
+    tags: NotRequired[dict[str, str]]  # given from outside the run; the line then has no values
+    writer: NotRequired[str]  # these two as on a line of values
+    offset: NotRequired[int]
 
 
 class EpochLine(Line):

@@ -38,6 +38,8 @@ class GuestCall:
     """By key, as the journal stores them."""
     done: bool = False
     """All that this guest has added so far is complete."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """For the run. A line with tags holds nothing else."""
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,8 @@ class Summary(BaseModel):
     def save(self, folder: Path) -> None:
         if self.ended or self.offset - self.tally.counted_to < _QUICK_RECOUNT:  # once, and not by each reader
             self.tally.recount(folder, self.rewinds, self.offset, self.series)
-        self.beat = time.time()
+        if not self.is_from_elsewhere:  # a guest on this machine says nothing of a process on another
+            self.beat = time.time()
         write_whole(folder / _FILE, self.model_dump_json().encode())
 
     def apply(self, entries: Sequence[Entry | None], lines: Sequence[bytes]) -> None:
@@ -122,10 +123,10 @@ class Summary(BaseModel):
                 continue
             if entry["t"] == "scalars" or entry["t"] == "media":
                 self._fold_values(entry)
-                if entry.get("writer"):  # a guest does not keep the run alive
-                    continue
             else:
                 self._fold_event(offset, entry)
+            if entry.get("writer"):  # a guest does not keep the run alive
+                continue
             updated = max(updated, entry["time"]) if entry["t"] != "start" else entry["time"]
             if self.attempts:
                 self.attempts[-1].end_time = updated
@@ -171,6 +172,9 @@ class Summary(BaseModel):
             self._fold_start(offset, entry)
         elif entry["t"] == "hparams":
             self.settings.fold(entry)
+            self.label.add_tags(entry.get("tags", {}))
+            if "offset" in entry:
+                self.guests[entry.get("writer", "")] = entry["offset"]
         elif entry["t"] == "epoch":
             axis.end_epoch(entry["epoch"], entry["step"])
         elif entry["t"] == "flush" or entry["t"] == "end":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def histories_of(references: Iterable[str], root: Path | None) -> list[History]:
     found: dict[Path, History] = {}
     for reference in references:
         path = _path(reference)
-        within = [] if is_run(path) else histories_in(path)
+        within = histories_in(path) if os.path.isdir(path) and not is_run(path) else []
         for history in within or [History(locate(reference, root))]:
             found.setdefault(history.dir, history)
     return list(found.values())
@@ -31,6 +32,8 @@ def histories_of(references: Iterable[str], root: Path | None) -> list[History]:
 
 def histories_in(root: Path) -> list[History]:
     """The runs at or below `root`, oldest first. One that cannot be read is left out, with a warning."""
+    if not root.is_dir():
+        raise FileNotFoundError(f"There is no folder {root}.")
     found = []
     for folder in find_runs(root):
         try:

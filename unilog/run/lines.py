@@ -148,6 +148,9 @@ class LineBuilder:
         """Nothing of a guest's moves the run's step, or takes a point back. Commit before this."""
         guest = arrival.call
         summary = self._writer.summary
+        if guest.tags:
+            self._add_tags(arrival)
+            return
         step = summary.step if guest.step is None else guest.step
         scope = guest.scope._replace(joined=True)
         call = Call(step, min(step, summary.step), summary.epoch, guest.time, scope, guest.weight, guest.numbers)
@@ -164,6 +167,21 @@ class LineBuilder:
             line["evaluation"] = guest.pass_number
         lines[-1]["offset"] = arrival.offset
         self._lines += lines
+
+    def _add_tags(self, arrival: Arrival) -> None:
+        """They go on a line of hyperparameters, which no rewind takes back and no fork inherits."""
+        summary = self._writer.summary
+        line: HParamsLine = {
+            "t": "hparams",
+            "step": summary.step,
+            "epoch": summary.epoch,
+            "time": arrival.call.time,
+            "values": {},
+            "tags": arrival.call.tags,
+            "writer": arrival.writer,
+            "offset": arrival.offset,
+        }
+        self._lines.append(line)
 
     def _shape(self, scope: Scope, keys: tuple[str, ...]) -> _Shape:
         if (shape := self._shapes.get((scope, keys))) is not None:

@@ -1,0 +1,57 @@
+"""``unilog rm``."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from unilog.cli import facts
+from unilog.cli.arguments import Root, Where
+from unilog.journal import removal
+from unilog.journal.folder import find_runs, is_run
+from unilog.reading.conditions import Query
+from unilog.reading.history import History
+from unilog.reading.selection import histories_of
+from unilog.util.text import for_stdout
+
+_RUNS = "Runs' folders, ids or names. With --where, also a folder of runs."
+
+
+def rm(
+    runs: Annotated[list[str], typer.Argument(help=_RUNS, show_default=False)],
+    where: Where = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    root: Root = None,
+) -> None:
+    """Delete runs' folders, with all that is in them. Forks, and the runs on trackers, stay."""
+    for run in () if where else runs:
+        _refuse_folder_of_runs(run)
+    chosen = Query.of(histories_of(runs, root), where or ()).rows
+    histories = list({row.history.dir.resolve(): row.history for row in chosen}.values())
+    if not histories:
+        print("No run matches.")
+        return
+    for history in histories:
+        removal.check_removable(history.dir)
+    if not yes:
+        for history in histories:
+            print(for_stdout(_describe(history)))
+        typer.confirm(f"Delete {'this run' if len(histories) == 1 else f'these {len(histories):,} runs'}?", abort=True)
+    for history in histories:
+        removal.remove(history.dir)
+        print(for_stdout(f"Removed {history.name}."))
+
+
+def _refuse_folder_of_runs(run: str) -> None:
+    path = Path(run).expanduser()
+    if os.path.isdir(path) and not is_run(path) and any(find_runs(path)):
+        raise ValueError(f"{path} is a folder of runs. Name each run to delete, or choose among them with --where.")
+
+
+def _describe(history: History) -> str:
+    unsent = facts.unsent(facts.backends_of(history))
+    warning = f", not yet sent to {', '.join(unsent)}" if unsent else ""
+    size = decimal(removal.size_of(history.dir))
+    return f"{history.name}: {history.status} at step {history.step:,}{warning}; {size} in {history.dir}"

@@ -1,0 +1,162 @@
+"""What runs can be chosen, sorted and listed by: fields, hyperparameters, last values and tags."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from unilog.loggables.hparams import Leaf
+from unilog.reading.history import History
+from unilog.reading.names import find_in_runs, near_names
+from unilog.util.text import matches
+
+Kind = Literal["fields", "hparams", "metrics", "tags"]
+
+_FIELDS: dict[str, Callable[[History], Leaf]] = {
+    "id": lambda run: run.id,
+    "name": lambda run: run.name,
+    "project": lambda run: project_of(run),
+    "status": lambda run: run.status,
+    "step": lambda run: run.step,
+    "created": lambda run: run.contents.summary.created,
+    "duration": lambda run: sum(one.end_time - one.start_time for one in run.contents.summary.attempts),
+    "dir": lambda run: str(run.dir),
+}
+_OWN_TAGS = ("group", "parent", "pruned")  # unilog sets these, so they are no wrong names where no run has them
+
+
+def project_of(history: History) -> str:
+    start = history.contents.summary.start
+    return start["project"] if start else history.dir.parent.name
+
+
+@dataclass(frozen=True)
+class Column:
+    kind: Kind
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}.{self.key}"
+
+
+NAME = Column("fields", "name")
+STEP = Column("fields", "step")
+CREATED = Column("fields", "created")
+DURATION = Column("fields", "duration")
+STATUS = Column("fields", "status")
+AGE = Column("fields", "age")
+_HEADERS_OF_LS = {"run": NAME, "steps": STEP, "age": AGE}
+
+
+class Row:
+    """One run's values, all from its summary."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, float]:
+        """Each series' last value."""
+        return self.history.contents.summary.last_values(self.history.dir)
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, Leaf]:
+        return {name: read(self.history) for name, read in _FIELDS.items()}
+
+    def values(self, kind: Kind) -> Mapping[str, Leaf]:
+        if kind == "fields":
+            return self._fields
+        if kind == "metrics":
+            return self.metrics
+        return self.history.hparams if kind == "hparams" else self.history.tags
+
+    def has(self, column: Column) -> bool:
+        return column == AGE or column.key in self.values(column.kind)
+
+    def get(self, column: Column) -> Leaf:
+        """None if the run has no such value."""
+        if column == AGE:
+            return time.time() - self.history.contents.summary.created
+        return self.values(column.kind).get(column.key)
+
+
+class Catalogue:
+    """The columns of some runs, and the names that users call them by."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+
+    @functools.cached_property
+    def _by_header(self) -> dict[str, Column]:
+        """Of columns with one key, the first has it as its header, and the others are like ``tags.key``."""
+        found = {name: Column("fields", name) for name in _FIELDS}
+        kinds: tuple[Kind, ...] = ("hparams", "metrics", "tags")
+        for kind in kinds:
+            keys = dict.fromkeys(key for row in self.rows for key in row.values(kind))
+            for key in sorted(keys) if kind == "metrics" else keys:
+                column = Column(kind, key)
+                found[str(column) if key in found else key] = column
+        return found
+
+    @property
+    def columns(self) -> list[Column]:
+        return list(self._by_header.values())
+
+    def header(self, column: Column) -> str:
+        """The shortest name that means this column."""
+        return column.key if self._by_header.get(column.key, column) == column else str(column)
+
+    def find(self, name: str) -> Column:
+        """Raises ValueError, with near names, if no run has such a value."""
+        if (column := self._by_header.get(name) or self._guess(name.strip())) is None:
+            raise ValueError(
+                f"No run has a hyperparameter, series, tag or field {name!r}.{near_names(name, self._by_header)}"
+            )
+        return column
+
+    def select(self, patterns: Iterable[str]) -> list[Column]:
+        """By names and globs."""
+        chosen: list[Column] = []
+        for pattern in patterns:
+            is_glob = "*" in pattern or "?" in pattern
+            found = [column for column in self.columns if is_glob and _fits(column, pattern)]
+            chosen += found or [self.find(pattern)]
+        return list(dict.fromkeys(chosen))
+
+    def _guess(self, name: str) -> Column | None:
+        wanted = _plain(name)
+        for column in self.columns:
+            if wanted in (_plain(column.key), _plain(str(column))):
+                return column
+        if wanted in _HEADERS_OF_LS:
+            return _HEADERS_OF_LS[wanted]
+        if wanted.removeprefix("tags.") in _OWN_TAGS:
+            return Column("tags", wanted.removeprefix("tags."))
+        nested = [one for one in self.columns if one.kind == "hparams" and _plain(one.key).endswith(f".{wanted}")]
+        if len(nested) > 1:
+            raise ValueError(f"{name!r} can mean {' or '.join(one.key for one in nested)}. Give the whole name.")
+        return nested[0] if nested else self._series(name.removeprefix("metrics."))
+
+    def _series(self, name: str) -> Column | None:
+        histories = [row.history for row in self.rows]
+        known = {column.key for column in self.columns if column.kind == "metrics"}
+        if series := find_in_runs(name, known, histories):
+            return Column("metrics", series)
+        if name[:5].lower() in ("best/", "best_"):
+            followed = {series.removeprefix("best/") for series in known if series.startswith("best/")}
+            if series := find_in_runs(name[5:], followed, histories):
+                return Column("metrics", f"best/{series}")
+        return None
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def _fits(column: Column, glob: str) -> bool:
+    glob = glob.removeprefix(f"{column.kind}.")
+    return matches(column.key, glob) if column.kind == "metrics" else fnmatchcase(column.key.lower(), glob.lower())
