@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot
 PYTEST := $(BIN)/python -m pytest -q -n 3
 
-.PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos test-slow
+.PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos test-slow test-install
 
 demo: $(VENV)/.demo
 	@mkdir -p demo
@@ -29,6 +29,10 @@ test-chaos: $(VENV)/.test
 # The tests that take many seconds each.
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow
+
+# The tutorial, in clean environments outside the checkout. FROM="wheel git" picks among clone, wheel and git.
+test-install:
+	$(PYTHON) tests/install.py $(FROM)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
