@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from unilog.loggables.device import Array
+from unilog.reading.bands import Band, Floats
 from unilog.reading.history import History
-from unilog.util.text import matches, printable
+from unilog.reading.names import choose_series
+from unilog.util.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
 
 _BUCKETS = 1_000
 _MAX_PANELS = 12
+_MAX_CHOSEN_PANELS = 60
+_MAX_OVERLAID = 4  # with more entries, each phase gets a panel of its own
+_MAX_IN_LEGEND = 100
+_MAX_MARKED = 40  # points of a curve
+_LABEL_LENGTH = 60
 _ASIDE = ("perf/", "system/", "nonfinite/", "val_batch/", "rank")
 _STYLES: dict[str, dict[str, object]] = {
     "train": {"linewidth": 1, "alpha": 0.45},
@@ -27,111 +34,227 @@ _STYLES: dict[str, dict[str, object]] = {
     "val": {"linewidth": 1.6, "linestyle": "--", "marker": "o", "markersize": 3.5},
     "test": {"linestyle": "none", "marker": "*", "markersize": 10},
 }
+_APART: dict[str, object] = {"linewidth": 1.1, "alpha": 0.9}
 _LABELS = {"train_epoch": "train, epoch mean"}
 
 
 class Curve(NamedTuple):
-    """One line in a panel. `run` is the run's place among those drawn."""
+    """One run's line in a panel. `run` is the run's place among those drawn."""
 
     run: int
     phase: str
     series: str
 
 
+@dataclass(frozen=True)
+class Entry:
+    """What has one colour and one label: a run, or a group of runs. They are given by their places."""
+
+    label: str
+    runs: list[int]
+
+
+@dataclass(frozen=True)
+class View:
+    every: int | str = 1
+    x: str | None = None
+    log: bool = False
+
+
 def thin(steps: Array, values: Array) -> tuple[Array, Array]:
-    """Keeps each bucket's lowest and highest point, so that no spike is lost."""
+    """Keeps each bucket's lowest and highest point, and its first that is not finite, so that no spike is lost."""
     if len(values) <= 2 * _BUCKETS:
         return steps, values
-    kept = {0, len(values) - 1}
-    for bucket in np.array_split(np.arange(len(values)), _BUCKETS):
-        finite = np.isfinite(values[bucket])
-        kept.update(bucket[~finite][:1])
-        if finite.any():
-            kept.update(bucket[finite][[values[bucket][finite].argmin(), values[bucket][finite].argmax()]])
-    order = sorted(kept)
-    return steps[order], values[order]
+    size = math.ceil(len(values) / _BUCKETS)
+    buckets = np.pad(values, (0, -len(values) % size), mode="edge").reshape(-1, size)
+    finite = np.isfinite(buckets)
+    starts = np.arange(len(buckets)) * size
+    lowest = starts + np.where(finite, buckets, np.inf).argmin(axis=1)
+    highest = starts + np.where(finite, buckets, -np.inf).argmax(axis=1)
+    broken = (starts + finite.argmin(axis=1))[~finite.all(axis=1)]
+    kept = np.unique(np.concatenate([[0, len(values) - 1], lowest, highest, broken]))
+    return steps[kept], values[kept]
 
 
 def panels(histories: Sequence[History], globs: Sequence[str], every: int | str) -> dict[str, list[Curve]]:
     """The curves of each metric: the loss first, then those that were validated."""
+    names = [list(history.contents.curves(every)) for history in histories]
+    known = set().union(*names)
+    wanted = set(choose_series(globs, known, histories)) if globs else set(filter(_is_usual, known))
     found = defaultdict(list)
-    for number, history in enumerate(histories):
-        for series in history.contents.curves(every):
-            if _is_wanted(series, globs):
-                phase, _, name = series.partition("/")
-                if phase in _STYLES and name:
-                    found[name].append(Curve(number, phase, series))
-                else:
-                    found[series].append(Curve(number, "train", series))
+    for number, own in enumerate(names):
+        for series in filter(wanted.__contains__, own):
+            phase, _, name = series.partition("/")
+            if phase in _STYLES and name:
+                found[name].append(Curve(number, phase, series))
+            else:
+                found[series].append(Curve(number, "train", series))
     if not found:
-        raise ValueError(f"No series matches {', '.join(globs)}." if globs else "There are no curves to draw yet.")
+        raise ValueError("There are no curves to draw yet.")
     order = sorted(found, key=lambda name: (name != "loss", all(one.phase != "val" for one in found[name]), name))
     return {name: found[name] for name in order}
 
 
-def _is_wanted(series: str, globs: Sequence[str]) -> bool:
-    if globs:
-        return any(matches(series, glob) for glob in globs)
+def _is_usual(series: str) -> bool:
     return series != "epoch" and not series.startswith(_ASIDE)
 
 
-def draw(histories: Sequence[History], output: Path, globs: Sequence[str], every: int | str, log: bool) -> None:
-    """Write a figure with a panel for each metric."""
-    try:
+def _by_series(metrics: dict[str, list[Curve]], chosen: bool) -> dict[str, list[Curve]]:
+    """A panel for each phase. The means of epochs repeat the training curve, so they have one only if `chosen`."""
+    found = defaultdict(list)
+    for curves in metrics.values():
+        trained = any(curve.phase == "train" for curve in curves)
+        for curve in sorted(curves, key=lambda curve: list(_STYLES).index(curve.phase)):
+            if chosen or not (trained and curve.phase == "train_epoch"):
+                found[curve.series].append(curve)
+    return dict(found)
+
+
+class Plot:
+    """A figure with a panel for each metric, or with many entries one for each series."""
+
+    def __init__(self, histories: Sequence[History], entries: Sequence[Entry], view: View) -> None:
+        self._histories = histories
+        self._entries = entries
+        self._view = view
+        self._overlaid = len(entries) <= _MAX_OVERLAID
+        self._palette = _palette(len(entries))
+
+    def draw(self, globs: Sequence[str]) -> Figure:
         from matplotlib.figure import Figure
-    except ImportError:
-        raise ImportError("unilog plot needs matplotlib. Run: pip install matplotlib") from None
-    found = panels(histories, globs, every)
-    if len(found) > _MAX_PANELS and not globs:
-        print(f"Drawing {_MAX_PANELS} of {len(found)} metrics. Choose others with --metric.")
-        found = dict(list(found.items())[:_MAX_PANELS])
-    columns = 2 if len(found) == 4 else min(len(found), 3)
-    rows = math.ceil(len(found) / columns)
-    figure = Figure(figsize=(max(4.4 * columns, 7), 3.2 * rows + 0.6), dpi=130, layout="constrained")
-    for place, (name, curves) in enumerate(found.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, xlabel="step", yscale="log" if log else "linear")
-        axes.set_title(printable(name)[:60], parse_math=False)
-        _draw_panel(axes, curves, histories, every)
-    if len(histories) == 1:
-        figure.suptitle(printable(histories[0].name), parse_math=False)
-    phases = {curve.phase for curves in found.values() for curve in curves}
-    _draw_legend(figure, histories, phases, per_row=2 * columns + 1)
-    figure.savefig(output)
+
+        found = self._panels(globs)
+        columns = 2 if len(found) == 4 else min(len(found), 3)
+        rows = math.ceil(len(found) / columns)
+        size = (max(4.4 * columns, 7 if self._overlaid else 9), (3.2 if rows > 1 or self._overlaid else 4.4) * rows)
+        figure = Figure(figsize=size, dpi=130, layout="constrained")
+        x = self._view.x or "step"
+        for place, (name, curves) in enumerate(found.items(), 1):
+            axes = figure.add_subplot(rows, columns, place, yscale="log" if self._view.log else "linear")
+            axes.set_title(_label(name), parse_math=False)
+            axes.set_xlabel("seconds" if x.lower() == "time" else _label(x), parse_math=False)
+            axes.grid(alpha=0.25)
+            self._draw_panel(axes, curves)
+        if len(self._entries) == 1:
+            figure.suptitle(_label(self._entries[0].label), parse_math=False)
+        self._draw_legend(figure, {curve.phase for curves in found.values() for curve in curves})
+        return figure
+
+    def _panels(self, globs: Sequence[str]) -> dict[str, list[Curve]]:
+        found = panels(self._histories, globs, self._view.every)
+        if not self._overlaid:
+            found = _by_series(found, chosen=bool(globs))
+        most = _MAX_CHOSEN_PANELS if globs else _MAX_PANELS
+        if len(found) > most:
+            print(f"Drawing {most} of {len(found):,} metrics. Choose others with --metric.")
+        return dict(list(found.items())[:most])
+
+    def _draw_panel(self, axes: Axes, curves: Sequence[Curve]) -> None:
+        alone = all(curve.phase == "train" for curve in curves)
+        for number, entry in enumerate(self._entries):
+            by_series = defaultdict(list)
+            for curve in curves:
+                if curve.run in entry.runs:
+                    by_series[curve.series].append(curve)
+            for members in by_series.values():
+                phase = members[0].phase
+                style = dict(_STYLES[phase] if self._overlaid or phase == "test" else _APART)
+                style["color"] = self._colour(number, phase)
+                if alone:
+                    style["alpha"] = 1
+                if len(entry.runs) == 1:
+                    self._draw_run(axes, members[0], style)
+                else:
+                    self._draw_group(axes, members, style)
+
+    def _points(self, curve: Curve) -> tuple[Floats, Floats]:
+        contents = self._histories[curve.run].contents
+        values = contents.curves(self._view.every)[curve.series].values
+        return contents.positions(curve.series, self._view.x, self._view.every), values
+
+    def _draw_run(self, axes: Axes, curve: Curve, style: dict[str, object]) -> None:
+        positions, values = thin(*self._points(curve))
+        axes.plot(positions, values, **_fitted(style, len(values)))
+        _mark_not_finite(axes, positions, values)
+
+    def _draw_group(self, axes: Axes, curves: Sequence[Curve], style: dict[str, object]) -> None:
+        """Where some of the runs have no values, the mean is of the others, and is dotted."""
+        bands = []
+        for curve in curves:
+            positions, values = self._points(curve)
+            bands.append(Band.of_curve(positions, values))
+            _mark_not_finite(axes, *thin(positions, values))
+        band = Band.across(bands)
+        whole = band.runs == len(curves)
+        colour = style["color"]
+        style = _fitted(style, int(whole.sum()))
+        if style.get("linestyle") == "none" or len(band.positions) == 1:
+            axes.vlines(band.positions, band.lowest, band.highest, color=colour, alpha=0.4)
+            axes.plot(band.positions, band.mean, **style)
+            return
+        axes.fill_between(band.positions, band.lowest, band.highest, color=colour, alpha=0.16, linewidth=0)
+        axes.plot(band.positions, np.where(whole, band.mean, np.nan), **style)
+        if not whole.all():
+            beside_gap = np.convolve(~whole, np.ones(3))[1:-1] > 0
+            axes.plot(band.positions, np.where(beside_gap, band.mean, np.nan), ":", color=colour, linewidth=1.2)
+
+    def _colour(self, entry: int, phase: str) -> object:
+        return {"val": "C1", "test": "C2"}.get(phase, "C0") if len(self._entries) == 1 else self._palette[entry]
+
+    def _draw_legend(self, figure: Figure, phases: set[str]) -> None:
+        """Below the panels, in as many columns as fit. The figure grows by its height."""
+        from matplotlib.lines import Line2D
+
+        single = len(self._entries) == 1
+        labels = [] if single else [_label(entry.label) for entry in self._entries[:_MAX_IN_LEGEND]]
+        lines = [Line2D([], [], color=colour, linewidth=3) for colour in self._palette[: len(labels)]]
+        if len(self._entries) > _MAX_IN_LEGEND:
+            labels.append(f"and {len(self._entries) - _MAX_IN_LEGEND:,} more")
+            lines.append(Line2D([], [], linestyle="none"))
+        for phase, style in _STYLES.items():
+            if phase in phases and self._overlaid:
+                labels.append(_LABELS.get(phase, phase))
+                lines.append(Line2D([], [], color=self._colour(0, phase) if single else "gray", **style))
+        font = 10 if len(labels) <= 12 else 8
+        for columns in range(min(len(labels), 10), 0, -1):
+            legend = figure.legend(
+                lines, [" "] * len(labels), loc="outside lower center", ncols=columns, frameon=False, fontsize=font
+            )
+            for text, label in zip(legend.get_texts(), labels, strict=True):  # given at once, "_a" would be left out
+                text.set(text=label, parse_math=False)
+            extent = legend.get_window_extent()
+            if extent.width <= 0.98 * figure.bbox.width or columns == 1:
+                break
+            legend.remove()
+        figure.set_figheight(figure.get_figheight() + extent.height / figure.dpi + 0.3)
 
 
-def _draw_panel(axes: Axes, curves: Sequence[Curve], histories: Sequence[History], every: int | str) -> None:
-    axes.grid(alpha=0.25)
-    for curve in curves:
-        steps, values = thin(*np.array(histories[curve.run].scalars(curve.series, every)).T)
-        style = dict(_STYLES[curve.phase])
-        if len(steps) == 1 and curve.phase != "test":
-            style["marker"] = "o"
-        if all(other.phase == "train" for other in curves):
-            style["alpha"] = 1
-        axes.plot(steps, values, color=_colour(curve.run, curve.phase, len(histories) == 1), **style)
-        not_finite = steps[~np.isfinite(values)]
-        axes.plot(not_finite, np.full(len(not_finite), 0.98), "rx", transform=axes.get_xaxis_transform())
+def _fitted(style: dict[str, object], points: int) -> dict[str, object]:
+    """One point needs a marker to be seen, and many would hide their line."""
+    if points == 1:
+        return {"marker": "o", "markersize": 4, **style}
+    return {**style, "marker": ""} if points > _MAX_MARKED and style.get("linestyle") != "none" else style
 
 
-def _draw_legend(figure: Figure, histories: Sequence[History], phases: set[str], per_row: int) -> None:
-    from matplotlib.lines import Line2D
-
-    single = len(histories) == 1
-    labels = [] if single else _labels(histories)
-    lines = [Line2D([], [], color=f"C{number}", linewidth=3) for number in range(len(labels))]
-    for phase, style in _STYLES.items():
-        if phase in phases:
-            labels.append(_LABELS.get(phase, phase))
-            lines.append(Line2D([], [], color=_colour(0, phase, single) if single else "gray", **style))
-    legend = figure.legend(lines, labels, loc="outside lower center", ncols=min(len(lines), per_row), frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+def _mark_not_finite(axes: Axes, positions: Floats, values: Floats) -> None:
+    if len(marked := positions[~np.isfinite(values)]):
+        axes.plot(marked, np.full(len(marked), 0.98), "rx", transform=axes.get_xaxis_transform())
 
 
-def _colour(number: int, phase: str, single: bool) -> str:
-    return {"val": "C1", "test": "C2"}.get(phase, "C0") if single else f"C{number}"
+def _palette(count: int) -> list[object]:
+    """No colour comes twice. Past twenty they run from blue to red, so the order of the runs can be seen."""
+    from matplotlib import colormaps
+    from matplotlib.colors import LinearSegmentedColormap
+
+    if count <= 20:
+        paired = colormaps["tab20"].colors
+        return [*paired[::2], *paired[1::2]][:count]
+    rainbow = LinearSegmentedColormap.from_list("runs", colormaps["turbo"].colors, N=count)
+    return [rainbow(number) for number in range(count)]
 
 
-def _labels(histories: Sequence[History]) -> list[str]:
-    counts = Counter(history.name for history in histories)
-    return [printable(one.name if counts[one.name] == 1 else f"{one.name} ({one.id})")[:60] for one in histories]
+def _label(text: str) -> str:
+    """Cut in the middle, since names of a sweep often differ only at their end."""
+    text = printable(text)
+    half = _LABEL_LENGTH // 2
+    return text if len(text) <= _LABEL_LENGTH else f"{text[:half]}…{text[1 - half :]}"

@@ -14,11 +14,10 @@ from rich.style import Style
 
 from unilog.cli import facts, terminal
 from unilog.loggables.hparams import Leaf
-from unilog.reading.columns import AGE, CREATED, DURATION, NAME, STATUS, STEP, Column, Row, project_of
+from unilog.reading.columns import AGE, CREATED, DURATION, GROUP, NAME, STATUS, STEP, Column, Row, project_of
 from unilog.reading.conditions import Query
 from unilog.reading.contrast import differing, labels
 
-_GROUP = Column("tags", "group")
 _PARENT = Column("tags", "parent")
 _RESULTS = ("val/", "test/", "train/")
 _MAX_METRICS = 3
@@ -46,7 +45,7 @@ def print_runs(query: Query, chosen: Sequence[Column]) -> None:
         _print_grid(console, [_cells(query, column) for column in dict.fromkeys([NAME, *chosen])])
         return
     rows = query.rows
-    relations = [column for column in (_GROUP, _PARENT) if any(row.get(column) for row in rows)]
+    relations = [column for column in (GROUP, _PARENT) if any(row.get(column) for row in rows)]
     always = list(dict.fromkeys([NAME, STATUS, STEP, AGE, *relations, *query.named]))
     settings = [Column("hparams", name) for name in differing([row.history.hparams for row in rows])]
     optional = [Column("metrics", name) for name in _main_metrics(rows)] + settings[:_MAX_HPARAMS]

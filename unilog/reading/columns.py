@@ -49,6 +49,7 @@ CREATED = Column("fields", "created")
 DURATION = Column("fields", "duration")
 STATUS = Column("fields", "status")
 AGE = Column("fields", "age")
+GROUP = Column("tags", "group")
 _HEADERS_OF_LS = {"run": NAME, "steps": STEP, "age": AGE}
 
 
