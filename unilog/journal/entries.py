@@ -79,7 +79,7 @@ def reductions_of(series: Series) -> list[Reduction]:
 class ValueLine(Line):
     at: NotRequired[int]  # for a line off the axis: the step of the run that it depends on
     evaluation: NotRequired[int]  # the number of its pass; values of different passes do not merge
-    writer: NotRequired[str]  # who added it: a joined writer, or "" for the run's own evaluation of a named step
+    writer: NotRequired[str]  # who added it: a guest, or "" for the run's own evaluation of a named step
     offset: NotRequired[int]  # how much of that writer's file has been copied with this line
 
 

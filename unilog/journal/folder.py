@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 JOURNAL = "journal.jsonl"
 ARTIFACTS = "artifacts"
 MOMENT = 1.0
-"""How long a reader or a joined writer may be holding a journal's lock, in seconds."""
+"""How long a reader or a guest may be holding a journal's lock, in seconds."""
 
 _OURS = (
     JOURNAL,

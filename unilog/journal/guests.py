@@ -1,4 +1,4 @@
-"""How joined writers get their values into a journal that has one writer.
+"""How guests get their values into a journal that has one writer.
 
 Each appends its calls to its own file, ``inbox/<writer>.jsonl``. Whoever holds the journal's lock copies them in. The
 journal's lines say how far each file has been copied, so nothing comes twice.

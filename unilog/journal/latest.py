@@ -40,7 +40,7 @@ def _merged(parts: Iterable[Part], reducers: Mapping[str, str]) -> Accumulator:
 
 
 def stream_of(line: Scalars) -> str:
-    """Who logs: the run on its axis, the run off it, or a joined writer. Each completes only its own steps."""
+    """Who logs: the run on its axis, the run off it, or a guest. Each completes only its own steps."""
     return line.get("writer", ASIDE) if "at" in line else AXIS
 
 

@@ -59,7 +59,7 @@ class Summary(BaseModel):
     backends: dict[str, Target] = Field(default_factory=dict)
     rewinds: list[Rewind] = Field(default_factory=list)
     guests: dict[str, int] = Field(default_factory=dict)
-    """How much of each joined writer's file is in the journal."""
+    """How much of each guest's file is in the journal."""
 
     @classmethod
     def load(cls, folder: Path) -> Summary:

@@ -124,7 +124,7 @@ class Appender:
                 self._pass(first)
 
     def take_in_guests(self) -> None:
-        """Copy what joined writers have added since the last time."""
+        """Copy what guests have added since the last time."""
         writer = self._writer
         while arrivals := list(guests.arrivals(writer.folder, writer.summary.guests)):
             copied = dict(writer.summary.guests)

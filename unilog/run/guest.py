@@ -1,4 +1,4 @@
-"""A second writer: it adds values to a run that another process may be writing."""
+"""A guest: it adds values to a run that another process may be writing."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Guest:
         self._complete = False
 
     def _refuse_hparams(self) -> None:
-        self._notices.problem("joined", "A joined writer adds values only, so its hyperparameters are left out.")
+        self._notices.problem("joined", "A guest (from unilog.join) adds values only, not hyperparameters.")
 
     def _append(self, lines: list[GuestCall]) -> None:
         try:
@@ -103,7 +103,7 @@ class Guest:
             self._copied = summary.guests.get(self._file.writer, 0)
 
     def subscribe(self, listener: Backend) -> None:
-        self._notices.problem("subscribe", "A joined writer has no windows of its own, so its subscribers get nothing.")
+        self._notices.problem("subscribe", "A guest (from unilog.join) has no windows, so its subscribers get nothing.")
 
     def deliver(self, at_most: float | None, patient: bool) -> None:
         """A process that holds the run delivers what it has copied. Otherwise that falls to the guest."""
@@ -114,7 +114,7 @@ class Guest:
         summary = self._wait_until_copied(size, time.monotonic() + max(timeout, 1))
         if self._copied < size:
             message = (
-                f"The process that holds the run has not taken this writer's values. They wait in {self._folder}. "
+                f"The process that holds the run has not taken this guest's values. They wait in {self._folder}. "
                 f"Once it has ended, run: unilog sync {shlex.quote(str(self._folder))}"
             )
             self._notices.emit(logging.WARNING, message)
@@ -139,7 +139,7 @@ class Guest:
 def take_in_leftovers(folder: Path) -> None:
     """Of guests that died before anybody had copied all their values."""
     notices = Notices()
-    with notices.guard(f"Reading what joined writers left in {folder}"):
+    with notices.guard(f"Reading what guests left in {folder}"):
         if waiting(folder, {}) and waiting(folder, Summary.load(folder).guests):
             _take_in_guests(folder, notices)
 
