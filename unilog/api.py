@@ -37,7 +37,10 @@ _STEP_LIMIT = 2**53  # a float holds every whole number below it
 
 
 class Run:
-    """One training run. `start`, `attach` and `join` create it."""
+    """A run that is being logged. `unilog.start`, `unilog.attach` and `unilog.join` return one.
+
+    Use it in a ``with`` block, or call `close`, so that it ends with the right status. `unilog.read` reads it back.
+    """
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -48,12 +51,12 @@ class Run:
 
     @property
     def id(self) -> str:
-        """What names the run under its project. Loading a checkpoint can change it."""
+        """What identifies the run in its project. Loading a checkpoint can change it."""
         return self._life.checkpoint().identity.id
 
     @property
     def dir(self) -> Path:
-        """The run's own folder."""
+        """The run's own folder, ``<dir>/<project>/<id>``. Loading a checkpoint can change it."""
         self._life.checkpoint()
         return self._life.folder
 
@@ -70,10 +73,15 @@ class Run:
     def log(
         self, values: Mapping[str, Any], *, step: int | None = None, phase: str | None = "train", weight: Any = 1
     ) -> None:
-        """Log numbers, tensors, text and other Loggables. Returns at once, and is safe from any thread.
+        """Log a dict of values, as in ``run.log({"loss": loss})``. It returns at once, and any thread can call it.
 
-        A training call that holds a number is the next step, unless a framework moves the step or `step` names one.
-        Values with the same name and step are merged, by default into a mean weighted by `weight`.
+        Args:
+            values: Numbers, tensors of one element, strings, and wrapped values such as `unilog.Image`. Dicts can be
+                nested. A bad value is skipped with a warning.
+            step: The step that the values belong to. Without it, a training call that holds a number is the next
+                step, unless a framework moves the step. Any other call lands on the current step.
+            phase: The first part of the series' names, such as ``"val"``. None keeps the keys as they are.
+            weight: How much this call counts where values merge into a mean. Usually the batch size.
         """
         if in_compiled_call():
             return untraced(Run.log)(self, values, step=step, phase=phase, weight=weight)
@@ -93,10 +101,14 @@ class Run:
     def log_steps(
         self, values: object, *, step: int | None = None, phase: str | None = "train", weight: object = 1
     ) -> None:
-        """Log arrays whose first axis is steps, as ``jax.lax.scan`` returns them. It does not wait for their device.
+        """Log many steps at once, as ``jax.lax.scan`` returns them. It equals one call of `log` for each step.
 
-        It equals that many `log` calls, and `step` names the first. `values` is a dict or any other pytree of JAX,
-        NumPy or torch arrays. `weight` is one number, or one for each step.
+        Args:
+            values: A dict or any other pytree of JAX, NumPy or torch arrays, each with one number for each step. The
+                call does not wait for their device.
+            step: The first of the steps. By default it is the next one.
+            phase: As in `log`. With ``"val"`` and no `step`, the rows are the batches of one pass.
+            weight: One number, or one for each step.
         """
         if in_compiled_call():
             return untraced(Run.log_steps)(self, values, step=step, phase=phase, weight=weight)
@@ -108,12 +120,15 @@ class Run:
         return self._notices.check()
 
     def log_hparams(self, config: Any) -> None:
-        """Add or change hyperparameters: a dict, Namespace, dataclass, pydantic model or OmegaConf."""
+        """Add or change hyperparameters. They are flattened into dotted names, and secrets are masked.
+
+        `config` is a dict, a Namespace, a dataclass, a pydantic model or a library's config, nested in any way.
+        """
         with self._notices.guard("log_hparams"):
             self._life.note_hparams(flatten(config), auto=False)
 
     def alert(self, text: object) -> None:
-        """Call for attention: a warning, a point in the text series ``alerts``, W&B's own alert, and ``on_alert``."""
+        """Call for attention. `text` goes to a warning, the series ``alerts``, W&B's alerts and ``on_alert``."""
         if in_compiled_call():
             return untraced(Run.alert)(self, text)
         with self._notices.guard("A call to alert"):
@@ -121,14 +136,18 @@ class Run:
         return None
 
     def end_epoch(self) -> None:
-        """End the epoch: its means go out as ``train_epoch/<name>``. A framework's epochs end by themselves."""
+        """End an epoch of a plain loop, and log its means as ``train_epoch/<name>``. A framework does this itself."""
         self._recorder.end_epoch()
 
     @contextmanager
     def evaluation(self, name: str | None = None, *, step: int | None = None) -> Iterator[None]:
-        """Make the evaluation values that this thread logs in the block one pass, which merges with no other.
+        """Make a ``with`` block one evaluation pass. Its batches merge into a point, and never with another pass's.
 
-        `name` goes between the phase and the key, as in ``test/ood/acc``. `step` is the step that they describe.
+        It applies to what this thread logs in a phase other than training.
+
+        Args:
+            name: Goes between the phase and the key, as ``ood`` does in ``test/ood/acc``.
+            step: The step that the weights are from. By default it is the current one.
         """
         name = evaluation_name(name)
         if step is None and self._life.is_guest:
@@ -139,43 +158,70 @@ class Run:
     def watch(
         self, model: Any, what: str | Iterable[str] = WHAT, every: int = 100, include: str | Iterable[str] | None = None
     ) -> None:
-        """Log histograms of a torch or Keras model every `every` steps. `include` takes globs on their names."""
+        """Log histograms of a model's insides, and the norm of its gradients.
+
+        Args:
+            model: A torch module or a Keras model.
+            what: Any of ``"weights"``, ``"gradients"`` and ``"activations"``.
+            every: The number of steps between two looks.
+            include: Globs on the series' names, or the name of a submodule.
+        """
         settings = WatchSettings.checked(what, every, include)
         if self._life.is_active:
             self._parts.probes.watch(model, settings)
 
     def trace(self, name: str, fn: Callable[[Context], Any], every: int = 1) -> None:
-        """Log what `fn` returns, every `every` steps. It gets the step, epoch, model, batch and outputs as fields."""
+        """Call a function after a step, on the training thread, and log what it returns.
+
+        Args:
+            name: The series is ``train/<name>``.
+            fn: Gets an object with `step`, `epoch`, `model`, `batch` and `outputs`. It returns a value, or a dict.
+            every: The number of steps between two calls.
+        """
         trace = Trace.checked(name, fn, every)
         if self._life.is_active:
             self._parts.probes.trace(name, trace)
 
     def subscribe(self, fn: Callable[[Record], object], every: int | str = 1000, span: str = "window") -> None:
-        """Call `fn` with each window's reduced values, off the training thread."""
+        """Call a function with the merged values of each window, off the training thread.
+
+        Args:
+            fn: Gets a `Record`, whose ``values["train/loss"].value`` is a number.
+            every: A number of steps, a time such as ``"5s"``, ``"epoch"`` or ``"auto"``.
+            span: ``"window"``, or ``"epoch"`` for the values of the epoch so far.
+        """
         settings = {"fn": fn, "notices": self._notices, "every": every, "span": span}
         self._life.subscribe(_Subscriber.model_validate(settings))
 
     def state_dict(self) -> dict[str, Any]:
-        """Which run this is and where it stands, as plain data for a checkpoint. All that it covers is on disk."""
+        """Which run this is and where it stands, as plain data. Save it in your checkpoint, for `load_state_dict`.
+
+        When it returns, all that was logged up to this step is on disk.
+        """
         checkpoint = self._life.checkpoint()
         self._life.secure()
         return checkpoint.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Train on from a checkpoint: in its run, or in a fork if that run has finished beyond it."""
+        """Train on from a checkpoint. `state` is what `state_dict` returned.
+
+        The checkpoint's run continues, and takes back its later steps. If it has finished beyond the checkpoint, this
+        run becomes a fork of it instead. The options ``id``, ``name`` and ``fork`` of `unilog.start` can choose
+        otherwise. To only evaluate a checkpoint, use `evaluation`.
+        """
         checkpoint = Checkpoint.of(state)
         if self._life.is_guest and not self._recorder.driven:
-            raise RuntimeError("A joined writer cannot move the run. Use run.evaluation(step=state['step']) instead.")
+            raise RuntimeError("A guest cannot move the run. Use run.evaluation(step=state['step']) instead.")
         self._life.resume(checkpoint)
         self._parts.probes.step_moved()
 
     def flush(self) -> None:
-        """Send partial windows, and wait for delivery for as long as it makes progress."""
+        """Send the windows that are still open, and wait for the trackers as long as they make progress."""
         self._life.flush(patient=True)
         self._notices.check()
 
     def close(self) -> None:
-        """Deliver what is left, end the run on every backend, and detach. Happens at exit otherwise."""
+        """Deliver what is left, end the run on every backend, and detach. Otherwise this happens at exit."""
         self._life.close(exits.ending_now(self._life))
 
     def __enter__(self) -> Self:
@@ -249,15 +295,30 @@ def start(
     stall: float | None = None,
     on_alert: Callable[[str], object] | None = None,
 ) -> Run:
-    """Start a run for a plain loop, or continue the one that `id` names.
+    """Start a run for a plain loop, as in ``with unilog.start("mlflow") as run: run.log({"loss": loss})``.
 
-    `backends` holds names, dicts with a ``type``, or `Backend` instances; it defaults to ``UNILOG_BACKENDS``, else
-    CSV. `dir` defaults to ``UNILOG_DIR``, else ``runs``. `group` gathers the runs of a sweep. `fork` says whether a
-    checkpoint always or never makes a fork of its run. `reduce` maps globs to ``mean``, ``sum``, ``min``, ``max``,
-    ``last``, ``total`` or a list of them. `best` maps globs to ``min`` or ``max``, and adds ``best/<name>``.
-    `timeout` is how long `flush` and `close` wait for a delivery that makes no progress.
-    `capture` lists any of ``system``, ``environment``, ``diff`` and ``output``. `stall` is how many seconds without
-    a step raise an alert, or 0 for none. `on_alert` is called with each alert's text, off the training thread.
+    A mistake in the arguments raises here. Later problems are only warnings, and never end training.
+
+    Args:
+        backends: One backend or a list. Each is a name such as ``"wandb"``, a dict with a ``type``, or a `Backend`.
+            The default is ``UNILOG_BACKENDS``, or else CSV.
+        hparams: Your config: a dict, a Namespace, a dataclass or a library's config. Secrets are masked.
+        project: The set of runs that this one belongs to. The default is the working folder's name.
+        name: What trackers show. The default is the id.
+        id: What identifies the run in its project. An id that exists continues that run.
+        dir: Where runs are kept. The default is ``UNILOG_DIR``, or else ``runs``.
+        tags: A dict, or a list of words.
+        group: The sweep that the run belongs to.
+        fork: Whether a checkpoint always or never starts a fork. By default, it does if its run finished beyond it.
+        reduce: How values merge, as in ``{"tokens": "total"}``. It maps names or globs to ``mean``, ``sum``, ``min``,
+            ``max``, ``last``, ``total``, or a list of those.
+        best: Which values are best, as in ``{"val/acc": "max"}``. It adds the series ``best/<name>``.
+        timeout: How many seconds to wait for a tracker or a rank that makes no progress.
+        per_rank: Whether to also keep each rank's own curves.
+        val_batches: Whether to also log each validation batch.
+        capture: What the run records by itself: any of ``system``, ``environment``, ``diff`` and ``output``.
+        stall: How many seconds without a step raise an alert. The default is 600 or more, and 0 turns it off.
+        on_alert: A function that gets each alert's text, off the training thread.
     """
     options = Options.parse(
         backends, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork, reduce=reduce,
@@ -270,9 +331,13 @@ def start(
 
 
 def join(run: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None) -> Run:
-    """Add values to a live or ended run from another process. `run` is its folder, or its id or name under `dir`.
+    """Add values to a live or ended run as a guest, such as an evaluator in another process.
 
     The run's step, status and tags stay as they are. Values without ``step=`` land on its latest step.
+
+    Args:
+        run: The run's folder, id or name.
+        dir: Where to look for an id or a name. The default is ``UNILOG_DIR``, or else ``runs``.
     """
     options = replace(Options.parse((), dir=dir, capture=(), stall=0), merges_ranks=False)
     opening = None

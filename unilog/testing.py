@@ -26,7 +26,7 @@ __all__ = ["BackendContract", "Memory"]
 
 
 class Memory(Backend):
-    """Holds what it was sent in `records`, and the run's last status in `status`."""
+    """A backend for tests. It holds what it was sent in `records`, and the run's last status in `status`."""
 
     kinds = ALL_KINDS
 
@@ -43,10 +43,11 @@ class Memory(Backend):
         self.status = status
 
     def values(self, name: str) -> list[tuple[int, Any]]:
-        """One series' Loggables, with their steps."""
+        """The series `name` as ``[(step, Loggable), ...]``."""
         return [(record.step, record.values[name]) for record in self.records if name in record.values]
 
     def scalars(self, name: str) -> list[tuple[int, float]]:
+        """The curve `name` as ``[(step, number), ...]``."""
         return [(step, value.value) for step, value in self.values(name) if isinstance(value, Scalar)]
 
 

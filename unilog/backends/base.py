@@ -23,7 +23,7 @@ _DEFAULT_KINDS = tuple(kind for kind in ALL_KINDS if kind is not Artifact)
 
 @dataclass
 class RunInfo:
-    """The run that a backend is opened for."""
+    """What `Backend.open` is told of the run. The backend can set `link`, and keep its own data in `state`."""
 
     id: str
     name: str
@@ -72,10 +72,11 @@ class Traits:
 
 
 class Backend(BaseModel):
-    """Settings, and three methods. They are called off the training thread, and again if they raise.
+    """The base class of all backends. To write one, subclass it, declare its settings as fields, and define `write`.
 
-    A `ValueError` or `TypeError` from `write` says that the tracker refuses some value, which is then singled out
-    and set aside. A `PermanentError` says that waiting will not help. Any other error is an outage.
+    `open`, `write` and `close` are called off the training thread, and again if they raise. A `ValueError` or
+    `TypeError` from `write` says that the tracker refuses some value, which is then singled out and set aside. A
+    `PermanentError` says that waiting will not help. Any other error is an outage.
     """
 
     model_config = ConfigDict(
@@ -90,10 +91,15 @@ class Backend(BaseModel):
     """The kinds that `write` takes: by default, all but `Artifact`. The user is told of any other that is logged."""
 
     every: Every = 1
+    """How often it gets a point: a number of steps, a time such as ``"5s"``, ``"epoch"`` or ``"auto"``."""
     span: Span = "window"
+    """What a point covers: the steps since the last one, or with ``"epoch"`` the epoch so far."""
     media_every: Every = 1
+    """How often it gets histograms, pictures and other media. The latest in each window is sent."""
     include: Globs = None
+    """Globs on the names of the series that it gets. By default it gets all."""
     exclude: Globs = None
+    """Globs on the names of the series that it does not get."""
     x: AxisName = None
     """A series such as ``"tokens"``, or ``"time"``, whose value at each step takes the step's place."""
 
@@ -104,14 +110,14 @@ class Backend(BaseModel):
             cls.kinds = _DEFAULT_KINDS
 
     def open(self, run_info: RunInfo) -> None:
-        """Create the run in the tracker, or continue it."""
+        """Create the run that `run_info` describes on the tracker, or continue it."""
 
     @abstractmethod
     def write(self, records: Sequence[Record]) -> None:
-        """Store the records. Return only once they are safe."""
+        """Store the `records`, and return only once they are safe. After an error, one can come again."""
 
     def close(self, status: str) -> None:
-        """End the run as ``finished``, ``failed`` or ``killed``."""
+        """End the run with its `status`: ``finished``, ``failed`` or ``killed``."""
 
     @model_validator(mode="before")
     @classmethod

@@ -31,7 +31,7 @@ _HEADERS = {
 
 
 class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
-    """Writes ``metrics.csv``, with ``hparams.csv``, ``histograms.csv``, ``media.csv`` and ``tags.csv`` beside it."""
+    """Writes ``csv/metrics.csv`` in the run's folder, and beside it the hyperparameters, tags and media."""
 
     kinds = ALL_KINDS
     traits = Traits(never_hangs=True)

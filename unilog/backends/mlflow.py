@@ -35,9 +35,14 @@ _ENVIRONMENT_WAIT = 3.0
 
 
 class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Updatable, Uploading):
-    """Sends to the tracking URI that MLflow itself would use, from a helper process unless ``process=False``.
+    """Sends the run to MLflow, as in ``MLflow(tracking_uri="http://host:5000", every=10)``.
 
-    A run that the user has active, or that `run_id` or ``MLFLOW_RUN_ID`` names, is joined and left open.
+    Args:
+        tracking_uri: The server or store. The default is the one that MLflow itself would use.
+        experiment: The default is the run's ``project=``, MLflow's own variables, or else the working folder's name.
+        run_id: An MLflow run to log into, which is left open. The default is your active one, or ``MLFLOW_RUN_ID``.
+        workspace: The default is ``MLFLOW_WORKSPACE``.
+        process: Whether to send from a helper process. False uses a thread, which slows training more.
     """
 
     every: Every = "auto"

@@ -60,9 +60,10 @@ class _Setbacks:
 
 
 class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discardable, Supervised):
-    """Opens a run of its own; further keywords (``entity=``, ``group=``, ...) go to `wandb.init`.
+    """Sends the run to Weights & Biases, as in ``WandB(entity="team")``. With no API key, it logs offline.
 
-    With ``join=True`` it logs into the user's `wandb.run` instead, as it does by default in a sweep.
+    Keywords that are not a backend's settings go to `wandb.init`. With ``join=True`` it logs into your own
+    `wandb.run`, as it does by default in a W&B sweep.
     """
 
     model_config = ConfigDict(extra="allow")

@@ -68,12 +68,20 @@ def attach(
     checkpoints: str | None = None,
     **extras: Any,
 ) -> Run:
-    """Start a run as `start` does, and hook it into a trainer, engine, accelerator or model.
+    """Start a run that logs a framework's training, as in ``unilog.attach(trainer, ["mlflow", "wandb"])``.
 
-    `watch` is True for weights and gradients, or a dict of `Run.watch`'s arguments. `traces` maps names to a
-    function, or to a function and its `every`. A torch module also takes ``optimizer=``; an Ignite engine takes
-    ``model=``, ``optimizer=``, ``evaluator=`` and ``output=``.
-    `checkpoints` is ``best``, ``last`` or ``all``: which of Lightning's, Hugging Face's or Keras's become artifacts.
+    Call it before you train. The options from `hparams` to `on_alert` are those of `unilog.start`.
+
+    Args:
+        target: A Lightning or Hugging Face Trainer, a Keras model, an Ignite Engine, an Accelerator, a torch module,
+            a Stable-Baselines3 algorithm, or an XGBoost or LightGBM estimator.
+        backends: One backend or a list. Each is a name such as ``"wandb"``, a dict with a ``type``, or a `Backend`.
+            The default is ``UNILOG_BACKENDS``, or else CSV.
+        watch: True logs histograms of the weights and gradients. A dict gives the arguments of `Run.watch`.
+        traces: Maps names to a function for `Run.trace`, or to a pair of a function and its `every`.
+        checkpoints: Which checkpoints of Lightning, Hugging Face or Keras to keep: ``best``, ``last`` or ``all``.
+        extras: A torch module takes ``optimizer=``. An Ignite Engine also takes ``model=``, ``evaluator=`` and
+            ``output=``.
     """
     framework = _framework_of(target)
     extras = {option: value for option, value in extras.items() if value is not None}

@@ -11,11 +11,14 @@ from unilog.frameworks.lightning_logger import TrainerLoggerBase
 
 
 class UnilogCallback(CallbackBase, Callback):  # type: ignore[misc]
-    """For ``Trainer(callbacks=[...])``, in place of `unilog.attach`."""
+    """For ``Trainer(callbacks=[...])``. It takes the arguments of `unilog.attach`, and `run` is the `Run`."""
 
 
 class UnilogLogger(TrainerLoggerBase, TensorBoardLogger):  # type: ignore[misc]
-    """For ``Trainer(logger=...)``, in place of another logger. It gives all that `attach` does. The run is in `run`."""
+    """For ``Trainer(logger=...)``, in place of another logger. It logs all that `unilog.attach` does.
+
+    It takes the arguments of `unilog.attach`, and `run` is the `Run`.
+    """
 
     callback_class = UnilogCallback
 

@@ -17,9 +17,10 @@ REPLACED = ".replaced"
 
 
 class Artifact(Value):
-    """A file or folder of any size. The call that logs it copies it into the run's folder before it returns.
+    """A local file or folder of any size, as in ``run.log({"export": Artifact("export/")})``.
 
-    In what a backend or `History.media` gets, `path` is that copy.
+    `Run.log` copies it into the run's folder before it returns. In what a backend or `History.media` gets, `path` is
+    that copy.
     """
 
     kind: Literal["artifact"] = "artifact"

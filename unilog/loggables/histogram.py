@@ -12,9 +12,13 @@ from unilog.loggables.base import NO_DATA, Value
 
 
 class Histogram(Value):
-    """The distribution of an array's finite values, binned where the array lies.
+    """The distribution of an array's finite values, as in ``run.log({"logits": Histogram(logits)})``.
 
     `counts` equal ``numpy.histogram(values, bins=edges)``. NaN and infinities are counted in `nonfinite`.
+
+    Args:
+        values: Any array or tensor. It is binned on its own device.
+        bins: The number of bins, at most 512.
     """
 
     kind: Literal["histogram"] = "histogram"

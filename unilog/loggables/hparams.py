@@ -27,7 +27,7 @@ _MAX_ITEMS = 1_000  # of a list or array that is spelled out
 
 
 class HParams(Value):
-    """A config: a dict, Namespace, dataclass, model or any library's config object, nested in any way."""
+    """Hyperparameters: a `config` of any kind, flattened into dotted names in `values`, with secrets masked."""
 
     kind: Literal["hparams"] = "hparams"
     values: dict[str, Leaf]

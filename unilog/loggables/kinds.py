@@ -15,6 +15,7 @@ from unilog.loggables.table import Table
 Loggable = Annotated[
     Scalar | Text | Histogram | Image | HParams | Audio | Video | Table | File | Artifact, Field(discriminator="kind")
 ]
+"""A value of any kind, for type hints. It is what a `Record` holds, and what `History.media` returns."""
 
 KINDS: dict[str, type[Value]] = {
     kind.__name__.lower(): kind

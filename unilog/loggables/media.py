@@ -26,7 +26,13 @@ Source = str | os.PathLike[str] | bytes
 
 
 class Image(Blob):
-    """A picture, or a batch as one grid, from an array, a tensor, a PIL image, a figure or a file. Held as PNG."""
+    """A picture, as in ``run.log({"sample": Image(pixels)})``. It is stored as PNG.
+
+    Args:
+        image: An array, a tensor, a PIL image, a matplotlib figure or a file. A batch becomes one grid.
+        layout: The axes, if they are not guessed right: ``HW``, ``HWC``, ``CHW``, ``NHW``, ``NHWC`` or ``NCHW``.
+        value_range: The values of black and white. The default is the first of 0..1, -1..1 and 0..255 that fits.
+    """
 
     kind: Literal["image"] = "image"
     suffix: Literal[".png"] = ".png"
@@ -42,12 +48,19 @@ class Image(Blob):
             self._begin(lambda: _begin_image(image, layout, value_range))
 
     def to_pil(self) -> PIL.Image.Image:
-        """The picture, decoded."""
+        """The picture as a PIL image."""
         return _decode(self.data)
 
 
 class Video(Blob):
-    """Frames in the layout THWC, TCHW or THW, held as GIF; or a GIF, MP4 or WebM file, held as it is."""
+    """A video, as in ``run.log({"rollout": Video(frames, fps=5)})``.
+
+    Args:
+        frames: An array or a tensor whose first axis is time, which is stored as GIF. Or a GIF, MP4 or WebM file.
+        fps: The frames in a second.
+        layout: The axes, if they are not guessed right: ``NHW``, ``NHWC`` or ``NCHW``, where N is time.
+        value_range: The values of black and white, as for `Image`.
+    """
 
     kind: Literal["video"] = "video"
     suffix: Literal[".gif", ".mp4", ".webm"] = ".gif"
@@ -65,7 +78,12 @@ class Video(Blob):
 
 
 class Audio(Blob):
-    """Samples (floats in -1..1, or int16) with their `sample_rate`, or a WAV file. Held as WAV."""
+    """A sound, as in ``run.log({"speech": Audio(samples, 16000)})``. It is stored as WAV.
+
+    Args:
+        samples: Floats from -1 to 1, or int16 values, in one or several channels. Or a WAV file.
+        sample_rate: The samples in a second. A file has its own.
+    """
 
     kind: Literal["audio"] = "audio"
     suffix: Literal[".wav"] = ".wav"
@@ -81,7 +99,12 @@ class Audio(Blob):
 
 
 class File(Blob):
-    """Any file, read when this is built; or bytes, with a `name`."""
+    """A file of up to 256 MiB, as in ``run.log({"config": File("config.yaml")})``. For more, use `Artifact`.
+
+    Args:
+        source: Bytes, or a path, which is read at once.
+        name: What the file is called. The default is the path's last part.
+    """
 
     kind: Literal["file"] = "file"
     name: str

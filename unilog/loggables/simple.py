@@ -27,7 +27,7 @@ def single(value: object) -> Any:
 
 
 class Scalar(Value):
-    """One number. `Run.log` takes bare numbers and tensors too, and reads those without waiting for a device."""
+    """One number, in `value`. To log one, give `Run.log` the bare number or tensor, which waits for no device."""
 
     kind: Literal["scalar"] = "scalar"
     value: float
@@ -37,7 +37,7 @@ class Scalar(Value):
 
 
 class Text(Value):
-    """A piece of text. A bare string means the same."""
+    """A piece of text, in `text`. To log one, you can give `Run.log` the bare string."""
 
     kind: Literal["text"] = "text"
     text: str

@@ -15,7 +15,12 @@ Cell = bool | int | float | str | None
 
 
 class Table(Value):
-    """Rows with named columns, from a list of rows, a list of dicts, a dict of columns, a matrix or a DataFrame."""
+    """A table, as in ``run.log({"guesses": Table({"truth": [1, 2], "guess": [1, 7]})})``.
+
+    Args:
+        rows: A list of rows or of dicts, a dict of columns, a matrix or a DataFrame.
+        columns: The columns' names, where `rows` has none.
+    """
 
     kind: Literal["table"] = "table"
     columns: tuple[str, ...]
