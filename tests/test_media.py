@@ -102,6 +102,39 @@ def test_large_histograms_are_exact_on_and_beside_their_edges(low, span, dtype, 
     )
 
 
+@given(
+    values=st.sampled_from([np.float16, np.float32, np.float64]).flatmap(lambda kind: arrays(kind, st.integers(1, 40))),
+    size=st.sampled_from([40, 3_001, 20_003]),
+    bins=st.sampled_from([2, 64, 255, 256]),
+)
+def test_histograms_of_any_range_size_and_precision_are_exact_beside_their_own_edges(values, size, bins):
+    finite = values[np.isfinite(values)]
+    edges = np.array(Histogram(np.resize(values, size), bins=bins).edges[1:-1]).astype(values.dtype)
+    beside = np.concatenate([edges, *(np.nextafter(edges, way) for way in np.array([-np.inf, np.inf], values.dtype))])
+    within = beside[(beside >= finite.min(initial=np.inf)) & (beside <= finite.max(initial=-np.inf))]
+    values = np.resize(np.concatenate([values, within]), size)
+    histogram = Histogram(values, bins=bins)
+    finite = values[np.isfinite(values)].astype(float)
+    assert list(histogram.counts) == np.histogram(finite, histogram.edges)[0].tolist()
+    assert sum(histogram.counts) == len(finite) and histogram.nonfinite == size - len(finite)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("threads", ["start", "are refused"])
+def test_a_histogram_that_several_cores_share_is_exact(dtype, threads, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    if threads == "are refused":
+        monkeypatch.setattr("unilog.util.threads.start_thread", lambda name, work: None)
+    values = torch.randn(2_200_003, generator=torch.Generator().manual_seed(0)).to(dtype)
+    values[:140_000] = math.nan
+    values[[1_000_000, -1]] = math.inf
+    histogram = Histogram(values)
+    finite = values[values.isfinite()].double().numpy()
+    assert list(histogram.counts) == np.histogram(finite, histogram.edges)[0].tolist()
+    assert (histogram.min, histogram.max, histogram.nonfinite) == (finite.min(), finite.max(), 140_002)
+    assert (histogram.mean, histogram.std) == pytest.approx((finite.mean(), finite.std()), abs=1e-5)
+
+
 @pytest.mark.parametrize("path", ["host", "deferred"])
 def test_histogram_moments_across_chunks(path, request):
     if path == "deferred":

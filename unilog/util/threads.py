@@ -5,11 +5,17 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _PREFIX = "unilog-"
 _FORK_WAIT = 1.0
+_MOST_CORES = 4  # more would wait for the GIL
 
 
 def start_thread(name: str, work: Callable[[], None]) -> threading.Thread | None:
@@ -20,6 +26,32 @@ def start_thread(name: str, work: Callable[[], None]) -> threading.Thread | None
     except RuntimeError:
         return None
     return thread
+
+
+def map_on_cores(work: Callable[[Item], Result], items: Sequence[Item], cores: int) -> list[Result]:
+    """`map` on up to `cores` threads, the caller's among them, for work that lets go of the GIL.
+
+    Each takes the next item when it is free, so a busy core holds up nothing. Errors are raised by the caller.
+    """
+    if cores < 2:
+        return list(map(work, items))
+    waiting = deque(enumerate(items))
+    results: dict[int, Result] = {}
+
+    def share() -> None:
+        with suppress(Exception):  # none is left, or one has failed, which the caller then tries again
+            while True:
+                index, item = waiting.popleft()
+                results[index] = work(item)
+
+    threads = [start_thread("core", share) for _ in range(min(cores, os.cpu_count() or 1, _MOST_CORES) - 1)]
+    try:
+        share()
+    finally:
+        waiting.clear()
+        for thread in filter(None, threads):
+            thread.join()
+    return [results[index] if index in results else work(item) for index, item in enumerate(items)]
 
 
 def is_our_thread(thread: threading.Thread | None = None) -> bool:
