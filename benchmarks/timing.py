@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from typing import NamedTuple
 
 ENVIRONMENT = {
@@ -33,6 +34,12 @@ def child(function, *arguments):
     if "RESULT " not in done.stdout:
         raise RuntimeError(done.stderr)
     return json.loads(done.stdout.split("RESULT ")[1].splitlines()[0])
+
+
+def seconds(function, clock=time.perf_counter):
+    began = clock()
+    function()
+    return clock() - began
 
 
 def interleaved(contenders, rounds):

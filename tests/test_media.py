@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 import unilog
 from unilog import Audio, File, Histogram, Image, Table, Video
+from unilog.loggables.histogram import histograms_of
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 
@@ -119,6 +120,26 @@ def test_histograms_of_any_range_size_and_precision_are_exact_beside_their_own_e
     assert sum(histogram.counts) == len(finite) and histogram.nonfinite == size - len(finite)
 
 
+@given(
+    rows=arrays(np.float32, (4, 12), elements=st.floats(-9, 9, width=32) | st.floats(width=32)),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64]),
+    repeats=st.sampled_from([1, 1_501]),
+)
+def test_arrays_that_are_binned_together_each_get_their_own_histogram(rows, dtype, repeats):
+    tensors = {str(number): row.to(dtype).repeat(repeats) for number, row in enumerate(torch.tensor(rows))}
+    tensors |= {"grid": torch.arange(12.0 * repeats).to(dtype), "empty": torch.zeros(0), "whole": torch.arange(12)}
+    found = histograms_of(tensors.items())
+    assert found.keys() == tensors.keys()
+    for name, histogram in found.items():
+        finite = tensors[name][tensors[name].isfinite()].double().numpy()
+        assert list(histogram.counts) == np.histogram(finite, histogram.edges)[0].tolist()
+        assert sum(histogram.counts) == len(finite) and histogram.nonfinite == len(tensors[name]) - len(finite)
+        if len(finite):
+            assert (histogram.min, histogram.max) == (finite.min(), finite.max())
+            close = pytest.approx((finite.mean(), finite.std()), rel=1e-4, abs=1e-4 * np.ptp(finite))
+            assert (histogram.mean, histogram.std) == close
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("threads", ["start", "are refused"])
 def test_a_histogram_that_several_cores_share_is_exact(dtype, threads, monkeypatch):
@@ -126,12 +147,12 @@ def test_a_histogram_that_several_cores_share_is_exact(dtype, threads, monkeypat
     if threads == "are refused":
         monkeypatch.setattr("unilog.util.threads.start_thread", lambda name, work: None)
     values = torch.randn(2_200_003, generator=torch.Generator().manual_seed(0)).to(dtype)
-    values[:140_000] = math.nan
+    values[:600_000] = math.nan
     values[[1_000_000, -1]] = math.inf
     histogram = Histogram(values)
     finite = values[values.isfinite()].double().numpy()
     assert list(histogram.counts) == np.histogram(finite, histogram.edges)[0].tolist()
-    assert (histogram.min, histogram.max, histogram.nonfinite) == (finite.min(), finite.max(), 140_002)
+    assert (histogram.min, histogram.max, histogram.nonfinite) == (finite.min(), finite.max(), 600_002)
     assert (histogram.mean, histogram.std) == pytest.approx((finite.mean(), finite.std()), abs=1e-5)
 
 
@@ -139,7 +160,7 @@ def test_a_histogram_that_several_cores_share_is_exact(dtype, threads, monkeypat
 def test_histogram_moments_across_chunks(path, request):
     if path == "deferred":
         request.getfixturevalue("deferred")
-    values = torch.randn(300, 500, generator=torch.Generator().manual_seed(0)).T * 3 + 1000
+    values = torch.randn(1_100, 500, generator=torch.Generator().manual_seed(0)).T * 3 + 1000
     histogram, exact = Histogram(values), values.double().numpy()
     assert list(histogram.counts) == np.histogram(exact, histogram.edges)[0].tolist()
     assert (histogram.min, histogram.max) == (exact.min(), exact.max())

@@ -81,6 +81,7 @@ def test_gradients_of_a_closure_and_sparse_ones():
 def test_steps_that_are_not_due_bin_nothing_and_include_selects(monkeypatch):
     binned = []
     monkeypatch.setattr(watch, "Histogram", lambda values: binned.append(values) or unilog.Histogram(values))
+    monkeypatch.setattr(watch, "histograms_of", lambda named: {name: watch.Histogram(one) for name, one in named})
     optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
     with unilog.start([]) as run:
         run.watch(model, every=10, include="4")

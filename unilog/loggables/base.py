@@ -91,11 +91,19 @@ class Blob(Value):
         return f"media/{hashlib.sha256(self.data).hexdigest()[:32]}{self.suffix}"
 
 
-def _take(value: Value, snapshot: Callable[[], Later]) -> None:
+def attempted(snapshot: Callable[[], Later]) -> Later:
+    """What `snapshot` takes. If it raises, so does the result when it is finished."""
     try:
-        later = snapshot()
+        return snapshot()
     except Exception as error:
-        later = _failing(str(error))
+        return _failing(str(error))
+
+
+def _take(value: Value, snapshot: Callable[[], Later]) -> None:
+    _postpone(value, attempted(snapshot))
+
+
+def _postpone(value: Value, later: Later) -> None:
     for slot in ("__pydantic_extra__", "__pydantic_private__"):
         object.__setattr__(value, slot, None)
     object.__setattr__(value, "__pydantic_fields_set__", set())
@@ -136,6 +144,11 @@ def begun(kind: type[V], snapshot: Callable[[], Later]) -> V:
 
 def lazily(kind: type[V], load: Callable[[], Fields]) -> V:
     """A value of `kind` whose fields are loaded when they are first used."""
+    return unfinished(kind, Later(load))
+
+
+def unfinished(kind: type[V], later: Later) -> V:
+    """A value of `kind` whose snapshot has been taken."""
     value = kind.__new__(kind)
-    _take(value, lambda: Later(load))
+    _postpone(value, later)
     return value

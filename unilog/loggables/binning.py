@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from unilog.loggables import binning_device, binning_host, device
-from unilog.loggables.base import Later
+from unilog.loggables.base import Later, attempted
 
 MAX_BINS = 512  # the most that W&B takes
 
@@ -29,6 +31,28 @@ def begin(values: Any, bins: int) -> Later:
         return Later(lambda: binning_device.finish(result, bins).fields(size, zeros), result)
     found = binning_host.count(_flat(values), bins, zeros > 0)
     return Later(lambda: found.fields(size, zeros))
+
+
+def begin_each(named: Iterable[tuple[str, Any]], bins: int) -> dict[str, Later]:
+    """As `begin` for each array. Plain torch tensors on the host are binned together, after the others."""
+    begun = {}
+    on_host = {}
+    for name, values in named:
+        if _is_plain_on_host(values):
+            on_host[name] = _flat(values.detach())
+        else:
+            begun[name] = attempted(functools.partial(begin, values, bins))
+    for name, found in binning_host.count_each(on_host, bins).items():
+        begun[name] = Later(functools.partial(found.fields, on_host[name].numel(), zeros=0))
+    return begun
+
+
+def _is_plain_on_host(values: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or type(values) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    is_dense = values.layout == torch.strided and not values.is_nested
+    return is_dense and values.is_floating_point() and values.is_cpu and "cpu" in device.HOST_DEVICES
 
 
 def _stored(values: Any) -> Any:

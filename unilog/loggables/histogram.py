@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 from pydantic import model_validator
 
 from unilog.loggables import binning
-from unilog.loggables.base import NO_DATA, Value
+from unilog.loggables.base import NO_DATA, Value, unfinished
 
 
 class Histogram(Value):
@@ -49,3 +50,8 @@ class Histogram(Value):
             return None
         estimate = float(np.interp(q * below[-1], below, self.edges))
         return estimate if self.min is None or self.max is None else min(max(estimate, self.min), self.max)
+
+
+def histograms_of(named: Iterable[tuple[str, object]], bins: int = 64) -> dict[str, Histogram]:
+    """A `Histogram` of each array, by its name. For many small arrays this takes far less time."""
+    return {name: unfinished(Histogram, later) for name, later in binning.begin_each(named, bins).items()}

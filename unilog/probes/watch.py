@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from unilog.backends.settings import lowered
 from unilog.distributed import launch
 from unilog.loggables import Histogram, device
+from unilog.loggables.histogram import histograms_of
 from unilog.probes import traces
 from unilog.probes.norm import GlobalNorm
 from unilog.probes.rates import Optimizer, parameters_of
@@ -80,30 +81,37 @@ class Watch:
 
     def read_weights(self) -> None:
         if "weights" in self.what and launch.current_rank() == 0:
-            named = ((f"weights/{name}", value) for name, value in self.subject.weights())
-            self.found.update({series: Histogram(value) for series, value in named if self._wanted(series)})
+            self._bin((f"weights/{name}", value) for name, value in self.subject.weights())
+
+    def _bin(self, named: Iterable[tuple[str, object]]) -> None:
+        self.found.update(histograms_of((series, value) for series, value in named if self._wanted(series)))
 
     def read_gradients(self, optimizer: Optimizer | None = None) -> None:
         if "gradients" not in self.what:
             return
         rank = launch.current_rank()
         self._norm = self._norm or GlobalNorm(rank)
-        updated = None if optimizer is None else parameters_of(optimizer)
-        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales inside its kernel
-        for name, parameter in self.subject.weights():
-            if parameter.grad is None or not (updated is None or id(parameter) in updated):
-                continue
-            gradient = device.unwrap(parameter.grad)
-            gradient = gradient if scale is None else gradient / scale.to(gradient.device)
-            if rank == 0 and self._wanted(f"gradients/{name}"):
-                self.found[f"gradients/{name}"] = Histogram(gradient)
-            self._norm.add(name, parameter.grad, gradient)
-            self._has_seen_gradients = True
+        gradients = self._gradients(optimizer, self._norm)
+        self._bin((series, gradient) for series, gradient in gradients if rank == 0)
         if self.subject.hides_shards():
             message = f"watch leaves out {NORM}: under FullyShardedDataParallel it would cover one shard."
             self._notices.warn(("watch", NORM), f"{message} Log what the model's clip_grad_norm_ returns.")
         elif (norm := self._norm.result()) is not None:
             self.found[NORM] = norm
+
+    def _gradients(self, optimizer: Optimizer | None, norm: GlobalNorm) -> Iterator[tuple[str, object]]:
+        """One at a time, since unscaling makes a copy. Each is added to `norm`."""
+        updated = None if optimizer is None else parameters_of(optimizer)
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales inside its kernel
+        for name, parameter in self.subject.weights():
+            stored = parameter.grad
+            if stored is None or not (updated is None or id(parameter) in updated):
+                continue
+            gradient = device.unwrap(stored)
+            gradient = gradient if scale is None else gradient / scale.to(gradient.device)
+            norm.add(name, stored, gradient)
+            self._has_seen_gradients = True
+            yield f"gradients/{name}", gradient
 
     def expect_gradients(self, by_now: bool) -> None:
         """A due step is over. Unless they were due `by_now`, its gradients may still come, until the next one."""
