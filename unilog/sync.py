@@ -18,6 +18,7 @@ from unilog.delivery.visit import FinishOrder, fill_in
 from unilog.delivery.workers import ThreadWorker, Worker, start_worker
 from unilog.journal.entries import Target
 from unilog.journal.folder import find_runs, journal_size
+from unilog.journal.reader import is_imported
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices, show, tell
 
@@ -92,6 +93,8 @@ class Job:
         settings = dict(target["settings"]) if target else {}
         if self._request.every:
             settings["every"] = self._request.every
+        elif target is None and is_imported(self.folder):  # its tracker has thinned it already
+            settings["every"] = 1
         backend = kind.restore(settings, bool(self._request.to)) if issubclass(kind, Restorable) else kind(**settings)
         backend = prepare(backend, None, None)
         if target is None or isinstance(backend, Addressed):  # the environment may have given it another address

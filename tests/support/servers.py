@@ -206,3 +206,46 @@ class WandBStandIn(FaultyServer):
             "viewer": {"id": "u", "entity": "team", "username": "user"},
         }
         return {field: answer for field, answer in answers.items() if field in query}
+
+
+class WandBReadable(WandBStandIn):
+    """Also gives back what it was sent, to the SDK's public API."""
+
+    def answer(self, request, body):
+        if request.command == "GET" and request.path.startswith("/upload/"):
+            return 200, self.files[unquote(request.path.removeprefix("/upload/"))]
+        return super().answer(request, body)
+
+    def _query(self, query, variables):
+        id = variables.get("name") or variables.get("run") or variables.get("runName")
+        if "query Runs(" in query:
+            edges = [{"node": self._node(id), "cursor": id} for id in self.runs]
+            page = {"edges": edges, "pageInfo": {"endCursor": None, "hasNextPage": False}}
+            return {"project": {"runCount": len(edges), "readOnly": False, "runs": page}}
+        if "query Run(" in query or "query RunHistoryKeys" in query:
+            run = self._node(id)
+        elif "query RunParquetHistory" in query:
+            run = {"parquetHistory": {"parquetUrls": [], "liveData": [{"_step": 0}]}}
+        elif "query HistoryPage" in query:
+            steps = range(variables["minStep"], variables["maxStep"])
+            run = {"history": [json.dumps(row) for row in self.history[id].values() if row["_step"] in steps]}
+        elif "query RunFiles" in query:
+            edges = [{"node": self._file(id, name), "cursor": name} for name in variables["fileNames"]]
+            run = {"fileCount": len(edges), "files": {"edges": edges, "pageInfo": {"hasNextPage": False}}}
+        else:
+            return super()._query(query, variables)
+        return {"project": {"run": run}}
+
+    def _file(self, id, name):
+        return {"name": name, "url": self._slot(id, name), "sizeBytes": len(self.files[f"{id}/{name}"])}
+
+    def _node(self, id):
+        sent, rows = self.runs[id], self.history[id].values()
+        return {
+            "id": id, "name": id, "projectId": "1", "displayName": sent.get("displayName"), "tags": sent.get("tags"),
+            "state": "failed" if self.exit_codes[id] else "finished", "group": sent.get("groupName"), "jobType": None,
+            "sweepName": None, "commit": None, "notes": None, "config": sent["config"], "systemMetrics": "{}",
+            "createdAt": "2030-01-01T00:00:00", "heartbeatAt": "2030-01-01T00:01:00Z",
+            "summaryMetrics": self.summaries[id], "historyLineCount": len(rows),
+            "historyKeys": {"lastStep": max(row["_step"] for row in rows)},
+        }  # fmt: skip

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from unilog.cli import diff, export, ls, plot, rm, show, sync, tag
+from unilog.cli import diff, export, importing, ls, plot, rm, show, sync, tag
 from unilog.util.text import printable
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("plot")(plot.plot)
 
 app.command("export")(export.export)
 app.command("sync")(sync.sync)
+app.command("import")(importing.import_runs)
 
 
 def main() -> None:

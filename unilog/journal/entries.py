@@ -54,6 +54,7 @@ class Start(Line):
     backends: list[Target]
     origin: NotRequired[dict[str, str]]
     adopted: NotRequired[bool]  # the run goes on from a checkpoint whose folder is gone
+    imported: NotRequired[str]  # the tracker or format that this attempt was imported from
 
 
 class Series(TypedDict):

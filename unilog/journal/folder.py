@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 JOURNAL = "journal.jsonl"
 ARTIFACTS = "artifacts"
+IMPORT_STAMP = "import.stamp"
 MOMENT = 1.0
 """How long a reader or a guest may be holding a journal's lock, in seconds."""
 
@@ -26,6 +27,7 @@ _OURS = (
     "journal.lock",
     "summary.json",
     "media",
+    IMPORT_STAMP,
     ARTIFACTS,
     ATTEMPTS,
     "delivery",

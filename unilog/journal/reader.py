@@ -62,3 +62,8 @@ def first_start(folder: Path) -> Start | None:
     except ValueError:
         return None
     return entry if entry["t"] == "start" else None
+
+
+def is_imported(folder: Path) -> bool:
+    """Whether the run began as another tracker's."""
+    return "imported" in (first_start(folder) or ())

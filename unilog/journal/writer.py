@@ -51,6 +51,14 @@ class Writer:
         if time.monotonic() - self._saved >= HEARTBEAT:
             self.save_summary()
 
+    def append_or_raise(self, entries: Sequence[Entry]) -> None:
+        """For a caller that can stop, and so need lose nothing. The next writer drops a line that was torn."""
+        lines = list(map(encode, entries))
+        data = memoryview(b"".join(lines))
+        while data:
+            data = data[self._file.write(data) :]
+        self.summary.apply(entries, lines)
+
     def _encode_and_write(self, entries: Sequence[Entry]) -> None:
         try:
             lines = list(map(encode, entries))

@@ -1,0 +1,107 @@
+"""`unilog import` on files that W&B's SDK wrote, and on what it sent to a stand-in for the service."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.imports import command, curves, imported, only, snapshot, times
+from support.processes import cli, python
+from support.servers import WandBReadable
+
+TRAINING = """
+import numpy as np, wandb
+
+config = {"lr": 0.1, "net": {"depth": 2}, "api_key": "0123456789"}
+with wandb.init(project="vision", id="one", name="first", config=config, tags=["big"], group="sweep") as run:
+    run.define_metric("val/*", step_metric="tokens")
+    run.define_metric("slow", step_metric="epoch")
+    run.log({"loss": 2.0, "d": {"x": 1}, "p.q": 2, "slow": 1, "epoch": 0.5})
+    run.log({"loss": float("nan"), "val/acc": 0.5, "tokens": 100, "note": "a cat"}, step=10)
+    picture = np.arange(12, dtype=np.uint8).reshape(2, 2, 3) * 20
+    media = {"one": wandb.Image(picture), "two": [wandb.Image(picture), wandb.Image(picture[::-1])]}
+    run.log({**media, "weights": wandb.Histogram([1, 2, 2], num_bins=2), "long": "x " * 40_000}, step=11)
+    run.log({"val/acc": 0.75, "tokens": 100, "html": wandb.Html("<b>", inject=False)}, step=12)
+    run.log({"table": wandb.Table(["a", "b"], [[1, "x"]])}, step=13)
+    run.config.update({"lr": 0.2}, allow_val_change=True)
+    run.summary["best"] = 7
+run = wandb.init(project="vision", id="two", name="second")
+run.define_metric("*", step_metric="trainer/global_step")
+run.log({"loss": 1.0, "trainer/global_step": 49})
+run.finish(exit_code=1)
+"""
+CURVES = {
+    "loss": [(0, 2), (10, "nan")], "d.x": [(0, 1)], "p.q": [(0, 2)], "slow": [(0, 1)], "epoch": [(0, 0.5)],
+    "val/acc": [(100, 0.5), (100, 0.75)], "tokens": [(10, 100), (12, 100)], "best": [(100, 7)],
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The service, and the folder in which the runs left their files."""
+    folder = tmp_path_factory.mktemp("wandb")
+    homes = {f"WANDB_{name}_DIR": str(folder / name) for name in ("CACHE", "DATA", "CONFIG")}
+    with WandBReadable() as service:
+        service.environment |= homes
+        python("-c", TRAINING, env=service.environment, cwd=folder)
+        yield service, folder / "wandb"
+
+
+def check(runs):
+    first, second = runs["first"], runs["second"]
+    assert curves(first) == CURVES and curves(second) == {"loss": [(49, 1)]}
+    assert (first.id, first.dir.parent.name, first.status, second.status) == ("one", "vision", "finished", "failed")
+    assert first.hparams == {"lr": 0.2, "net.depth": 2, "api_key": "***"}
+    assert first.tags.items() >= {"big": "", "group": "sweep"}.items()
+    picture = np.arange(12, dtype=np.uint8).reshape(2, 2, 3) * 20
+    for name, pixels in {"one": picture, "two/0": picture, "two/1": picture[::-1]}.items():
+        ((step, image),) = first.media(name)
+        assert step == 11 and np.array_equal(image.to_pil(), pixels)
+    assert first.media("weights")[0][1].counts == (1, 2)
+    assert (first.media("note")[0][1].text, first.media("long")[0][1].text) == ("a cat", "x " * 40_000)
+    assert first.media("html")[0][1].data == b"<b>"
+    assert first.media("table")[0][1].rows == ((1, "x"),)
+
+
+@pytest.mark.xdist_group("import_wandb")
+def test_files(trained, warnings):
+    service, folder = trained
+    before = snapshot(folder)
+    printed = command("import", folder)
+    check(imported())
+    assert times(imported()["first"], "d.x") == [service.history["one"][0]["_timestamp"]]
+    assert "artifacts (1)" in printed and "'epoch' has fractions" in printed and not warnings()
+    assert command("import", folder) == "2 runs: 2 up to date.\n" and snapshot(folder) == before
+
+
+@pytest.mark.xdist_group("import_wandb")
+def test_a_cut_file_and_missing_media_are_completed_later(trained, warnings):
+    (folder,) = trained[1].glob("run-*-one")
+    shutil.copytree(folder, "old", ignore=shutil.ignore_patterns("files", "logs"))
+    path = Path("old/run-one.wandb")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:40_000])
+    command("import", path)
+    assert (only().status, curves(only())["loss"]) == ("killed", CURVES["loss"]) and "cut short" in warnings()[0]
+    path.write_bytes(whole)
+    assert "unreadable media (5)" in command("import", path)
+    shutil.copytree(folder / "files", "old/files")
+    assert "5 new values" in command("import", path)
+    assert (only().status, curves(only())) == ("finished", CURVES)
+
+
+@pytest.mark.xdist_group("import_wandb")
+def test_the_service(trained):
+    service, _ = trained
+    assert "2 runs: 2 new" in cli("import", "wandb:team/vision", env=service.environment).stdout
+    check(imported())
+
+
+def test_without_a_login_nothing_prompts():
+    assert "wandb login" in command("import", "wandb:team/vision", fails=True)
+
+
+def test_a_file_that_is_not_wandbs(warnings):
+    Path("run-x.wandb").write_bytes(b"")
+    command("import", ".", fails=True)
+    assert "no file of W&B's" in warnings()[0] and not imported()
