@@ -4,10 +4,9 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support.imports import command, curves, imported, only, times
 from support.stores import mlflow_client
-
-from unilog.importers import mlflow
 
 PICTURE = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
 
@@ -72,17 +71,11 @@ def test_a_folder_store_in_pages(monkeypatch, tmp_path):
     check(imported()["first"])
 
 
-def test_a_server_whose_password_is_not_stored(mlflow_server, monkeypatch):
+@pytest.mark.slow
+def test_a_server_whose_password_is_not_stored(mlflow_server):
     id = make(mlflow_client(mlflow_server), "imported")
-    pages = mlflow._pages
-    monkeypatch.setattr(  # other tests share the server
-        mlflow,
-        "_pages",
-        lambda *given, **named: [
-            one for one in pages(*given, **named) if getattr(one, "name", "imported") == "imported"
-        ],
-    )
     printed = command("import", "mlflow:" + mlflow_server.replace("//", "//me:hunter2abc@"))
-    check(only())
-    assert (only().id, only().tags["imported_from"]) == (id, f"mlflow:{mlflow_server}")
-    assert "hunter2abc" not in printed + (only().dir / "journal.jsonl").read_text()
+    history = only("runs/imported")
+    check(history)
+    assert (history.id, history.tags["imported_from"]) == (id, f"mlflow:{mlflow_server}")
+    assert "hunter2abc" not in printed + (history.dir / "journal.jsonl").read_text()

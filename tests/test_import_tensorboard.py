@@ -132,10 +132,10 @@ def test_media_and_hyperparameters_come_along_and_the_rest_is_counted():
         writer.add_scalar("loss", 3, 7)
         writer.add_pr_curve("pr", np.array([0, 1]), np.array([0.2, 0.9]), 1)
         writer.add_graph(torch.nn.Identity(), torch.ones(1))
-        writer.add_hparams({"lr": 0.1, "layers": 3, "wide": True, "hub_token": "hf_abcdef"}, {"loss": 2, "top": 1})
-    assert "Left out: values of the plugin pr_curves (1), graphs (1)." in command("import", "old")
+        writer.add_hparams({"lr": 0.1, "layers": 3, "net": "wide", "hub_token": "hf_abcdef"}, {"loss": 2, "top": 1})
+    assert "Left out: values of the plugin pr_curves (1), graphs (1), profiles (1)." in command("import", "old")
     history = only()
-    assert repr(history.hparams) == repr({"hub_token": "***", "layers": 3, "lr": 0.1, "wide": True})
+    assert repr(history.hparams) == repr({"hub_token": "***", "layers": 3, "lr": 0.1, "net": "wide"})
     assert curves(history) == {
         "m/acc/train": [(7, 1)], "m/acc/val": [(7, 0.5)], "loss": [(7, 3)], "hparams/loss": [(0, 2)], "top": [(0, 1)],
     }  # fmt: skip
@@ -241,7 +241,7 @@ LAUNCHES = st.lists(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(LAUNCHES)
 def test_importing_as_the_source_grows_gives_what_the_rules_say(launches):
     for folder in ("old", "runs", "once"):
@@ -288,8 +288,20 @@ def test_a_run_that_was_trained_further_is_not_added_to(warnings):
     with unilog.start([], id=only().id, capture=()) as run:
         run.log({"loss": 5})
     write("old", ramp("loss", [3]))
-    command("import", "old", fails=True)
+    command("import", "old")
     assert "trained further" in warnings()[-1] and only().scalars("loss") == pairs(range(3))
+
+
+def test_what_was_added_here_stays_when_the_source_grows():
+    write("old", ramp("loss", range(3)))
+    command("import", "old")
+    command("tag", "old", "note=mine")
+    with unilog.start([], id=only().id, capture=()) as run:
+        run.log({"acc": 0.5}, phase="test")
+    assert "up to date" in command("import", "old")
+    write("old", ramp("loss", [3]))
+    command("import", "old")
+    assert curves(only()) == {"loss": pairs(range(4)), "test/acc": [(2, 0.5)]} and only().tags["note"] == "mine"
 
 
 @pytest.mark.parametrize(

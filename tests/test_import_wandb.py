@@ -10,7 +10,7 @@ from support.processes import cli, python
 from support.servers import WandBReadable
 
 TRAINING = """
-import numpy as np, wandb
+import time, numpy as np, wandb
 
 config = {"lr": 0.1, "net": {"depth": 2}, "api_key": "0123456789"}
 with wandb.init(project="vision", id="one", name="first", config=config, tags=["big"], group="sweep") as run:
@@ -25,9 +25,16 @@ with wandb.init(project="vision", id="one", name="first", config=config, tags=["
     run.log({"table": wandb.Table(["a", "b"], [[1, "x"]])}, step=13)
     run.config.update({"lr": 0.2}, allow_val_change=True)
     run.summary["best"] = 7
+    open("weights.bin", "w").close()
+    run.save("weights.bin", policy="now")
 run = wandb.init(project="vision", id="two", name="second")
 run.define_metric("*", step_metric="trainer/global_step")
 run.log({"loss": 1.0, "trainer/global_step": 49})
+run.finish()
+time.sleep(1)  # a launch's folder is named by the second
+run = wandb.init(project="vision", id="two", resume="must")
+run.define_metric("*", step_metric="trainer/global_step")
+run.log({"loss": 0.5, "trainer/global_step": 99})
 run.finish(exit_code=1)
 """
 CURVES = {
@@ -49,7 +56,7 @@ def trained(tmp_path_factory):
 
 def check(runs):
     first, second = runs["first"], runs["second"]
-    assert curves(first) == CURVES and curves(second) == {"loss": [(49, 1)]}
+    assert curves(first) == CURVES and curves(second) == {"loss": [(49, 1), (99, 0.5)]}
     assert (first.id, first.dir.parent.name, first.status, second.status) == ("one", "vision", "finished", "failed")
     assert first.hparams == {"lr": 0.2, "net.depth": 2, "api_key": "***"}
     assert first.tags.items() >= {"big": "", "group": "sweep"}.items()
@@ -69,8 +76,9 @@ def test_files(trained, warnings):
     before = snapshot(folder)
     printed = command("import", folder)
     check(imported())
+    assert [attempt.status for attempt in imported()["second"].attempts] == ["finished", "failed"]
     assert times(imported()["first"], "d.x") == [service.history["one"][0]["_timestamp"]]
-    assert "artifacts (1)" in printed and "'epoch' has fractions" in printed and not warnings()
+    assert "saved files (1)" in printed and "'epoch' has fractions" in printed and not warnings()
     assert command("import", folder) == "2 runs: 2 up to date.\n" and snapshot(folder) == before
 
 

@@ -22,8 +22,13 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self._marks = array("q")
-        for offset, entry in Reader(folder):
-            if offset:  # the first line is the first launch, which no later import asks for
+        self._launches: set[float] = set()
+        is_imported = False
+        for _, entry in Reader(folder):
+            if entry["t"] == "start":
+                is_imported = "imported" in entry
+                self._launches.add(entry["time"])
+            elif is_imported and entry.get("writer", CAPTURED) == CAPTURED:  # else it was added here
                 self._marks.extend(_marks_of(entry))
         np.frombuffer(self._marks, dtype=np.int64).sort()
         self._ticked = bytearray(len(self._marks))
@@ -32,7 +37,7 @@ class Ledger:
 
     def news(self, item: Item) -> Item | None:
         """What the run lacks of `item`. Call it once with each of the source's items, in their order."""
-        if not self._marks:
+        if not self._launches:
             return item
         if isinstance(item, Numbers):
             step = item.step
@@ -43,7 +48,7 @@ class Ledger:
         if isinstance(item, Medium):
             return item if self._lacks(item.name, item.step, _medium(item.name, item.step)) else None
         if isinstance(item, Launch):
-            return None if self._tick(_launch(item.time)) else item
+            return None if item.time in self._launches else item
         if isinstance(item, TakeBack):
             steps = {name: step for name, step in item.steps.items() if not self._tick(_taken(name, step))}
             for name, step in steps.items():
@@ -78,15 +83,11 @@ class Ledger:
 
 
 def _marks_of(entry: Entry) -> Iterator[int]:
-    if entry.get("writer", CAPTURED) != CAPTURED:  # it was added here, by a guest
-        return
     if entry["t"] == "scalars":
         for name, value in entry["values"].items():
             yield _point(name, entry["step"], value)
     elif entry["t"] == "media":
         yield _medium(entry["name"], entry["step"])
-    elif entry["t"] == "start" and "imported" in entry:
-        yield _launch(entry["time"])
     elif entry["t"] == "seek":
         for name, step in entry.get("again", {}).items():
             yield _taken(name, step)
@@ -101,10 +102,6 @@ def _point(name: str, step: int, value: float) -> int:
 
 def _medium(name: str, step: int) -> int:
     return hash(f"medium {step} {name}")
-
-
-def _launch(time: float) -> int:
-    return hash(f"launch {time}")
 
 
 def _taken(name: str, step: int) -> int:

@@ -12,7 +12,7 @@ from unilog.util import limits
 from unilog.util.notices import describe
 
 _BATCH = 20_000  # values
-_TOGETHER = 0.001  # seconds, within which the values of one step share a line and its time
+_TOGETHER = 0.0005  # seconds, within which the values of one step share a line and its time
 
 
 class Lines:
@@ -27,12 +27,12 @@ class Lines:
         self._start = start
         self._remarks = remarks
         self._lines: list[Entry] = []
-        self._committed = 0  # of the values added
         self._series = set(writer.summary.series)
         self._launch: Launch | None = None  # it is written with its first line, which tells its step
         self._is_open = False
         self._front = writer.summary.axis.reach  # the furthest step of this attempt
         self._time = writer.summary.updated
+        self._previous: Scalars | None = None
         self._seek: SeekLine | None = None
         self._since_seek: set[str] = set()
 
@@ -58,26 +58,29 @@ class Lines:
             line["at"] = self._front
             self._lines.append(line)
         elif not self._joins_last_line(line):
+            self._keep_apart(line)
             self._place(line)
             self._lines.append(line)
+            self._previous = line
         if self._seek is not None:
             self._since_seek.update(values)
         self._count(len(values))
 
     def _joins_last_line(self, line: Scalars) -> bool:
-        last = self._lines[-1] if self._lines else None
-        if last is None or last["t"] != "scalars" or last["step"] != line["step"] or "writer" in last:
-            return False
-        if abs(line["time"] - last["time"]) >= _TOGETHER:  # readers would give both the first one's time
-            self._lines.append(
-                {"t": "flush", "step": line["step"], "epoch": line["epoch"], "time": line["time"], "quiet": True}
-            )
+        last = self._previous
+        if last is None or not self._lines or self._lines[-1] is not last or not _are_together(last, line):
             return False
         if not last["values"].keys().isdisjoint(line["values"]):
             return False
         last["values"].update(line["values"])
         last["epoch"] = max(last["epoch"], line["epoch"])
         return True
+
+    def _keep_apart(self, line: Scalars) -> None:
+        """Readers hold a step's values until a later step comes, and give those that follow closely the same time."""
+        last = self._previous
+        if last is not None and line["step"] <= last["step"] and not _are_together(last, line):
+            self._lines.append({"t": "flush", "step": self._front, "epoch": 0, "time": line["time"], "quiet": True})
 
     def add_medium(self, medium: Medium) -> None:
         try:
@@ -121,8 +124,9 @@ class Lines:
         self._commit()
         summary = self._writer.summary
         changed = {name: value for name, value in hparams.items() if summary.settings.is_news(name, value, auto=False)}
-        has_ended_so = summary.ended and summary.attempts[-1].marked == status
-        if changed or self._launch is not None or (summary.start is not None and not has_ended_so):
+        is_ours = "imported" in (summary.start or ())
+        ends_otherwise = is_ours and not (summary.ended and summary.attempts[-1].marked == status)
+        if changed or ends_otherwise or self._launch is not None:
             self._open(summary.axis.reach, self._time)
         if changed:
             self._lines.append(
@@ -138,10 +142,11 @@ class Lines:
             return
         self._is_open = True
         summary = self._writer.summary
-        if self._launch is not None or summary.start is None:
+        if self._launch is not None or summary.start is None or "imported" not in summary.start:
             began = time if self._launch is None else self._launch.time
             start: Start = {**self._start, "step": max(step - 1, 0), "time": began}
             if summary.start is not None:
+                start["name"] = summary.start["name"]
                 start["tags"] = summary.tags
             self._lines.append(start)
             self._launch = None
@@ -155,7 +160,7 @@ class Lines:
     def _end(self, status: Status) -> None:
         self._commit()
         summary = self._writer.summary
-        if summary.start is not None and not summary.ended:
+        if "imported" in (summary.start or ()) and not summary.ended:
             self._lines.append(
                 {"t": "end", "step": summary.axis.reach, "epoch": 0, "time": self._time, "status": status}
             )
@@ -186,13 +191,16 @@ class Lines:
 
     def _count(self, values: int) -> None:
         self.added += values
-        if self.added - self._committed >= _BATCH:
+        if self.added % _BATCH < values:
             self._commit(keep_last=True)
 
     def _commit(self, keep_last: bool = False) -> None:
         """Raises if the disk does not take the lines. With `keep_last`, more values can still join the last one."""
         ready = self._lines[:-1] if keep_last else self._lines
         self._lines = self._lines[len(ready) :]
-        self._committed = self.added
         self._seek = None
         self._writer.append_or_raise(ready)
+
+
+def _are_together(first: Scalars, second: Scalars) -> bool:
+    return first["step"] == second["step"] and abs(second["time"] - first["time"]) < _TOGETHER

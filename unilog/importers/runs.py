@@ -76,8 +76,9 @@ def _add_news(
 ) -> None:
     summary = writer.summary
     folder = writer.folder
-    if any(attempt.first_step is not None and attempt.host for attempt in summary.attempts):
-        raise ValueError(f"the run in {folder} has been trained further. Import into another project with --project.")
+    if _was_trained_here(summary):
+        outcome.remarks.faults.append(f"{folder} has been trained further, so nothing is added. Use another --project.")
+        return
     size = summary.offset
     outcome.is_new = summary.start is None
     pull_back(folder, size)
@@ -110,6 +111,11 @@ def _add_news(
     if source.stamp and summary.start is not None and not outcome.remarks.faults:
         with suppress(OSError):  # it only saves time
             write_whole(inside(folder, IMPORT_STAMP), _stamp(folder, source))
+
+
+def _was_trained_here(summary: Summary) -> bool:
+    """An imported attempt has no host."""
+    return any(attempt.host and attempt.first_step is not None for attempt in summary.attempts)
 
 
 def _items(source: SourceRun, remarks: Remarks, with_first_launch: bool) -> Iterator[Item]:
@@ -162,6 +168,7 @@ def _is_another(folder: Path, source: SourceRun) -> bool:
 
 
 def _stamp(folder: Path, source: SourceRun) -> bytes:
+    """It holds only for this journal, as long as that is."""
     return digest(source.stamp, journal_size(folder)).encode()
 
 

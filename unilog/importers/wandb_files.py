@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import re
 import struct
 import zlib
 from collections import defaultdict
@@ -26,6 +27,7 @@ _BLOCK = 2**15
 _HEAD = struct.Struct("<IHB")  # a fragment's checksum, length and kind; the file's own header is as long
 _ENDS_RECORD = (1, 4)
 _OPENING = 100  # records, among which the one that describes the run lies
+_OWN_FILE = re.compile(r"media[/\\]|wandb-|config\.yaml$|requirements\.txt$|output\.log$")
 _LEFT_OUT = {
     "stats": "samples of system metrics",
     "artifact": "artifacts",
@@ -114,6 +116,7 @@ def _all_records(files: Sequence[_File]) -> Iterator[Record]:
 def _read_launch(file: _File, history: History, remarks: Remarks) -> Iterator[Item]:
     fetch = functools.partial(_fetch, file.path.parent / "files")
     summary: dict[str, Any] = {}
+    saved: set[str] = set()
     ending = Ending(0.0, "killed")
     for record in _records(file.path, remarks):
         kind = record.WhichOneof("record_type")
@@ -126,8 +129,12 @@ def _read_launch(file: _File, history: History, remarks: Remarks) -> Iterator[It
             _nested(record.summary.update, summary)
         elif kind == "exit":
             ending = Ending(file.began + record.exit.runtime, "failed" if record.exit.exit_code else "finished")
+        elif kind == "files":
+            saved.update(one.path for one in record.files.files if not _OWN_FILE.match(one.path))
         elif kind in _LEFT_OUT:
             remarks.leave_out(_LEFT_OUT[kind])
+    if saved:
+        remarks.left_out["saved files"] += len(saved)
     if ending.status != "killed":
         yield from history.results(summary, ending.time)
     yield ending

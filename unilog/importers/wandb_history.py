@@ -27,7 +27,7 @@ def leaves(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
         if not prefix and key.partition(".")[0] in _OWN_KEYS:
             continue
-        if isinstance(value, dict) and "_type" not in value:
+        if isinstance(value, dict) and not value.get("_type"):
             yield from leaves(value, f"{prefix}{key}.")
         elif value is not None:
             yield encodable(prefix + key), value
@@ -51,7 +51,8 @@ class History:
         self._fractional: set[str] = set()
         self._positions: dict[str, int] = {}  # the latest value of each axis
         self._axis_names: dict[str, str | None] = {}  # of each name so far
-        self._last = Numbers(0, 0.0, {})  # the furthest step, and the latest time
+        self._reach = 0
+        self._time = 0.0
         self._used = set(axes.values())
         for row in rows if axes else ():
             self._fractional |= {name for name, value in leaves(row) if name in self._used and whole(value) is None}
@@ -61,7 +62,7 @@ class History:
     def items(self, row: Row, fetch: Fetch) -> Iterator[Item]:
         values = dict(leaves(row))
         self._positions |= {name: int(values[name]) for name in (self._used - self._fractional) & values.keys()}
-        time = float(row.get("_timestamp") or self._last.time)
+        time = float(row.get("_timestamp") or self._time)
         own_step = whole(row.get("_step")) or 0
         numbers: dict[int, dict[str, float]] = {}
         for name, value in values.items():
@@ -69,14 +70,14 @@ class History:
             if axis == name and name in self._positions:  # its curve would be the steps themselves
                 continue
             step = self._positions.get(axis or "", own_step)
-            self._last.step = max(self._last.step, step)
+            self._reach = max(self._reach, step)
             if (number := _number(value)) is not None:
                 numbers.setdefault(step, {})[name] = number
             elif isinstance(value, list) and all(_number(one) is not None for one in value):
                 numbers.setdefault(step, {}).update({f"{name}/{i}": _number(one) or 0.0 for i, one in enumerate(value)})
             else:
-                yield from (Medium(step, time, *medium) for medium in self._media(name, value, fetch))
-        self._last.time = time
+                yield from (Medium(step, time, own, load) for own, load in self._media(name, value, fetch).items())
+        self._time = time
         yield from (Numbers(step, time, found) for step, found in numbers.items() if found)
 
     def results(self, summary: Row, time: float) -> Iterator[Numbers]:
@@ -89,7 +90,7 @@ class History:
             elif not is_of_history:
                 self._remarks.leave_out("summary values that are no numbers")
         if values:
-            yield Numbers(self._last.step, max(time, self._last.time), values)
+            yield Numbers(self._reach, max(time, self._time), values)
 
     def _axis_of(self, name: str) -> str | None:
         if name not in self._axis_names:
@@ -97,28 +98,24 @@ class History:
             self._axis_names[name] = self._axes.get(name) or self._axes.get(max(globs, key=len, default=""))
         return self._axis_names[name]
 
-    def _media(self, name: str, value: object, fetch: Fetch) -> Iterator[tuple[str, Callable[[], Value]]]:
-        if isinstance(value, str):
-            yield name, functools.partial(decoding.text, value)
-        elif not isinstance(value, dict):
-            yield name, functools.partial(decoding.text, json.dumps(value))
-        elif value["_type"] == "histogram":
-            yield name, functools.partial(_histogram, value)
-        elif value["_type"] == "table-file" and "path" in value:
-            yield name, functools.partial(_table, value["path"], fetch)
-        elif paths := _paths(value):
-            for index, path in enumerate(paths):
-                yield (name if "path" in value else f"{name}/{index}"), functools.partial(_file, path, fetch)
-            for overlay in {"masks", "boxes", "all_masks", "all_boxes"} & value.keys():
-                self._remarks.leave_out(f"pictures' {overlay.removeprefix('all_')}")
-        else:
+    def _media(self, name: str, value: object, fetch: Fetch) -> dict[str, Callable[[], Value]]:
+        """How to load each series' value. A list of media makes a series of each."""
+        if not isinstance(value, dict):
+            return {name: functools.partial(decoding.text, value if isinstance(value, str) else json.dumps(value))}
+        if value["_type"] == "histogram":
+            return {name: functools.partial(_histogram, value)}
+        for overlay in ("masks", "boxes"):
+            if value.get(overlay) or value.get(f"all_{overlay}"):
+                self._remarks.leave_out(f"pictures' {overlay}")
+        if path := value.get("path"):
+            return {name: functools.partial(_table if value["_type"] == "table-file" else _file, path, fetch)}
+        if not (paths := _paths(value)):
             self._remarks.leave_out(f"values of the type {value['_type']}")
+        return {f"{name}/{index}": functools.partial(_file, path, fetch) for index, path in enumerate(paths)}
 
 
 def _paths(medium: Row) -> list[str]:
-    """Its file, or the files of a list of media."""
-    if "path" in medium:
-        return [medium["path"]]
+    """The files of a list of media."""
     listed = medium.get("audio") or medium.get("videos") or medium.get("html") or []
     return medium.get("filenames") or [one["path"] for one in listed if isinstance(one, dict) and "path" in one]
 

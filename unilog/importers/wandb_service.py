@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -68,6 +69,7 @@ def _run(run: Run) -> SourceRun:
 
 
 def _read(run: Run, remarks: Remarks) -> Iterator[Item]:
+    run.load(force=True)  # a run from a listing has lost W&B's own part of its config
     began = _seconds(run.created_at)
     ended = _seconds(run.heartbeat_at or run.created_at)
     with tempfile.TemporaryFile("w+") as kept:  # the rows are gone through twice
@@ -91,7 +93,9 @@ def _download_rows(run: Run, file: IO[str], remarks: Remarks) -> float:
     sparseness = max((run.lastHistoryStep + 1) // max(expected, 1), 1)
     count = 0
     earliest = float("inf")
-    for row in run.scan_history(page_size=min(_ROWS_A_PAGE * sparseness, 2**31 - 1)):
+    has_cache = "use_cache" in inspect.signature(run.scan_history).parameters  # which may lack a run's latest rows
+    options = {"use_cache": False} if has_cache else {}
+    for row in run.scan_history(page_size=min(_ROWS_A_PAGE * sparseness, 2**31 - 1), **options):
         file.write(json.dumps(row) + "\n")
         count += 1
         earliest = min(earliest, row.get("_timestamp") or earliest)
