@@ -43,6 +43,14 @@ def own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_helper():
+    """For a test that looks for its run's helper among this process's children."""
+    from unilog.delivery import helper_pool
+
+    helper_pool.end_idle()
+
+
+@pytest.fixture
 def warnings(caplog):
     """A function that gives unilog's warnings so far."""
     return lambda: [r.getMessage() for r in caplog.records if r.name == "unilog" and r.levelno >= logging.WARNING]

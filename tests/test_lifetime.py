@@ -87,7 +87,7 @@ def test_after_kill_9_the_helper_delivers_the_journal_marks_the_run_killed_and_e
     assert stores.mlflow_scalars(database)["train/x"] == POINTS
 
 
-def test_a_helper_that_dies_is_started_again(database):
+def test_a_helper_that_dies_is_started_again(database, no_helper):
     before = set(psutil.Process().children())
     with unilog.start("mlflow") as run:
         run.log({"x": 1})

@@ -71,7 +71,7 @@ def test_a_passing_400_loses_nothing_and_a_lasting_one_sets_one_value_aside(prox
     assert sum("refuses 'train/poison' at step 4" in text for text in warnings()) == 1
 
 
-def test_wrong_credentials_are_named_do_not_delay_exit_and_never_reach_the_disk(proxy, warnings):
+def test_wrong_credentials_are_named_do_not_delay_exit_and_never_reach_the_disk(proxy, warnings, no_helper):
     uri = proxy.url.replace("//", "//me:hunter2@")
     before, proxy.fault = set(psutil.Process().children()), 401
     with unilog.start(MLflow(tracking_uri=uri), timeout=1e6) as run:

@@ -112,6 +112,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     def _calling(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(translated())
+            importlib.import_module("mlflow")  # before any part of it, as another thread may be importing it
             if (self.workspace or "") != os.environ.get("MLFLOW_WORKSPACE", "").strip():
                 # Unlike mlflow.set_workspace, this holds for one thread, and leaves the environment alone.
                 context = importlib.import_module("mlflow.utils.workspace_context")

@@ -7,7 +7,8 @@ import hashlib
 import json
 import shlex
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,15 +28,37 @@ _SOURCE_TYPE = "mlflow.source.type"
 _EARLY = 2_000  # ms by which unilog 0.1, which set no source, dated a run before its journal's first line
 
 
+@dataclass(frozen=True)
+class _Database:
+    """An SQLite file that this process has opened. It may have been deleted or replaced since."""
+
+    uri: str
+    inode: int | None
+
+
+_databases: dict[str, _Database] = {}
+
+
 def connect(uri: str) -> MlflowClient:
     import filelock
     from mlflow import MlflowClient
 
-    with ExitStack() as stack:
-        if database := target.sqlite_file(uri):  # two processes creating one database would break its migrations
-            digest = hashlib.sha256(json.dumps([str(database), str(Path.home())]).encode()).hexdigest()[:16]
-            stack.enter_context(filelock.FileLock(Path(tempfile.gettempdir(), f"unilog-mlflow-{digest}.lock")))
+    database = target.sqlite_file(uri)
+    if database is None:
         return MlflowClient(uri)
+    digest = hashlib.sha256(json.dumps([str(database), str(Path.home())]).encode()).hexdigest()[:16]
+    # Two processes creating one database would break its migrations.
+    with filelock.FileLock(Path(tempfile.gettempdir(), f"unilog-mlflow-{digest}.lock")):
+        known = _databases.get(uri, _Database(uri, _inode(database)))
+        if known.inode != _inode(database):  # MLflow keeps a connection for each URI, so the new file needs a new one
+            known = _Database(known.uri.replace(":///", ":////.", 1), None)
+        client = MlflowClient(known.uri)
+        _databases[uri] = _Database(known.uri, _inode(database))
+        return client
+
+
+def _inode(path: Path) -> int | None:
+    return path.stat().st_ino if path.exists() else None
 
 
 def known_run(client: MlflowClient, run_id: str) -> Run:

@@ -10,7 +10,7 @@ from unilog import sync as syncing
 from unilog.backends.registry import find
 from unilog.backends.settings import cadence
 from unilog.cli.arguments import Every, Root, Runs
-from unilog.delivery.workers import OWN_PROCESS_DEFAULTS
+from unilog.delivery.helper_messages import OWN_PROCESS_DEFAULTS
 from unilog.journal.folder import is_run
 from unilog.journal.locate import locate
 from unilog.reading.selection import folders_of

@@ -1,27 +1,32 @@
-"""The helper process: one backend's delivery loop, away from the trainer's GIL. It outlives a killed trainer."""
+"""The helper process: delivery loops, away from the trainer's GIL. It outlives a killed trainer."""
 
 from __future__ import annotations
 
+import gc
+import importlib
 import logging
 import os
 import pickle
+import queue
 import signal
 import sys
 import threading
 import time
 from collections.abc import Hashable
 from contextlib import suppress
-from pathlib import Path
 
-from unilog.delivery.loop import Delivery
+from unilog.delivery.helper_messages import Begin, Finish, News, Request, Stop, Wake
 from unilog.delivery.visit import FinishOrder
-from unilog.delivery.workers import HelperJob, HelperNews, ThreadWorker
+from unilog.delivery.workers import ThreadWorker
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices, describe, logger
 from unilog.util.text import encodable
+from unilog.util.threads import start_thread
 
 _TICK = 0.1
+_HURRIED_TICK = 0.004  # for a second after the trainer has begun to wait
 _START_UP = 300.0  # seconds for which a busy processor counts as progress
+_LAST_WORDS = 1.0  # seconds in which to read what a dead trainer had sent
 
 
 class _Parent(logging.Handler):
@@ -32,91 +37,170 @@ class _Parent(logging.Handler):
         self._pipe = os.dup(1)
         os.dup2(2, 1)  # whatever the SDK prints must not reach the pipe
         self._writing = threading.Lock()
+        self.send("")  # ends a line that a site hook has begun
 
     def send(self, line: str) -> None:
         with self._writing, suppress(OSError):
             os.write(self._pipe, line.encode() + b"\n")
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(HelperNews(text=encodable(record.getMessage()), level=record.levelno).model_dump_json())
+        self.send(News(text=encodable(record.getMessage()), level=record.levelno).model_dump_json())
 
 
 class _ParentsNotices(Notices):
     """Only the parent knows whether a problem is to be raised."""
 
-    def __init__(self, parent: _Parent) -> None:
+    def __init__(self, parent: _Parent, job: int) -> None:
         super().__init__()
         self._parent = parent
+        self._job = job
 
     def problem(self, cause: Hashable | None, message: str) -> None:
         parts = cause if isinstance(cause, tuple) else (cause,)
-        news = HelperNews(text=encodable(message), cause=None if cause is None else tuple(map(ascii, parts)))
-        self._parent.send(news.model_dump_json())
+        causes = None if cause is None else tuple(map(ascii, parts))
+        self._parent.send(News(job=self._job, text=encodable(message), cause=causes).model_dump_json())
 
 
-def main() -> None:
+class _Job:
+    """One run's delivery to one destination."""
+
+    def __init__(self, request: Begin, parent: _Parent) -> None:
+        self.delivery = ThreadWorker(
+            pickle.loads(request.destination), request.info, _ParentsNotices(parent, request.job)
+        )
+        self._number = request.job
+        self._info = request.info
+        self._parent = parent
+        self._began = time.monotonic()
+        self._moved = self._began
+        self._progress = 0
+        self._sent = ""
+        self._is_alone = False
+
+    @property
+    def is_starting(self) -> bool:
+        health = self.delivery.health
+        return not health.offset and not health.writes and time.monotonic() - self._began < _START_UP
+
+    def watch(self, orphaned: bool) -> bool:
+        """Tell the parent how it goes. False once the delivery is done, or gets nowhere with no parent left."""
+        health = self.delivery.health
+        if health.progress != self._progress:
+            self._progress = health.progress
+            self._moved = time.monotonic()
+        self.delivery.check_for_stall()
+        done = health.done
+        if done:  # first, since the parent may then end this process
+            self.delivery.stop()
+        line = News(job=self._number, health=health).model_dump_json()
+        if line != self._sent and health.done == done:
+            self._parent.send(line)
+            self._sent = line
+        if done or not orphaned:
+            return not done
+        if not self._is_alone:
+            self._finish_alone()
+        if health.writes.lasting or time.monotonic() - self._moved > self._info.timeout:
+            self.delivery.stop()
+            return False
+        return True
+
+    def _finish_alone(self) -> None:
+        self._is_alone = True
+        self._moved = time.monotonic()
+        with suppress(OSError):  # its folder is gone, which the delivery finds too
+            summary = Summary.load(self._info.dir)
+            self.delivery.finish(FinishOrder(summary.offset, summary.marked or "killed"))
+
+
+class _Helper:
+    def __init__(self, trainer: int, parent: _Parent) -> None:
+        self._trainer = trainer
+        self._parent = parent
+        self._jobs: dict[int, _Job] = {}
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._hurried_until = 0.0
+        self._orphaned_at: float | None = None
+        self._has_heard_all = False
+
+    def listen(self) -> None:
+        try:
+            with suppress(EOFError, pickle.UnpicklingError):
+                while True:
+                    self._requests.put(pickle.load(sys.stdin.buffer))
+        finally:
+            self._requests.put(None)
+
+    def serve(self) -> None:
+        while self._jobs or not self._is_deserted():
+            busy = time.process_time()
+            with suppress(queue.Empty):
+                self._take(self._requests.get(timeout=self._tick()))
+            # Forked workers of the trainer can hold our stdin open after its death, so its id is watched too.
+            is_orphan = self._has_heard_all or (os.name == "posix" and os.getppid() != self._trainer)
+            if is_orphan and self._orphaned_at is None:
+                self._orphaned_at = time.monotonic()
+            if time.process_time() - busy > 0.01 and all(job.is_starting for job in self._jobs.values()):
+                for job in self._jobs.values():  # importing an SDK, or creating its database
+                    job.delivery.lane.advanced()
+            self._jobs = {number: job for number, job in self._jobs.items() if job.watch(is_orphan)}
+
+    def _tick(self) -> float:
+        is_awaited = self._jobs and time.monotonic() < self._hurried_until
+        return _HURRIED_TICK if is_awaited and not all(job.is_starting for job in self._jobs.values()) else _TICK
+
+    def _is_deserted(self) -> bool:
+        return self._has_heard_all or (
+            self._orphaned_at is not None and time.monotonic() - self._orphaned_at > _LAST_WORDS
+        )
+
+    def _take(self, request: Request | None) -> None:
+        match request:
+            case None:
+                self._has_heard_all = True
+            case Begin():
+                self._begin(request)
+            case Wake() if request.job in self._jobs:
+                self._hurried_until = time.monotonic() + 1
+                self._jobs[request.job].delivery.wake()
+            case Finish() if request.job in self._jobs:
+                self._hurried_until = time.monotonic() + 1
+                self._jobs[request.job].delivery.finish(request.order)
+            case Stop():
+                if job := self._jobs.pop(request.job, None):
+                    job.delivery.stop()
+                self._parent.send("")  # its thread in the trainer may be waiting for a line
+
+    def _begin(self, request: Begin) -> None:
+        if not self._jobs:
+            request.surroundings.enter()
+        try:
+            self._jobs[request.job] = _Job(request, self._parent)
+        except Exception as error:
+            self._parent.send(News(job=request.job, unable=describe(error)).model_dump_json())
+
+
+def _import(sdk: str) -> None:
+    """With the garbage collector off, as it has been since the launch: nearly all that an import makes will stay."""
+    try:
+        with suppress(Exception):  # the backend meets it again
+            importlib.import_module(sdk)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def main(trainer: int, sdk: str) -> None:
+    """Serve the process `trainer`, whose backends will need the module `sdk`."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of the job
     if hasattr(os, "nice"):
         os.nice(5)
     parent = _Parent()
     logger.addHandler(parent)
-    job: HelperJob = pickle.load(sys.stdin.buffer)
+    helper = _Helper(trainer, parent)
+    start_thread("import", lambda: _import(sdk))
+    start_thread("requests", helper.listen)
     try:
-        destination = pickle.loads(job.destination)
-    except Exception as error:
-        parent.send(HelperNews(unable=describe(error)).model_dump_json())
-        return
-    delivery = ThreadWorker(destination, job.info, _ParentsNotices(parent))
-    try:
-        _watch(delivery, job, parent)
+        helper.serve()
     finally:
-        delivery.stop()
         os._exit(0)  # an SDK's exit hook could hang
-
-
-def _watch(delivery: Delivery, job: HelperJob, parent: _Parent) -> None:
-    """Tell the parent how it goes, until the delivery is done, or gets nowhere with no parent left."""
-    listener = threading.Thread(target=_listen, args=(delivery,), daemon=True)
-    listener.start()
-    health = delivery.health
-    began = time.monotonic()
-    moved = began
-    progress = health.progress
-    sent = ""
-    orphaned = False
-    while True:
-        busy = time.process_time()
-        time.sleep(_TICK)
-        now = time.monotonic()
-        starting = not health.offset and not health.writes and now - began < _START_UP
-        if starting and time.process_time() - busy > 0.01:  # importing an SDK, or creating its database
-            delivery.lane.advanced()
-        if health.progress != progress:
-            progress = health.progress
-            moved = now
-        delivery.check_for_stall()
-        done = health.done
-        if (line := HelperNews(health=health).model_dump_json()) != sent:
-            parent.send(line)
-            sent = line
-        # Forked workers of the trainer can hold our stdin open after its death, so the parent's id is watched too.
-        if not orphaned and (not listener.is_alive() or (os.name == "posix" and os.getppid() != job.parent)):
-            orphaned = True
-            moved = now
-            _finish_alone(delivery, job.info.dir)
-        if done or (orphaned and (health.writes.lasting or now - moved > job.info.timeout)):
-            return
-
-
-def _listen(delivery: Delivery) -> None:
-    with suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            if order := pickle.load(sys.stdin.buffer):
-                delivery.finish(order)
-            else:
-                delivery.wake()
-
-
-def _finish_alone(delivery: Delivery, folder: Path) -> None:
-    summary = Summary.load(folder)
-    delivery.finish(FinishOrder(summary.offset, summary.marked or "killed"))

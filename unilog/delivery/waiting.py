@@ -45,7 +45,7 @@ def wait(
                 return
             if now - began >= _MOMENT:
                 display.update(waiting)
-            time.sleep(0.005 if now - began < 0.2 else 0.05)
+            time.sleep(min(0.002 + (now - began) / 50, 0.05))
 
 
 def has_ended(health: Health) -> bool:

@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-import json
-import os
+import itertools
 import pickle
-import signal
-import subprocess
-import sys
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Protocol
-
-from pydantic import BaseModel, ConfigDict
 
 from unilog.backends import RunInfo
 from unilog.backends.base import traits_of
+from unilog.delivery import helper_pool
 from unilog.delivery.destinations import Destination
 from unilog.delivery.health import Health, Trouble
+from unilog.delivery.helper_messages import Begin, Finish, News, Surroundings, Wake
 from unilog.delivery.loop import Delivery
 from unilog.delivery.visit import FinishOrder
 from unilog.util.notices import Notices, describe
 from unilog.util.threads import start_thread
 
-# MLflow's own retries can block one call for twenty minutes. In our own process, we can turn them off.
-OWN_PROCESS_DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "OPENBLAS_NUM_THREADS": "1",
-}
-_LAUNCH = """import json, sys
-sys.path[:] = json.loads(sys.stdin.buffer.readline())
-from unilog.delivery.helper import main
-main()"""
 _TOO_LATE = "Python starts no more threads at exit"
+_job_numbers = itertools.count()
 
 
 class Worker(Protocol):
@@ -61,13 +46,22 @@ class Worker(Protocol):
 
 
 def start_worker(destination: Destination, info: RunInfo, notices: Notices, begin_at: int = 0) -> Worker:
-    backend = destination.backend
-    if traits_of(backend).helper_process and getattr(backend, "process", True):
+    if _wants_helper(destination):
         try:
             return ProcessWorker(destination, info, notices)
         except (pickle.PicklingError, AttributeError, TypeError, OSError) as error:
             _warn_of_thread(destination, describe(error), notices)
     return ThreadWorker(destination, info, notices, begin_at)
+
+
+def warm_up(destination: Destination) -> None:
+    """Begin with what takes long in `start_worker`, for a run that will open later."""
+    if _wants_helper(destination) and type(destination.backend).__module__ != "__main__":
+        helper_pool.warm_up(destination)
+
+
+def _wants_helper(destination: Destination) -> bool:
+    return traits_of(destination.backend).helper_process and bool(getattr(destination.backend, "process", True))
 
 
 def _warn_of_thread(destination: Destination, reason: str, notices: Notices) -> None:
@@ -105,32 +99,8 @@ class ThreadWorker(Delivery):
             self._thread.join(0.2)  # it may be stuck in the SDK
 
 
-@dataclass(frozen=True)
-class HelperJob:
-    """What the helper process is to do. It goes by pipe, as the backend may hold credentials."""
-
-    destination: bytes
-    """Pickled apart, so that the helper can report a class that it cannot import."""
-    info: RunInfo
-    parent: int
-
-
-class HelperNews(BaseModel):
-    """One line from the helper process."""
-
-    model_config = ConfigDict(defer_build=True, extra="forbid")
-
-    health: Health | None = None
-    text: str | None = None
-    level: int | None = None
-    """Of the `text`, unless that is a problem."""
-    cause: tuple[str, ...] | None = None
-    unable: str | None = None
-    """Why the backend cannot be built there."""
-
-
 class ProcessWorker:
-    """Keeps a `unilog.delivery.helper` running. It sends pickled orders, and reads lines of JSON."""
+    """Keeps one job going in a helper process, and gives it to another if that dies."""
 
     def __init__(self, destination: Destination, info: RunInfo, notices: Notices) -> None:
         if type(destination.backend).__module__ == "__main__":
@@ -138,29 +108,19 @@ class ProcessWorker:
         self.destination = destination
         self.health = Health()
         self._notices = notices
-        self._job = HelperJob(pickle.dumps(destination), info, os.getpid())
+        self._request = Begin(next(_job_numbers), pickle.dumps(destination), info, Surroundings.here())
         self._order: FinishOrder | None = None
         self._stopped = threading.Event()
         self._deaths = 0  # since the cursor last moved
+        self._was_restarted = False
         self._reported = 0  # the progress of the present helper
         self._stand_in: ThreadWorker | None = None
-        self._process = self._spawn()
+        self._helper = helper_pool.begin(self._request, destination, self._take)
         self._thread = start_thread(destination.key, self._supervise)
-
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        # Not multiprocessing: that would run a script without a main guard again, and daemonic workers may not use it.
-        process = subprocess.Popen(
-            [sys.executable, "-c", _LAUNCH],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0,
-            env={**OWN_PROCESS_DEFAULTS, **os.environ},
-            start_new_session=True,  # Ctrl-C, and a signal to the trainer's group, must leave it to finish
-        )  # fmt: skip
-        _tell(process, json.dumps([str(path) for path in sys.path]).encode() + b"\n" + pickle.dumps(self._job))
-        return process
 
     def _supervise(self) -> None:
         while True:
-            code = self._listen(self._process)
+            code = self._helper.attend(self._request.job)
             if self.health.done or self._stopped.is_set() or self._stand_in:
                 return
             self._deaths += 1
@@ -169,38 +129,30 @@ class ProcessWorker:
             if self._stopped.wait(min(0.1 * 2**self._deaths, 8)):
                 return
             with suppress(OSError):
-                self._respawn()
+                self._begin_again()
 
-    def _listen(self, process: subprocess.Popen[bytes]) -> int:
-        """Returns its exit code."""
-        assert process.stdout is not None and process.stdin is not None
-        if not process.stdout.closed:
-            with process.stdin, process.stdout, open(process.stdout.fileno(), "rb", closefd=False) as lines:
-                for line in lines:
-                    with suppress(ValueError):  # torn by its death, or printed by a site hook
-                        self._take(HelperNews.model_validate_json(line))
-        return process.wait()
-
-    def _report_deaths(self, code: int) -> None:
+    def _report_deaths(self, code: int | None) -> None:
         self.health.writes = Trouble(f"its helper process ended with code {code}")
         message = f"{self.destination.label} is failing ({self.health.writes.text}). It is started again."
         self._notices.problem(("deaths", self.destination.key), message)
 
-    def _respawn(self) -> None:
+    def _begin_again(self) -> None:
         self._reported = 0
-        self._process = self._spawn()
+        self._was_restarted = True
+        self._helper = helper_pool.begin(self._request, self.destination, self._take)
         if self._stopped.is_set():
-            _kill(self._process)
+            self._release(went_well=False)
         elif self._order is not None:
             self.finish(self._order)
 
-    def _take(self, news: HelperNews) -> None:
+    def _release(self, went_well: bool) -> None:
+        self._helper.release(self._request.job, went_well)
+
+    def _take(self, news: News) -> None:
         if news.health is not None:
             self._take_health(news.health)
         elif news.unable is not None:
             self._use_a_thread(news.unable)
-        elif news.text is not None and news.level is not None:
-            self._notices.emit(news.level, news.text)
         elif news.text is not None:
             self._notices.problem(news.cause, news.text)
 
@@ -213,11 +165,17 @@ class ProcessWorker:
         health.offset = max(health.offset, self.health.offset)
         health.uploading |= self.health.uploading and health.link is None  # a new helper does not know yet
         self.health = health
+        if health.done:
+            self._release(self._has_gone_well())
+
+    def _has_gone_well(self) -> bool:
+        return self.health.is_finished() and not self._was_restarted
 
     def _use_a_thread(self, reason: str) -> None:
         _warn_of_thread(self.destination, reason, self._notices)
-        self._stand_in = ThreadWorker(self.destination, self._job.info, self._notices)
+        self._stand_in = ThreadWorker(self.destination, self._request.info, self._notices)
         self.health = self._stand_in.health
+        self._release(went_well=False)
         if self._stopped.is_set():
             self._stand_in.stop()
         elif self._order is not None:
@@ -231,38 +189,24 @@ class ProcessWorker:
             self._stand_in.check_for_stall()
 
     def wake(self) -> None:
-        _tell(self._process, pickle.dumps(None))
         if self._stand_in:
             self._stand_in.wake()
+        else:
+            self._helper.send(Wake(self._request.job))
 
     def finish(self, order: FinishOrder) -> None:
         self._order = order
-        _tell(self._process, pickle.dumps(order))
         if self._stand_in:
             self._stand_in.finish(order)
+        else:
+            self._helper.send(Finish(self._request.job, order))
         if self._thread is None:
             self.health.writes = Trouble(_TOO_LATE, lasting=True)
 
     def stop(self) -> None:
         self._stopped.set()
-        _kill(self._process)
+        self._release(self._has_gone_well())
         if self._stand_in:
             self._stand_in.stop()
         if self._thread:
             self._thread.join(2)
-        else:
-            self._process.wait()
-
-
-def _tell(process: subprocess.Popen[bytes], message: bytes) -> None:
-    assert process.stdin is not None
-    with suppress(OSError, ValueError):  # it has died, and will be started again
-        process.stdin.write(message)
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """With whatever an SDK has started there, such as a program that fetches a token."""
-    if process.returncode is None and hasattr(os, "killpg"):
-        with suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.kill()

@@ -59,11 +59,12 @@ class Opener:
 
     def check(self) -> None:
         """Raise now for what would keep the run from opening later."""
-        self._deliveries()
+        deliveries = self._deliveries()
         if self.opening.joins is None and not launch.may_follow():
             exits.close_dropped(self.folder)
             check_free(self.folder)
             self._warn_if_id_is_a_name()
+            deliveries.warm_up()
 
     def targets(self) -> list[Target]:
         return self._deliveries().targets()
