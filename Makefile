@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 # The release that the figures in docs/ were measured with. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
-ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot
+ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot,report
 PYTEST := $(BIN)/python -m pytest -q -n 3
 
 .PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos test-slow test-install

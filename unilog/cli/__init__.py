@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from unilog.cli import diff, export, importing, ls, plot, rm, show, sync, tag
+from unilog.cli import diff, export, importing, ls, plot, report, rm, show, sync, tag
 from unilog.util.text import printable
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command("diff")(diff.diff)
 app.command("tag")(tag.tag)
 app.command("rm")(rm.rm)
 app.command("plot")(plot.plot)
+app.command("report")(report.report)
 
 app.command("export")(export.export)
 app.command("sync")(sync.sync)
