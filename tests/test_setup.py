@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from omegaconf import OmegaConf
-from support.processes import script
+from support.processes import script, until
 from support.stores import csv_scalars
 
 import unilog
@@ -118,6 +118,18 @@ def test_each_link_is_printed_once(capsys):
         run.flush()
         run.flush()
     assert capsys.readouterr().err == f"unilog: CSV: {run.dir / 'csv' / 'metrics.csv'}\n"
+
+
+def test_no_link_is_printed_to_a_run_that_a_checkpoint_replaces(capsys):
+    with unilog.start() as first:
+        first.log({"loss": 1.0})
+        state = first.state_dict()
+    capsys.readouterr()
+    with unilog.start() as run:
+        until((run.dir / "csv" / "metrics.csv").exists)
+        run.load_state_dict(state)
+        run.log({"loss": 0.5})
+    assert capsys.readouterr().err == f"unilog: CSV: {first.dir / 'csv' / 'metrics.csv'}\n"
 
 
 def test_the_git_commit_is_a_tag():

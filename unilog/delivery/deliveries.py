@@ -73,9 +73,13 @@ class Deliveries:
         self._workers = (*self._workers, worker)
 
     def look_after(self) -> None:
-        """Report calls that hang, and show each backend's link once."""
+        """Report calls that hang."""
         for worker in self._workers:
             worker.check_for_stall()
+
+    def show_links(self) -> None:
+        """Show each backend's link, once."""
+        for worker in self._workers:
             if worker.health.link and worker not in self._linked:
                 self._linked.add(worker)
                 show(f"{type(worker.destination.backend).__name__}: {worker.health.link}")
@@ -94,6 +98,7 @@ class Deliveries:
         try:
             self._wait(is_over, size, at_most)
         finally:  # also after Ctrl-C
+            self.show_links()
             self._report(is_excused, size, step)
 
     def finish(self, order: FinishOrder, step: int, at_most: float | None) -> None:
@@ -110,6 +115,8 @@ class Deliveries:
         finally:
             for worker in self._awaited():
                 worker.stop()
+            if not discarding:
+                self.show_links()
             self._report(lambda health: discarding or health.is_finished(), order.limit, step)
 
     def _awaited(self) -> list[Worker]:

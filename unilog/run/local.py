@@ -95,6 +95,8 @@ class Local:
         if items:
             self._appender.write(items)
         self._deliveries.look_after()
+        if self.summary.series:  # until then a checkpoint may replace this run, and the links would lead nowhere
+            self._deliveries.show_links()
         return self._appender.progress != before
 
     def subscribe(self, listener: Backend) -> None:
