@@ -87,6 +87,36 @@ def test_the_link_opens_a_training_run_and_the_loss_is_listed_before_histograms(
     assert f"/runs/{stores.mlflow_run(database).info.run_id}?workflowType=machine_learning" in capsys.readouterr().err
 
 
+def histograms(prefix, count):
+    return {f"{prefix}/{number}": unilog.Histogram([-number, number]) for number in range(count)}
+
+
+def test_many_histograms_get_one_curve_each_and_keep_their_bins(database, tmp_path):
+    with start(id="a") as run:
+        run.log({"loss": 1, **histograms("early", 2)}, phase=None)
+    with start(id="a") as run:
+        run.log({"loss": 1, **histograms("early", 2), **histograms("late", 99)}, phase=None)
+    with start(id="a") as run:
+        run.log({"loss": 1, "late/7": unilog.Histogram([0, 1, np.nan])}, phase=None)
+    found = stores.mlflow_scalars(database)
+    usual = ("p05", "p25", "p50", "p75", "p95", "min", "max")
+    early = {f"early/{number}/{label}" for number in range(2) for label in usual}
+    assert found.keys() == early | {f"late/{number}/std" for number in range(99)} | {"loss", "late/7/nonfinite"}
+    assert (found["early/1/max"], found["late/7/std"]) == ([(1, 1), (2, 1)], [(2, 7), (3, 0.5)])
+    folder = MlflowClient(database).download_artifacts(stores.mlflow_run(database).info.run_id, "histograms", tmp_path)
+    bins = json.loads(next(Path(folder).glob("step-00000002-*")).read_text())
+    assert len(bins) == 101 and bins["late/7"]["counts"] == [1, *[0] * 62, 1]
+
+
+def test_the_curves_of_histograms_can_be_chosen(database):
+    with unilog.start(MLflow(process=False, histogram_curves="Mean, max")) as run:
+        run.log(histograms("h", 101), phase=None)
+    found = stores.mlflow_scalars(database)
+    assert len(found) == 202 and (found["h/100/mean"], found["h/100/max"]) == ([(0, 0)], [(0, 100)])
+    with pytest.raises(ValueError, match="p05"):
+        MLflow(histogram_curves=["median"])
+
+
 def test_an_unusable_artifact_store_holds_back_nothing_and_gets_its_files_by_sync(database, warnings):
     Path("volume").write_text("not a folder")
     MlflowClient(database).create_experiment("lab", Path("volume/artifacts").absolute().as_uri())

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+
+from pydantic_core import to_json
 
 from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_pointer
@@ -80,7 +81,7 @@ class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
                     rows["hparams.csv"] += _changed(value, hparams)
                 elif isinstance(value, Histogram):
                     stats = [getattr(value, stat) for stat in _HISTOGRAM]
-                    rows["histograms.csv"].append((*where, *stats, json.dumps(value.edges), json.dumps(value.counts)))
+                    rows["histograms.csv"].append((*where, *stats, _as_list(value.edges), _as_list(value.counts)))
                 elif isinstance(value, Artifact):  # too large for a second copy
                     rows["media.csv"].append((*where, value.kind, f"../{location(value)}", as_pointer(value)))
                 else:
@@ -106,6 +107,11 @@ class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
             except OSError:
                 write_whole(path, data)
         return relative
+
+
+def _as_list(numbers: Sequence[float]) -> str:
+    """The standard encoder would take several times as long."""
+    return to_json(numbers).decode().replace(",", ", ")
 
 
 def _changed(hparams: HParams, written: dict[str, str]) -> list[tuple[str, object]]:

@@ -18,6 +18,7 @@ from unilog.backends import mlflow_target as target
 from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import PermanentError, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
+from unilog.backends.mlflow_curves import Labels
 from unilog.backends.mlflow_errors import artifact_store, translated
 from unilog.backends.mlflow_writer import RunWriter, key
 from unilog.backends.settings import Every
@@ -43,6 +44,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         run_id: An MLflow run to log into, which is left open. The default is your active one, or ``MLFLOW_RUN_ID``.
         workspace: The default is ``MLFLOW_WORKSPACE``.
         process: Whether to send from a helper process. False uses a thread, which slows training more.
+        histogram_curves: Any of ``p05``, ``p25``, ``p50``, ``p75``, ``p95``, ``min``, ``max``, ``mean`` and ``std``.
+            The default is the first seven, or only ``std`` in a run with more than 100 histograms.
     """
 
     every: Every = "auto"
@@ -51,6 +54,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     run_id: str | None = None
     workspace: str | None = None
     process: bool = True
+    histogram_curves: Labels = None
 
     kinds = ALL_KINDS
     traits = Traits(sdk="mlflow", remote=True, helper_process=True)
@@ -125,7 +129,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         with self._calling():
             client = mlflow_runs.connect(str(self.tracking_uri))
             self._run = self._find(client, run_info)
-            self._writer = RunWriter(client, self._run)
+            self._writer = RunWriter(client, self._run, self.histogram_curves)
             run_info.state["run_id"] = self._writer.run_id
             self._describe(run_info)
         run_info.link = self._link()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from unilog.backends.errors import QuotaError
+from unilog.backends.mlflow_curves import Curves
 from unilog.backends.mlflow_errors import translated
 from unilog.loggables import Histogram, HParams, Record
 from unilog.loggables.record import split
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from mlflow.entities import Metric, Run
 
 PATH_RULES = r"^[/.]|/$|(?<=/)[/.]"
-_QUANTILES = {"p05": 0.05, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p95": 0.95}
 _PARAM_LENGTH = 6_000
 _PER_REQUEST = 40  # keeps a request of full-length values below 1 MB
 _REFUSALS_IN_A_ROW = 5  # after which the run counts as full
@@ -37,7 +37,7 @@ def milliseconds(time: float) -> int:
 
 
 class RunWriter:
-    def __init__(self, client: MlflowClient, run: Run) -> None:
+    def __init__(self, client: MlflowClient, run: Run, histogram_curves: Sequence[str] | None) -> None:
         self.client = client
         self.run_id: str = run.info.run_id
         self._status: str = run.info.status
@@ -45,6 +45,7 @@ class RunWriter:
         self._params: dict[str, str] = dict(run.data.params)
         self._tags: dict[str, str] = dict(run.data.tags)
         self._copies_loss = any(copy in run.data.metrics for copy in _LOSS_COPIES.values())
+        self._curves = Curves(histogram_curves, run.data.metrics)
         self._told_of_tags = False
 
     def write(self, records: Sequence[Record]) -> None:
@@ -56,9 +57,10 @@ class RunWriter:
             numbers, objects = split(record)
             stamp = milliseconds(record.time)
             metrics += [Metric(key(name), number, stamp, record.step) for name, number in numbers.items()]
+            self._curves.meet(key(name) for name, value in objects.items() if isinstance(value, Histogram))
             for name, value in objects.items():
                 if isinstance(value, Histogram):
-                    metrics += [Metric(f"{key(name)}/{k}", v, stamp, record.step) for k, v in _curves(value).items()]
+                    metrics += [Metric(*pair, stamp, record.step) for pair in self._curves.of(key(name), value).items()]
                     hides_loss |= name < "train"
                 elif isinstance(value, HParams):
                     self._write_hparams(value)
@@ -157,9 +159,3 @@ def _loss_copies(metrics: Sequence[Metric]) -> list[Metric]:
 
     losses = (metric for metric in metrics if metric.key in _LOSS_COPIES)
     return [Metric(_LOSS_COPIES[loss.key], loss.value, loss.timestamp, loss.step) for loss in losses]
-
-
-def _curves(histogram: Histogram) -> dict[str, float]:
-    curves = {label: histogram.quantile(q) for label, q in _QUANTILES.items()}
-    curves |= {"min": histogram.min, "max": histogram.max, "nonfinite": histogram.nonfinite or None}
-    return {label: value for label, value in curves.items() if value is not None}

@@ -42,6 +42,7 @@ class _Step:
     given: _Given | None = None
     passes: dict[int, _Pass] = field(default_factory=dict)
     media: list[Media] = field(default_factory=list)
+    media_names: set[str] = field(default_factory=set)
     counted: bool = False  # by the window of media
 
 
@@ -172,9 +173,10 @@ class Throttle:
         step = self._step_of(line)
         name = line["name"]
         usual = "replaced" if self._table.reducers.get(name) == "last" else "kept"
-        if self._table.repeats.get(name, usual) == "replaced":
+        if name in step.media_names and self._table.repeats.get(name, usual) == "replaced":
             step.media = [earlier for earlier in step.media if earlier["name"] != name]
         step.media.append(line)
+        step.media_names.add(name)
 
     def _complete(self, steps: _Steps, before: int | None = None) -> None:
         if self._aside and steps is self._axis:
