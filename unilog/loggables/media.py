@@ -58,7 +58,7 @@ class Video(Blob):
     Args:
         frames: An array or a tensor whose first axis is time, which is stored as GIF. Or a GIF, MP4 or WebM file.
         fps: The frames in a second.
-        layout: The axes, if they are not guessed right: ``NHW``, ``NHWC`` or ``NCHW``, where N is time.
+        layout: The axes, if they are not guessed right: ``THW``, ``THWC`` or ``TCHW``, where T is time.
         value_range: The values of black and white, as for `Image`.
     """
 
