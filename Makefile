@@ -5,6 +5,8 @@ PIP := $(BIN)/python -m pip install --quiet
 # The release that the figures in docs/ were measured with. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
 ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot,report
+# Trackio needs a newer huggingface-hub than the oldest Transformers allows, so test-oldest leaves it out.
+NEWEST := $(ALL),trackio
 PYTEST := $(BIN)/python -m pytest -q -n 3
 
 .PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos test-slow test-install
@@ -52,7 +54,8 @@ test-oldest: $(VENV)/.base
 	$(PIP) uv
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-oldest
 	echo "sqlalchemy<2.1" > .venv-oldest/limits.txt  # MLflow 2 needs that, and does not declare it
-	$(BIN)/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --all-extras --no-annotate \
+	$(BIN)/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-annotate \
+		$$(echo torch,xgboost,gpu,import,$(ALL) | sed 's/^/--extra=/; s/,/ --extra=/g') \
 		pyproject.toml -o .venv-oldest/oldest.txt -c .venv-oldest/limits.txt
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode -c .venv-oldest/oldest.txt \
 		-e ".[torch,$(ALL)]" --group test
@@ -75,5 +78,5 @@ $(VENV)/.demo: pyproject.toml $(VENV)/.base
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.base
-	$(PIP) -e ".[$(ALL)]" --group $*
+	$(PIP) -e ".[$(NEWEST)]" --group $*
 	touch $@

@@ -6,7 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 for variable in list(os.environ):
-    if variable.startswith(("MLFLOW_", "WANDB_", "UNILOG_", "SLURM_")) or variable in ("RANK", "WORLD_SIZE"):
+    if variable.startswith(("MLFLOW_", "WANDB_", "TRACKIO_", "UNILOG_", "SLURM_")) or variable in (
+        "RANK",
+        "WORLD_SIZE",
+    ):
         del os.environ[variable]
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",

@@ -13,7 +13,7 @@ from support import stores
 from support.processes import ROOT, only_run, script
 
 import unilog
-from unilog.backends import Console, MLflow, WandB
+from unilog.backends import Console, MLflow, Trackio, WandB
 from unilog.testing import Memory
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
@@ -105,10 +105,22 @@ def stored_by_rerun(run, uri):
     return {kind: "path" if "is stored as" in str(rows[kind]) else how for kind, how in found.items()}
 
 
-@pytest.mark.parametrize("title", ["CSV", "MLflow", "W&B", "TensorBoard", "Rerun"])
+def stored_by_trackio(run, uri):
+    stored = stores.trackio_run("store", unilog.read(run.dir).name)
+    values = {name.removeprefix("train/"): value for row in stored.rows for name, value in row.items()}
+    assert values.pop("Scalar") == 0.5 and stored.config["a.b"] == 1
+    found = {kind: values[kind]["_type"].removeprefix("trackio.") for kind in KINDS if kind in values}
+    found = {kind: "path" if "is stored as" in str(values[kind]) else how for kind, how in found.items()}
+    return found | {"Scalar": "metric", "HParams": "config"}
+
+
+@pytest.mark.parametrize("title", ["CSV", "MLflow", "W&B", "TensorBoard", "Trackio", "Rerun"])
 def test_the_table_of_kinds_in_the_docs_is_true(title, database, warnings):
     name = title.lower().replace("&", "and")
-    with unilog.start(MLflow(process=False) if name == "mlflow" else name, hparams={"a": {"b": 1}}) as run:
+    if name == "trackio":
+        pytest.importorskip("trackio")
+    backend = {"mlflow": MLflow(process=False), "trackio": Trackio(dir="store", process=False)}.get(name, name)
+    with unilog.start(backend, hparams={"a": {"b": 1}}) as run:
         run.log(KINDS)
     lines = (ROOT / "docs" / "backends.md").read_text().split("| Kind |")[1].split("\n\n")[0].splitlines()
     header, _, *rows = [[cell.strip(" `") for cell in line.strip("| ").split("|")] for line in lines]

@@ -4,7 +4,10 @@ import csv
 import json
 import struct
 from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 
 def csv_rows(folder, name="metrics.csv"):
@@ -136,3 +139,40 @@ def rerun_scalars(folder):
         for name, rows in rerun_rows(folder).items()
         if "Scalars:scalars" in rows[0]
     }
+
+
+@contextmanager
+def trackio_storage(folder):
+    """Trackio's own reader, as its dashboard uses it, on the store in `folder`."""
+    from trackio import sqlite_storage
+
+    with mock.patch.object(sqlite_storage, "TRACKIO_DIR", Path(folder)):
+        yield sqlite_storage.SQLiteStorage
+
+
+def trackio_run(folder, name):
+    """The only run of that name."""
+    with trackio_storage(folder) as storage:
+        ((project, id),) = [
+            (project, one["id"])
+            for project in storage.get_projects()
+            for one in storage.get_run_records(project)
+            if one["name"] == name
+        ]
+        return SimpleNamespace(
+            project=project,
+            id=id,
+            rows=storage.get_logs(project, run_id=id),
+            config=storage.get_run_config(project, run_id=id),
+            system=storage.get_system_logs(project, run_id=id),
+            alerts=storage.get_alerts(project, run_id=id),
+        )
+
+
+def trackio_scalars(folder, name):
+    curves = {}
+    for row in trackio_run(folder, name).rows:
+        for key, value in row.items():
+            if key != "step" and isinstance(value, int | float):
+                curves.setdefault(key, []).append((row["step"], value))
+    return curves

@@ -18,6 +18,7 @@ from unilog.backends.mixins import (
 from unilog.backends.mlflow import MLflow
 from unilog.backends.rerun import Rerun
 from unilog.backends.tensorboard import TensorBoard
+from unilog.backends.trackio import Trackio
 from unilog.backends.wandb import WandB
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "StartOver",
     "Supervised",
     "TensorBoard",
+    "Trackio",
     "Traits",
     "Updatable",
     "Uploading",

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unilog.backends import CSV, Backend, Console, MLflow, Rerun, TensorBoard, WandB
+from unilog.backends import CSV, Backend, Console, MLflow, Rerun, TensorBoard, Trackio, WandB
 from unilog.util.text import suggest
 
 BUILT_IN: dict[str, type[Backend]] = {
-    kind.__name__.lower(): kind for kind in (CSV, MLflow, WandB, TensorBoard, Rerun, Console)
+    kind.__name__.lower(): kind for kind in (CSV, MLflow, WandB, TensorBoard, Trackio, Rerun, Console)
 }
 _ALIASES = {"w&b": "wandb", "tb": "tensorboard"}
 

@@ -23,18 +23,19 @@ if TYPE_CHECKING:
 _BUCKETS = 1_000
 _MAX_PANELS = 12
 _MAX_CHOSEN_PANELS = 60
-_MAX_OVERLAID = 4  # with more entries, each phase gets a panel of its own
+_MAX_OVERLAID = 4  # with more runs, or with bands, each phase gets a panel of its own
 _MAX_IN_LEGEND = 100
 _MAX_MARKED = 40  # points of a curve
 _LABEL_LENGTH = 60
-_ASIDE = ("perf/", "system/", "nonfinite/", "val_batch/", "rank")
+_ASIDE = ("perf/", "system/", "nonfinite/", "val_batch/", "best/", "rank")
 _STYLES: dict[str, dict[str, object]] = {
     "train": {"linewidth": 1, "alpha": 0.45},
     "train_epoch": {"linewidth": 1.6},
     "val": {"linewidth": 1.6, "linestyle": "--", "marker": "o", "markersize": 3.5},
     "test": {"linestyle": "none", "marker": "*", "markersize": 10},
 }
-_APART: dict[str, object] = {"linewidth": 1.1, "alpha": 0.9}
+_APART: dict[str, object] = {"linewidth": 1.2}
+_UNITS = {"T": 1e12, "B": 1e9, "M": 1e6, "k": 1e3}
 _LABELS = {"train_epoch": "train, epoch mean"}
 
 
@@ -111,17 +112,18 @@ def _by_series(metrics: dict[str, list[Curve]], chosen: bool) -> dict[str, list[
 
 
 class Plot:
-    """A figure with a panel for each metric, or with many entries one for each series."""
+    """A figure with a panel for each metric, or with many runs or a group one for each series."""
 
     def __init__(self, histories: Sequence[History], entries: Sequence[Entry], view: View) -> None:
         self._histories = histories
         self._entries = entries
         self._view = view
-        self._overlaid = len(entries) <= _MAX_OVERLAID
+        self._overlaid = len(histories) == len(entries) <= _MAX_OVERLAID
         self._palette = _palette(len(entries))
 
     def draw(self, globs: Sequence[str]) -> Figure:
         from matplotlib.figure import Figure
+        from matplotlib.ticker import FuncFormatter
 
         found = self._panels(globs)
         columns = 2 if len(found) == 4 else min(len(found), 3)
@@ -133,6 +135,7 @@ class Plot:
             axes = figure.add_subplot(rows, columns, place, yscale="log" if self._view.log else "linear")
             axes.set_title(_label(name), parse_math=False)
             axes.set_xlabel("seconds" if x.lower() == "time" else _label(x), parse_math=False)
+            axes.xaxis.set_major_formatter(FuncFormatter(_tick))
             axes.grid(alpha=0.25)
             self._draw_panel(axes, curves)
         if len(self._entries) == 1:
@@ -142,6 +145,8 @@ class Plot:
 
     def _panels(self, globs: Sequence[str]) -> dict[str, list[Curve]]:
         found = panels(self._histories, globs, self._view.every)
+        if self._view.x and not globs and len(found) > 1:
+            found.pop(self._view.x.removeprefix("train/"), None)  # against itself it is a straight line
         if not self._overlaid:
             found = _by_series(found, chosen=bool(globs))
         most = _MAX_CHOSEN_PANELS if globs else _MAX_PANELS
@@ -175,7 +180,7 @@ class Plot:
     def _draw_run(self, axes: Axes, curve: Curve, style: dict[str, object]) -> None:
         positions, values = thin(*self._points(curve))
         axes.plot(positions, values, **_fitted(style, len(values)))
-        _mark_not_finite(axes, positions, values)
+        self._mark_not_finite(axes, positions, values, style["color"])
 
     def _draw_group(self, axes: Axes, curves: Sequence[Curve], style: dict[str, object]) -> None:
         """Where some of the runs have no values, the mean is of the others, and is dotted."""
@@ -183,7 +188,7 @@ class Plot:
         for curve in curves:
             positions, values = self._points(curve)
             bands.append(Band.of_curve(positions, values))
-            _mark_not_finite(axes, *thin(positions, values))
+            self._mark_not_finite(axes, *thin(positions, values), style["color"])
         band = Band.across(bands)
         whole = band.runs == len(curves)
         colour = style["color"]
@@ -198,8 +203,14 @@ class Plot:
             beside_gap = np.convolve(~whole, np.ones(3))[1:-1] > 0
             axes.plot(band.positions, np.where(beside_gap, band.mean, np.nan), ":", color=colour, linewidth=1.2)
 
+    def _mark_not_finite(self, axes: Axes, positions: Floats, values: Floats, colour: object) -> None:
+        """With crosses along the top."""
+        if len(marked := positions[~np.isfinite(values)]):
+            colour = "red" if len(self._entries) == 1 else colour
+            axes.plot(marked, np.full(len(marked), 0.98), "x", color=colour, transform=axes.get_xaxis_transform())
+
     def _colour(self, entry: int, phase: str) -> object:
-        return {"val": "C1", "test": "C2"}.get(phase, "C0") if len(self._entries) == 1 else self._palette[entry]
+        return {"val": "C1", "test": "C2"}.get(phase, "C0") if len(self._histories) == 1 else self._palette[entry]
 
     def _draw_legend(self, figure: Figure, phases: set[str]) -> None:
         """Below the panels, in as many columns as fit. The figure grows by its height."""
@@ -215,8 +226,11 @@ class Plot:
             if phase in phases and self._overlaid:
                 labels.append(_LABELS.get(phase, phase))
                 lines.append(Line2D([], [], color=self._colour(0, phase) if single else "gray", **style))
+        if not labels:
+            return
         font = 10 if len(labels) <= 12 else 8
-        for columns in range(min(len(labels), 10), 0, -1):
+        even = {math.ceil(len(labels) / rows) for rows in range(1, len(labels) + 1)}
+        for columns in sorted((columns for columns in even if columns <= 10), reverse=True):
             legend = figure.legend(
                 lines, [" "] * len(labels), loc="outside lower center", ncols=columns, frameon=False, fontsize=font
             )
@@ -236,9 +250,10 @@ def _fitted(style: dict[str, object], points: int) -> dict[str, object]:
     return {**style, "marker": ""} if points > _MAX_MARKED and style.get("linestyle") != "none" else style
 
 
-def _mark_not_finite(axes: Axes, positions: Floats, values: Floats) -> None:
-    if len(marked := positions[~np.isfinite(values)]):
-        axes.plot(marked, np.full(len(marked), 0.98), "rx", transform=axes.get_xaxis_transform())
+def _tick(position: float, _: object) -> str:
+    """Steps and tokens run to many digits."""
+    unit = next((unit for unit, size in _UNITS.items() if abs(position) >= size), "")
+    return f"{position / _UNITS.get(unit, 1):.10g}{unit}"
 
 
 def _palette(count: int) -> list[object]:

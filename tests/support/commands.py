@@ -1,0 +1,20 @@
+"""Calls the `unilog` command in this process."""
+
+from typer.testing import CliRunner
+
+from unilog.cli import app
+
+
+def call(*arguments, typed=None):
+    """Mistakes come out as the exceptions that the command's `main` prints."""
+    return CliRunner().invoke(app, list(map(str, arguments)), input=typed, catch_exceptions=False)
+
+
+def printed(*arguments):
+    result = call(*arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def words(*arguments):
+    return [line.split() for line in printed(*arguments).splitlines()]
