@@ -181,12 +181,12 @@ def test_diff_shows_only_what_differs(sweep):
     assert not {"batch-size", "train/loss", "python"} & {line[0] for line in lines if line}
     assert json.loads(printed("diff", "t-1", "t-9", "--json"))["results"]["val/loss"] == [2, "nan"]
     assert printed("diff", "t-9", "t-9").startswith("The same in both: hyperparameters, environment, results.")
-    assert r"[red]x\x1b[2J" in printed("diff", "t-1", sweep / "Other")
+    assert r"[red]x\x1b[2J" in printed("diff", "sweep/t-1", sweep / "Other")
 
 
 def test_show_takes_metrics_as_users_write_them():
     assert list(json.loads(printed("show", "t-1", "-m", "val_loss", "--json"))["series"]) == ["val/loss"]
-    assert [line[0] for line in words("show", "t-1", "-m", "loss", "-m", "tok*")[4:]] == [
+    assert [line[0] for line in words("show", "t-1", "-m", "loss", "-m", "tok*")[5:]] == [
         "train/loss",
         "train/tokens",
         "val/loss",

@@ -14,13 +14,14 @@ from unilog.loggables.device import Array
 from unilog.reading.bands import Band, Floats
 from unilog.reading.history import History
 from unilog.reading.names import choose_series
+from unilog.report import thinning
 from unilog.util.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_BUCKETS = 1_000
+_MAX_POINTS = 2_000
 _MAX_PANELS = 12
 _MAX_CHOSEN_PANELS = 60
 _MAX_OVERLAID = 4  # with more runs, or with bands, each phase gets a panel of its own
@@ -63,17 +64,8 @@ class View:
 
 
 def thin(steps: Array, values: Array) -> tuple[Array, Array]:
-    """Keeps each bucket's lowest and highest point, and its first that is not finite, so that no spike is lost."""
-    if len(values) <= 2 * _BUCKETS:
-        return steps, values
-    size = math.ceil(len(values) / _BUCKETS)
-    buckets = np.pad(values, (0, -len(values) % size), mode="edge").reshape(-1, size)
-    finite = np.isfinite(buckets)
-    starts = np.arange(len(buckets)) * size
-    lowest = starts + np.where(finite, buckets, np.inf).argmin(axis=1)
-    highest = starts + np.where(finite, buckets, -np.inf).argmax(axis=1)
-    broken = (starts + finite.argmin(axis=1))[~finite.all(axis=1)]
-    kept = np.unique(np.concatenate([[0, len(values) - 1], lowest, highest, broken]))
+    """No more points than a picture can show, and no spike lost."""
+    kept = thinning.thin(values, _MAX_POINTS)
     return steps[kept], values[kept]
 
 

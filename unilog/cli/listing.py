@@ -95,19 +95,15 @@ def _cells(query: Query, column: Column) -> _Cells:
     if column == STATUS:
         statuses = [row.history.status for row in rows]
         return _Cells(header, statuses, list(map(terminal.colour_of, statuses)))
-    values = [row.get(column) for row in rows]
-    digits = _digits(values)
+    digits = _digits([row.get(column) for row in rows] if column in query.named or column.kind == "hparams" else ())
     return _Cells(header, [_cell(column, row.get(column), digits) if row.has(column) else "" for row in rows])
 
 
 def _names(rows: Sequence[Row]) -> list[str]:
     histories = [row.history for row in rows]
     projects = list(map(project_of, histories))
-    if len(set(projects)) > 1:
-        names = [f"{project}/{history.name}" for project, history in zip(projects, histories, strict=True)]
-    else:
-        names = labels(histories)
-    return [terminal.plain(name, 60) for name in names]
+    names = [f"{project}/{history.name}" for project, history in zip(projects, histories, strict=True)]
+    return [terminal.plain(name, 80) for name in labels(histories, names if len(set(projects)) > 1 else None)]
 
 
 def _parents(query: Query) -> list[str]:

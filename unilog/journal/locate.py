@@ -53,7 +53,7 @@ def _named(root: Path) -> Iterator[tuple[Path, list[str]]]:
         names = [folder.name, f"{folder.parent.name}/{folder.name}"]
         with suppress(OSError, ValueError):
             if start := Summary.load(folder).start:
-                names += [start["id"], start["name"]]
+                names += [start["id"], start["name"], f"{start['project']}/{start['name']}"]
         yield folder, names
 
 

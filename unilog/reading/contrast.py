@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from unilog.reading.history import History
 
 
-def labels(histories: Sequence[History]) -> list[str]:
+def labels(histories: Sequence[History], names: Sequence[str] | None = None) -> list[str]:
     """A different label for each run: its name, with its id if names repeat, and else its folder."""
-    chosen = [history.name for history in histories]
-    for longer in ([f"{one.name} ({one.id})" for one in histories], [str(one.dir) for one in histories]):
+    chosen = list(names or (history.name for history in histories))
+    with_ids = [f"{name} ({history.id})" for name, history in zip(chosen, histories, strict=True)]
+    for longer in (with_ids, [str(history.dir) for history in histories]):
         counts = Counter(chosen)
         chosen = [label if counts[label] == 1 else other for label, other in zip(chosen, longer, strict=True)]
     return chosen

@@ -73,7 +73,7 @@ def near_names(word: str, known: Iterable[str]) -> str:
     names = sorted(set(known))
     lowered = word.strip().lower()
     likeness = {name: _likeness(lowered, name) for name in names}
-    near = sorted((name for name in names if likeness[name] >= _NEAR), key=lambda name: -likeness[name])
+    near = sorted((name for name in names if likeness[name] >= _NEAR), key=lambda name: (-likeness[name], len(name)))
     if near:
         return f" Near names: {', '.join(near[:_MAX_NEAR])}."
     return f" There are: {_some(names)}." if names else ""
