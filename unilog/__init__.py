@@ -1,10 +1,9 @@
 """Log model training to any tracker: ``unilog.attach(trainer, backends=["mlflow", "wandb"])``."""
 
+from typing import TYPE_CHECKING
+
 from unilog import backends
-from unilog.api import Run, join, start
 from unilog.backends import Backend, RunInfo
-from unilog.frameworks import attach
-from unilog.journal.attempts import Attempt
 from unilog.loggables import (
     Artifact,
     Audio,
@@ -19,8 +18,30 @@ from unilog.loggables import (
     Text,
     Video,
 )
-from unilog.reading.history import History, read
-from unilog.reading.runs import Runs, runs
+from unilog.util import lazy
+
+if TYPE_CHECKING:
+    from unilog.api import Run, join, start
+    from unilog.frameworks import attach
+    from unilog.journal.attempts import Attempt
+    from unilog.reading.history import History, read
+    from unilog.reading.runs import Runs, runs
+
+# A loader's workers and the helper processes use none of these, and a trainer reads no runs.
+lazy.offer(
+    __name__,
+    {
+        "Attempt": "unilog.journal.attempts",
+        "History": "unilog.reading.history",
+        "Run": "unilog.api",
+        "Runs": "unilog.reading.runs",
+        "attach": "unilog.frameworks",
+        "join": "unilog.api",
+        "read": "unilog.reading.history",
+        "runs": "unilog.reading.runs",
+        "start": "unilog.api",
+    },
+)
 
 __all__ = [
     "Artifact",

@@ -25,6 +25,7 @@ from unilog.backends.wandb_rows import Row
 from unilog.backends.wandb_session import Past, Session
 from unilog.backends.wandb_target import Labels
 from unilog.util.masking import mask_text
+from unilog.util.processes import give_way, import_sdk
 
 if TYPE_CHECKING:
     import wandb
@@ -129,8 +130,7 @@ class _Host:
         self._measure = 0
 
     def serve(self) -> None:
-        import wandb  # noqa: F401 - ahead of the first request
-
+        import_sdk("wandb")
         self._starting = False
         while True:
             self._request = request = pickle.load(self._requests)
@@ -268,7 +268,7 @@ def main(trainer: int) -> None:
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, _leave)
         signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals the whole job; we end after the trainer
-        os.nice(5)
+    give_way()
     host = _Host()
     server = threading.Thread(target=host.serve, daemon=True)
     server.start()

@@ -24,7 +24,8 @@ from unilog.backends.wandb_rows import Row
 from unilog.backends.wandb_target import Labels
 from unilog.util.masking import mask_text
 
-_LAUNCH = """import json, sys
+_LAUNCH = """import gc, json, sys
+gc.disable()
 sys.path[:] = json.loads(sys.argv[1])
 from unilog.backends.wandb_host import main
 main(int(sys.argv[2]))"""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import importlib
 import logging
 import os
 import pickle
@@ -20,6 +18,7 @@ from unilog.delivery.visit import FinishOrder
 from unilog.delivery.workers import ThreadWorker
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices, describe, logger
+from unilog.util.processes import give_way, import_sdk
 from unilog.util.text import encodable
 from unilog.util.threads import start_thread
 
@@ -180,25 +179,19 @@ class _Helper:
             self._parent.send(News(job=request.job, unable=describe(error)).model_dump_json())
 
 
-def _import(sdk: str) -> None:
-    """With the garbage collector off, as it has been since the launch: nearly all that an import makes will stay."""
-    try:
-        with suppress(Exception):  # the backend meets it again
-            importlib.import_module(sdk)
-    finally:
-        gc.freeze()
-        gc.enable()
+def _warm_up(sdk: str) -> None:
+    with suppress(Exception):  # there is none, or the backend meets the error again
+        import_sdk(sdk)
 
 
 def main(trainer: int, sdk: str) -> None:
     """Serve the process `trainer`, whose backends will need the module `sdk`."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of the job
-    if hasattr(os, "nice"):
-        os.nice(5)
+    give_way()
     parent = _Parent()
     logger.addHandler(parent)
     helper = _Helper(trainer, parent)
-    start_thread("import", lambda: _import(sdk))
+    start_thread("import", lambda: _warm_up(sdk))
     start_thread("requests", helper.listen)
     try:
         helper.serve()
