@@ -87,7 +87,6 @@ def test_the_examples_run(page, database, tmp_path, warnings, capsys):
             getattr(namespace["TestJSONLines"](), name)(tmp_path / name)
 
 
-@pytest.mark.xfail(reason="`ls --where`, `diff` and `report` do not exist yet")
 def test_the_tutorial_works_as_written(database, tmp_path, monkeypatch):
     """`make test-install` also runs its `pip install`, and starts the trackers' web apps."""
     folder = tmp_path / "tutorial"
