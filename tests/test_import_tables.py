@@ -35,7 +35,7 @@ def test_lightnings_csv_and_events_give_the_same_curves_and_hyperparameters():
     assert curves(table) == curves(events) and len(table.scalars("test_loss")) == 1
     hparams = {"shape": "[3, 4]", "data": "/data/x", "kind": "builtins.dict", "args.lr": 0.5, "args.api_key": "***"}
     assert table.hparams == hparams | {"width": 8}
-    assert events.hparams.items() >= table.hparams.items()
+    assert events.hparams == table.hparams
     assert b"0123456789" not in (events.dir / "journal.jsonl").read_bytes()
     assert snapshot("old") == before
 
@@ -86,6 +86,7 @@ def test_keras_lists_and_separators():
         "sep=;\n" + LOG.replace(",", ";").replace(".", ","),
         LOG.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
         LOG.replace("1234.25", '"1,234.25"'),
+        LOG.replace(",", ";").replace("0.5", "0,5"),
         "Results, by step\n\n" + LOG.replace(",", "\t").replace("step", "Step") + "\t\t\t\n",
         LOG.replace(",", " , ").replace("\n", ",,\n"),
         LOG.replace("0,,1,", "0.0,NA,1.0,"),

@@ -80,6 +80,10 @@ def test_files(trained, warnings):
     assert times(imported()["first"], "d.x") == [service.history["one"][0]["_timestamp"]]
     assert "saved files (1)" in printed and "'epoch' has fractions" in printed and not warnings()
     assert command("import", folder) == "2 runs: 2 up to date.\n" and snapshot(folder) == before
+    for copy in ("old/a", "old/b"):
+        shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("logs", "*.log"))
+    command("import", "old", "--dir", "copied")
+    check(imported("copied"))
 
 
 @pytest.mark.xdist_group("import_wandb")

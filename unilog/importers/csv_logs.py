@@ -6,6 +6,7 @@ import csv
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +21,11 @@ _TITLE_LINES = 20  # that may lie above the header
 _LONGEST_HEADER = 2**22
 _ABSENT = ("", "na", "n/a", "#n/a", "none", "null")  # Keras writes NA for an epoch without validation
 _WORDS = {"true": 1.0, "false": 0.0}
-_GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+(?:\{mark}\d*)?") for mark, marks in
-            ((".", ",' \xa0\u202f\u2019"), (",", ".' \xa0\u202f\u2019"))}  # fmt: skip
-_FRACTION = re.compile(r"[+-]?[\d.,' \xa0\u202f\u2019]*([.,])\d+(?:[eE][+-]?\d+)?")
+_GROUPED = {  # numbers with marks for thousands, by their decimal mark
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}(?:[,' \u2019]\d{3})+(?:\.\d*)?"),
+    ",": re.compile(r"[+-]?[1-9]\d{0,2}(?:[.' \u2019]\d{3})+(?:,\d*)?"),
+}
+_FRACTION = re.compile(r"[+-]?[\d.,'\s\u2019]*([.,])\d+(?:[eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,11 @@ class _Header:
     """Counted from 1."""
     separator: str
     names: list[str]
+
+    @property
+    def axis(self) -> int:
+        """The column that gives the steps."""
+        return next(column for column in map(self.column, ("step", "epoch")) if column is not None)
 
     def column(self, name: str) -> int | None:
         """One that is spelled just so comes before one in other letter case."""
@@ -131,25 +139,26 @@ def _read(path: Path, remarks: Remarks) -> Iterator[Item]:
         raise ValueError(f"{path} has two columns called {twice[0]!r}. Rename one.")
     mark = table.decimal_mark()
     time = path.stat().st_mtime
-    epoch_column = table.header.column("epoch")
-    step_column = table.header.column("step")
-    axis = (epoch_column if step_column is None else step_column) or 0
+    axis = table.header.axis
+    epochs = table.header.column("epoch")
     yield Launch(time)
     for cells in table.rows():
-        if not _is_whole(table, cells, remarks):
+        if not _is_complete(table, cells, remarks):
             continue
-        step = whole(_number(cells[axis], mark)) if axis < len(cells) else None
+        step = _whole_in(cells, axis, mark)
         if step is None:
             remarks.leave_out("rows with no step", f"{table.where} has no whole number as its {names[axis]}.")
             continue
-        values = _values(table, cells, axis, mark, remarks)
-        epoch = step if epoch_column == axis else whole(values.get(names[epoch_column or 0]))
-        if values:
-            yield Numbers(step, time, values, 0 if epoch_column is None else max(epoch or 0, 0))
+        if values := _values(table, cells, axis, mark, remarks):
+            yield Numbers(step, time, values, max(_whole_in(cells, epochs, mark) or 0, 0))
     yield from lightning_hparams.read(path.parent, remarks)
 
 
-def _is_whole(table: _Table, cells: Sequence[str], remarks: Remarks) -> bool:
+def _whole_in(cells: Sequence[str], column: int | None, mark: str) -> int | None:
+    return None if column is None or column >= len(cells) else whole(_number(cells[column], mark))
+
+
+def _is_complete(table: _Table, cells: Sequence[str], remarks: Remarks) -> bool:
     columns = len(table.header.names)
     if not table.is_ended and len(cells) < columns:
         remarks.leave_out("rows that are cut", f"{table.path} is cut short in line {table.line:,}.")
@@ -180,18 +189,17 @@ def _values(table: _Table, cells: Sequence[str], axis: int, mark: str, remarks: 
 
 
 def _number(cell: str, mark: str) -> float | None:
-    if mark == "." and cell.isascii():
+    """The file's decimal `mark` decides what ``1.234`` is. Any other fraction may have either mark."""
+    if mark == ".":
         try:
             return float(cell)
         except ValueError:
             pass
-    text = cell.replace("\u2212", "-").removeprefix("'")
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").removeprefix("'")
     if _GROUPED[mark].fullmatch(text):
         text = re.sub(rf"[^\d+\-{mark}]", "", text)
-    elif mark == "," and "." in text:
-        return None
     try:
-        return float(text.replace(mark, "."))
+        return float(text.replace(",", "."))
     except ValueError:
         return _WORDS.get(text.lower())
 

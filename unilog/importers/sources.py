@@ -60,20 +60,16 @@ def _logs_below(root: Path) -> Iterator[Path]:
     seen = set()
     for current, folders, names in os.walk(root, followlinks=True):
         real = Path(current).resolve()
-        if JOURNAL in names or real in seen or (real != Path(current) and _is_around(real, root)):
+        if JOURNAL in names or real in seen or (real != Path(current) and root.is_relative_to(real)):
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(
-            name for name in folders if name not in _SKIPPED and not _leads_within(Path(current, name), root)
-        )
+        is_wandbs = any(name.endswith(wandb_files.SUFFIX) for name in names)  # whose files repeat its history
+        wanted = set(folders).difference(_SKIPPED, [wandb_files.FILES] if is_wandbs else [])
+        folders[:] = sorted(name for name in wanted if not _leads_within(Path(current, name), root))
         for name in sorted(names):
             if _is_log(path := Path(current, name)):
                 yield path
-
-
-def _is_around(folder: Path, root: Path) -> bool:
-    return root.is_relative_to(folder)
 
 
 def _leads_within(folder: Path, root: Path) -> bool:

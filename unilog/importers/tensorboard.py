@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from unilog.importers import lightning_hparams
 from unilog.importers.event_files import read_events
 from unilog.importers.event_values import HPARAMS_TAG, EventValues
-from unilog.importers.items import Item, Launch, Medium, Numbers, Remarks, SourceRun, TakeBack, stamp_of
+from unilog.importers.items import Config, Item, Launch, Medium, Numbers, Remarks, SourceRun, TakeBack, stamp_of
 
 if TYPE_CHECKING:
     from tensorboard.compat.proto.event_pb2 import Event
@@ -81,6 +81,16 @@ def _run(home: Path, parts: Sequence[_Part]) -> SourceRun:
 
 
 def _read(home: Path, parts: Sequence[_Part], remarks: Remarks) -> Iterator[Item]:
+    """Lightning has the hyperparameters in its events too, as text and with nested names joined by slashes."""
+    configs = list(lightning_hparams.read(home, remarks))
+    for item in _read_parts(parts, remarks):
+        if configs and isinstance(item, Config):
+            item.values = {name.replace("/", "."): value for name, value in item.values.items()}
+        yield item
+    yield from configs
+
+
+def _read_parts(parts: Sequence[_Part], remarks: Remarks) -> Iterator[Item]:
     curves = [part for part in parts if not part.is_result]
     readers = [_PartReader(part, remarks, leads=part is curves[0]) for part in curves]
     streams = [reader.items() for reader in readers]
@@ -93,7 +103,6 @@ def _read(home: Path, parts: Sequence[_Part], remarks: Remarks) -> Iterator[Item
                 if isinstance(item, Numbers):  # a final result must not land on step 0 of the curve of that name
                     item.values = {f"hparams/{n}" if n in names else n: value for n, value in item.values.items()}
                 yield item
-    yield from lightning_hparams.read(home, remarks)
 
 
 class _PartReader:

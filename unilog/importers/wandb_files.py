@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from wandb.proto.wandb_internal_pb2 import Record, RunRecord
 
 SUFFIX = ".wandb"
+FILES = "files"
+"""The folder beside it."""
 _MAGIC = b":W&B"
 _BLOCK = 2**15
 _HEAD = struct.Struct("<IHB")  # a fragment's checksum, length and kind; the file's own header is as long
@@ -49,20 +51,21 @@ class _File:
 
 
 def find_runs(paths: Iterable[Path]) -> list[SourceRun]:
-    """A run that was resumed has a file for each launch."""
-    launches = defaultdict(list)
+    """A run that was resumed has a file for each launch. Of a file's copies, the longest counts."""
+    launches: dict[tuple[str, str], dict[float, _File]] = defaultdict(dict)
     unreadable = []
-    for path in sorted(paths):  # their folders' names begin with the time
+    for path in sorted(paths, key=lambda path: path.stat().st_size):
         try:
             file = _File(path, _description(path))
-            launches[file.run.project, file.run.run_id].append(file)
+            launches[file.run.project, file.run.run_id][file.began] = file
         except (OSError, ValueError) as error:
             unreadable.append(SourceRun("wandb", str(path), path.stem, functools.partial(_refuse, error), path.stem))
-    return [_run(sorted(files, key=_order)) for files in launches.values()] + unreadable
+    ordered = [sorted(files.values(), key=_order) for files in launches.values()]
+    return [_run(files) for files in sorted(ordered, key=lambda files: _order(files[0]))] + unreadable
 
 
 def _order(file: _File) -> tuple[str, float]:
-    """The start time of a resumed run is set back by the time that it had run."""
+    """By the time in its folder's name first, since a resumed run's start time may be set back."""
     return file.path.parent.name.removeprefix("offline-")[: len("run-20260101_000000")], file.began
 
 
@@ -114,7 +117,7 @@ def _all_records(files: Sequence[_File]) -> Iterator[Record]:
 
 
 def _read_launch(file: _File, history: History, remarks: Remarks) -> Iterator[Item]:
-    fetch = functools.partial(_fetch, file.path.parent / "files")
+    fetch = functools.partial(_fetch, file.path.parent / FILES)
     summary: dict[str, Any] = {}
     saved: set[str] = set()
     ending = Ending(0.0, "killed")
