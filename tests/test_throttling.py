@@ -1,3 +1,5 @@
+import csv
+import itertools
 import math
 import threading
 
@@ -8,7 +10,9 @@ from hypothesis import strategies as st
 
 import unilog
 from unilog.delivery.cadence import Cadence
+from unilog.delivery.throttle import Throttle
 from unilog.journal.accumulator import Accumulator
+from unilog.sync import sync
 from unilog.testing import Memory
 
 
@@ -60,6 +64,62 @@ def test_auto_keeps_the_start_and_then_bounds_the_rate_and_the_total():
     assert 90 <= len(ends) - 1_000 <= 100
     slow = Cadence("auto")
     assert sum(slow.ends_with(step, step) for step in range(1, 1_000_001)) < 50_000
+
+
+def throttled(series, steps, seconds, declared=None, placed=None, extra=lambda step: []):
+    """The records that `auto` gives for steps of `seconds`, in which each series' value is the step."""
+    names = [f"train/{number}" for number in range(series)]
+    lines = [{"t": "series", "name": name, "role": "train", "reduce": "mean", **(declared or {})} for name in names]
+    for step in range(1, steps + 1):
+        place = {"step": step, "epoch": 0, "time": 1e9 + step * seconds}
+        lines.append({"t": "scalars", **place, "values": dict.fromkeys(names, float(step)), **(placed or {})})
+        lines += [place | line for line in extra(step)]
+    throttle = Throttle(Memory(every="auto"), load=None)
+    records = []
+    for offset, line in enumerate([*lines, {"t": "end", **place}]):
+        throttle.feed(offset, line, records)
+    return records
+
+
+def steps_of(records, name="train/0"):
+    return [record.step for record in records if name in record.values]
+
+
+@pytest.mark.parametrize("how", [{}, {"declared": {"repeats": "kept"}}, {"placed": {"at": 500}}], ids=str)
+def test_auto_gives_many_series_longer_windows_that_cover_every_step(how):
+    records = throttled(1_000, 100, 1 / 8, **how)
+    ends = steps_of(records)
+    assert ends[:20] == list(range(1, 21)) and ends[-1] == 100
+    assert {later - earlier for earlier, later in itertools.pairwise(ends[25:-1])} == {8}
+    assert steps_of(records, "train/999") == ends
+    means = [record.values["train/0"].value for record in records if "train/0" in record.values]
+    assert means == [(earlier + 1 + later) / 2 for earlier, later in itertools.pairwise([0, *ends])]
+
+
+@pytest.mark.parametrize(("series", "steps", "seconds"), [(19, 1_000, 0), (1_000, 50, 1)])
+def test_auto_sends_every_step_of_few_series_or_of_slow_steps(series, steps, seconds):
+    assert steps_of(throttled(series, steps, seconds)) == list(range(1, steps + 1))
+
+
+def test_auto_recovers_from_many_flushes_and_from_a_clock_that_is_set_back():
+    flushed = throttled(1_000, 100, 1 / 8, extra=lambda step: [{"t": "flush"}] * (step <= 60))
+    assert steps_of(flushed)[:60] == list(range(1, 61)) and steps_of(flushed)[60] <= 69
+    cadence = Cadence("auto")
+    assert cadence.ends_with(1, 5_000)
+    cadence.count(21_000)
+    assert [cadence.ends_with(2, 0), cadence.ends_with(3, 0.5), cadence.ends_with(4, 1.5)] == [False, False, True]
+
+
+def test_many_series_are_thinned_alike_live_in_a_sync_and_when_read():
+    with unilog.start(live := Memory(every="auto")) as run:
+        for step in range(40):
+            run.log({f"x{number}": step for number in range(1_000)})
+    read = unilog.read(run.dir).scalars("x7", every="auto")
+    assert 20 <= len(read) < 40 and live.scalars("train/x7") == read
+    assert sync([run.dir], to=["csv"], every="auto", timeout=30)
+    with open(run.dir / "csv" / "metrics.csv") as file:
+        rows = [row for row in csv.DictReader(file) if row["name"] == "train/x7"]
+    assert [(int(row["step"]), float(row["value"])) for row in rows] == read
 
 
 def test_media_every_sends_the_latest_of_each_window():

@@ -2,12 +2,37 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from unilog.backends.settings import seconds
 
 _AUTO_EVERY_STEP = 1_000
 _AUTO_SECONDS = 0.1
 # A window is at least 1/7,500 of the run so far, which keeps a billion steps near W&B's advice of 100,000 points.
 _AUTO_THINNING = 7_500
+# MLflow on SQLite stores a few thousand points a second, so it keeps up, and is never more than seconds behind.
+_AUTO_POINTS_AT_ONCE = 20_000.0
+_AUTO_POINTS_A_SECOND = 1_000
+
+
+@dataclass
+class Allowance:
+    """How many points `auto` may still send, of all series together. A window may overdraw it, and the next waits."""
+
+    points: float = _AUTO_POINTS_AT_ONCE
+    time: float = 0.0
+
+    def left_at(self, time: float) -> float:
+        earned = max(time - self.time, 0) * _AUTO_POINTS_A_SECOND
+        return min(self.points + earned, _AUTO_POINTS_AT_ONCE)
+
+    def move_to(self, time: float) -> None:
+        self.points = self.left_at(time)
+        self.time = time
+
+    def spend(self, points: int) -> None:
+        """A flush cannot wait, so an earlier debt is forgiven: many flushes must not hold up the steps after them."""
+        self.points = max(self.points, 0) - points
 
 
 class Cadence:
@@ -19,6 +44,7 @@ class Cadence:
         self._began: float | None = None
         self._seen = 0
         self._held = 0
+        self._allowance = Allowance()
 
     def ends_between(self, last: int, step: int) -> bool:
         """Whether a boundary lies on or after the window's `last` step and before `step`."""
@@ -35,7 +61,9 @@ class Cadence:
             self._began = time
         due = time - self._began >= self._seconds
         if self._auto:
+            self._allowance.move_to(time)
             due = self._seen <= _AUTO_EVERY_STEP or (due and self._held * _AUTO_THINNING >= self._seen)
+            due = due and self._allowance.points > 0
         if due:
             self._begin(time)
         return due
@@ -47,9 +75,16 @@ class Cadence:
         self._begin(time)
         return True
 
-    def is_outlasted(self, steps: int, seconds: float) -> bool:
-        """Whether a gap of this many steps and seconds is a whole window long."""
-        return 0 < self._steps <= steps or (self._seconds is not None and seconds >= self._seconds)
+    def is_outlasted(self, steps: int, since: float, time: float) -> bool:
+        """Whether a gap of this many steps, from the time `since` to `time`, is a whole window long."""
+        if self._seconds is None:
+            return 0 < self._steps <= steps
+        return time - since >= self._seconds and self._allowance.left_at(time) > 0
+
+    def count(self, points: int) -> None:
+        """A window has ended, and has given the backend this many points."""
+        if self._auto:
+            self._allowance.spend(points)
 
     def _begin(self, time: float) -> None:
         self._began = time

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import NamedTuple
 
 from unilog.delivery.cadence import Cadence
@@ -21,8 +21,13 @@ EmitNumbers = Callable[[Moment, dict[str, float]], None]
 
 
 class ScalarWindow:
-    def __init__(self, every: int | str, span: str, reducers: Mapping[str, str], emit: EmitNumbers) -> None:
+    """If it is one of many `peers`, which hold a series each, its cadence counts a point for each of them."""
+
+    def __init__(
+        self, every: int | str, span: str, reducers: Mapping[str, str], emit: EmitNumbers, peers: Sized = ()
+    ) -> None:
         self.cadence = Cadence(every)
+        self._peers = peers
         self.last = Moment(0, 0, 0.0)
         self._reducers = reducers
         self._emit = emit
@@ -69,6 +74,7 @@ class ScalarWindow:
             so_far = self._so_far.result()
             names = [*values, *(NONFINITE + name for name in values if NONFINITE + name in so_far)]
             values = {name: so_far[name] if name in so_far else values[name] for name in names}
+        self.cadence.count(len(self._peers) or len(values))
         self._emit(self.last, values)
 
 
@@ -96,13 +102,16 @@ class ScalarWindows:
             self._flush_outlasted(moment)
 
     def add_late(self, moment: Moment, values: Accumulator) -> None:
-        for name, own in values.split().items():
+        apart = values.split()
+        self._meet(apart)
+        for name, own in apart.items():
             self._add_apart(name, moment, own)
 
     def add_given(self, moment: Moment, values: Mapping[str, float]) -> None:
         """For series whose steps are taken as given, so that each point lies on a step which its series has had."""
         is_new_step = moment.step > self._step
         self._step = max(self._step, moment.step)
+        self._meet(values)
         for name, value in values.items():
             own = Accumulator(self._reducers)
             own.add({name: value}, 1.0)
@@ -110,16 +119,20 @@ class ScalarWindows:
         if is_new_step:
             self._flush_outlasted(moment)
 
+    def _meet(self, names: Iterable[str]) -> None:
+        """All at once, so that series which are logged together count as many peers, and keep the same windows."""
+        for name in names:
+            if name not in self._late:
+                self._late[name] = self._new(peers=self._late)
+
     def _add_apart(self, name: str, moment: Moment, values: Accumulator) -> None:
-        if name not in self._late:
-            self._late[name] = self._new()
         self._late[name].add(moment, values)
         self._heard_at[name] = self._step
 
     def _flush_outlasted(self, now: Moment) -> None:
         for name, step in list(self._heard_at.items()):
             window = self._late[name]
-            if window.cadence.is_outlasted(now.step - step, now.time - window.last.time):
+            if window.cadence.is_outlasted(now.step - step, window.last.time, now.time):
                 window.flush()
                 del self._heard_at[name]
 
