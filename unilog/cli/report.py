@@ -26,7 +26,7 @@ def report(
     x: X = None,
     every: Every = None,
     title: Annotated[str | None, typer.Option(help="Default: the project, or a single run's name.")] = None,
-    max_mb: Annotated[float, typer.Option(min=6, max=300, help="The size to which the file is thinned.")] = 15,
+    max_mb: Annotated[float, typer.Option(min=0, max=300, help="The size to which the file is thinned.")] = 15,
     root: Root = None,
 ) -> None:
     """Write one interactive HTML file, which needs no server and no network."""

@@ -18,7 +18,7 @@ from unilog.report.gather import Choices, Gatherer
 from unilog.report.pools import Pools
 
 _SCRIPTS = ("basics", "data", "runs", "table", "charts", "curves", "histograms", "frames", "sections", "main")
-_SPARE = 0.98  # of the room, since the size of compressed data is an estimate
+_SPARE = 0.98  # of the room, since sizes are estimates and a second try takes as long
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,17 @@ def document_of(histories: Sequence[History], choices: Choices, size: float) -> 
     """A report on `histories` of at most `size` bytes."""
     scripts = [_plotly(), "\n".join(_own_file(f"{name}.js") for name in _SCRIPTS)]
     gatherer = Gatherer(histories, choices)
-    room = size - len(_html(gatherer.outline, Pools(), scripts))
-    if room <= 0:
-        raise ValueError(
-            f"Plotly, the table and the series' names alone take {(size - room) / 1e6:.1f} MB. Raise --max-mb."
-        )
-    report, pools = gatherer.fill(room * _SPARE)
-    return Document(_html(report, pools, scripts), report.notes)
+    room = _SPARE * (size - len(_html(gatherer.outline, Pools(), scripts)))
+    while room > 0:
+        report, pools = gatherer.fill(room)
+        page = _html(report, pools, scripts)
+        if len(page) <= size:
+            return Document(page, report.notes)
+        room -= max(len(page) - size, room / 10)
+        gatherer = Gatherer(histories, choices)
+    raise ValueError(
+        f"Plotly, the table and the names do not fit in {size / 1e6:g} MB. Raise --max-mb, or choose with --metric."
+    )
 
 
 def _plotly() -> str:

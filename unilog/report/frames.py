@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from typing import Generic, TypeVar
 
@@ -30,7 +31,7 @@ _LONG_SIDE = 768
 class Packed(Generic[Frame]):
     series: dict[str, list[Frame]]
     size: float = 0
-    unreadable: int = 0
+    unreadable: Counter[str] = field(default_factory=Counter)
 
 
 def pack_pictures(logged: Mapping[str, Sequence[tuple[int, Image]]], room: float, files: Files) -> Packed[Picture]:
@@ -70,7 +71,7 @@ def _pack(
         try:
             found = pack(*logged[name][index], room - packed.size)
         except (OSError, ValueError):
-            packed.unreadable += 1
+            packed.unreadable[name] += 1
             continue
         if found is None:
             break

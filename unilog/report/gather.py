@@ -8,7 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rich.console import Console
+from rich.progress import track
+
 from unilog.loggables import Histogram, Image, Text, Value
+from unilog.loggables.base import settle
 from unilog.reading.columns import project_of
 from unilog.reading.history import History
 from unilog.reading.names import choose_series
@@ -21,6 +25,7 @@ from unilog.report.room import share
 from unilog.report.table import table_of
 from unilog.util.text import encodable
 
+T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 
 _KINDS: dict[type[Value], Kind] = {Histogram: "histogram", Image: "picture", Text: "text"}
@@ -53,7 +58,7 @@ class Gatherer:
         self._choices = choices
         self._pools = Pools()
         self._unreadable = 0
-        held = [_series_of(history, choices.every) for history in histories]
+        held = [_series_of(history, choices.every) for history in _tracked(histories, "Reading")]
         known = {name for series in held for name in series}
         chosen = set(choose_series(choices.metrics, known, histories)) if choices.metrics else known
         by_kind: dict[Kind | None, set[str]] = defaultdict(set)
@@ -77,11 +82,11 @@ class Gatherer:
     def fill(self, room: float) -> tuple[Report, Pools]:
         """Runs get equal room. Small ones come first, so that what they leave goes to the large."""
         runs = sorted(self._runs, key=lambda run: run.history.contents.summary.offset)
-        for done, run in enumerate(runs):
+        for done, run in enumerate(_tracked(runs, "Thinning")):
             room -= self._add(run, room / (len(runs) - done))
         self.outline.notes += _room_notes(self.outline)
         if self._unreadable:
-            self.outline.notes.append(f"Left out, since they are missing or damaged: {self._unreadable:,} pictures.")
+            self.outline.notes.append(f"Pictures and histograms that are missing or damaged: {self._unreadable:,}.")
         return self.outline, self._pools
 
     def _placed(self, series: Mapping[str, Kind | None]) -> dict[Kind, list[str]]:
@@ -112,9 +117,18 @@ class Gatherer:
         counts = run.history.contents.media_counts()
         given = share(room, [counts[name].count for name in run.series["histogram"]], histograms.PRICE)
         for name in self._fitting(run, "histogram", given.series):
-            packed = histograms.pack_histograms(run.number, _values(run, name, Histogram), given.limit, self._pools)
-            self._layout.places["histogram", name].panel.items.append(packed)
+            if logged := [(step, one) for step, one in _values(run, name, Histogram) if self._is_readable(one)]:
+                packed = histograms.pack_histograms(run.number, logged, given.limit, self._pools)
+                self._layout.places["histogram", name].panel.items.append(packed)
         return given.size
+
+    def _is_readable(self, histogram: Histogram) -> bool:
+        try:
+            settle(histogram)
+        except ValueError:
+            self._unreadable += 1
+            return False
+        return True
 
     def _add_frames(self, run: _Run, kind: Kind, packed: Packed[Picture] | Packed[Passage]) -> float:
         counts = run.history.contents.media_counts()
@@ -122,9 +136,9 @@ class Gatherer:
             panel = self._layout.places[kind, name].panel
             if frames := packed.series[name]:
                 panel.items.append(Frames(run.number, counts[name].count, frames))
-            else:
+            elif packed.unreadable[name] < counts[name].count:
                 panel.absent.append(run.number)
-        self._unreadable += packed.unreadable
+        self._unreadable += packed.unreadable.total()
         return packed.size
 
     def _media(self, run: _Run, kind: Kind, value_type: type[V]) -> dict[str, list[tuple[int, V]]]:
@@ -137,6 +151,12 @@ class Gatherer:
             if run.number not in absent[-1:]:
                 absent.append(run.number)
         return run.series[kind][:count]
+
+
+def _tracked(runs: Sequence[T], doing: str) -> Iterable[T]:
+    """With a progress bar on a terminal. The first read of a long run takes seconds."""
+    console = Console(stderr=True)
+    return track(runs, doing, console=console, transient=True, disable=not console.is_terminal)
 
 
 def _series_of(history: History, every: int | str) -> dict[str, Kind | None]:
@@ -192,7 +212,7 @@ def _room_notes(report: Report) -> Iterable[str]:
         )
     for kind in _KINDS.values():
         if kept[kind] < logged[kind]:
-            yield f"It has {kept[kind]:,} of {logged[kind]:,} {kind}s, spread over the steps."
+            yield f"The file has {kept[kind]:,} of {logged[kind]:,} {kind}s, spread over the steps."
     if incomplete := sum(bool(panel.absent) for panel in panels):
         yield (
             f"{incomplete:,} of {len(panels):,} panels lack some or all runs, and say so. "

@@ -55,8 +55,10 @@ def pack_histograms(run: int, logged: Sequence[tuple[int, Histogram]], limit: in
 
 
 def _edges(histogram: Histogram) -> Sequence[float]:
-    """Only the outer two, if the bins are even."""
-    edges = histogram.edges
+    """Only the outer two, if the bins are even. None lies beyond the values, so a constant is drawn as a line."""
+    edges: Sequence[float] = histogram.edges
+    if histogram.min is not None and histogram.max is not None:
+        edges = np.clip(edges, histogram.min, histogram.max).tolist()
     with np.errstate(all="ignore"):
         even, width = np.linspace(edges[0], edges[-1], len(edges), retstep=True)
         return (edges[0], edges[-1]) if np.abs(even - edges).max() <= _EVEN * width else edges

@@ -15,6 +15,14 @@ function cutText(tag, text) {
   return element(tag, { className: "cut", title: text }, text);
 }
 
+/** As `cutText`, but the end stays in sight: the names of a sweep often differ only there. */
+function cutLabel(text) {
+  const letters = [...text];
+  const end = letters.length > 18 ? letters.splice(-8) : [];
+  const parts = [element("span", { className: "cut" }, letters.join("")), element("span", {}, end.join(""))];
+  return element("span", { className: "label", title: text }, ...parts);
+}
+
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 function numberText(value, digits = 4) {
@@ -36,7 +44,8 @@ const dateText = (seconds) => new Date(seconds * 1000).toLocaleString("sv", { da
 
 /** The first few names, and how many more there are. */
 function listText(names, most = 3) {
-  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
+  const short = (name) => (name.length > 40 ? `${name.slice(0, 24)}…${name.slice(-15)}` : name);
+  return names.slice(0, most).map(short).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
 }
 
 /** A test for text that holds all the words of `query`, in any case. A star stands for anything. */

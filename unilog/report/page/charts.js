@@ -73,6 +73,7 @@ class Card {
 class ChartCard extends Card {
   constructor(panel, axisName) {
     super(panel);
+    this.axisName = axisName;
     this.chart = element("div", { className: "chart" });
     if (panel.items.length) this.body.append(this.chart, element("div", { className: "axis-name cut" }, axisName));
     events.addEventListener("reset", () => this.resetZoom());
@@ -121,7 +122,7 @@ function valueAxis(settings) {
 /** Marks on an edge of a chart, for values that have no height. They lie on `EDGE_AXIS`. */
 function edgeMarks(x, what, colour) {
   const symbol = { NaN: "x", "+∞": "triangle-up", "-∞": "triangle-down" }[what];
-  const y = x.map(() => (what === "-∞" ? 0 : 1));
+  const y = x.map(() => ({ NaN: 1, "+∞": 0.95, "-∞": 0 })[what]);
   return { x, y, yaxis: "y2", mode: "markers", cliponaxis: false, marker: { symbol, size: 8, color: colour } };
 }
 

@@ -3,6 +3,7 @@
 const PHASE_NAMES = { train: "train", train_epoch: "epoch mean", val: "val", test: "test" };
 const PHASE_ORDER = Object.keys(PHASE_NAMES);
 const FEW_POINTS = 40; // up to which each gets a marker, and none is smoothed
+const MARKS_ACROSS = 36;
 const EDGE_SIGNS = { NaN: "✕", "+∞": "▲", "-∞": "▼" };
 
 const isEvaluation = (line) => line.phase === "val" || line.phase === "test";
@@ -36,6 +37,16 @@ function heightRange(heights, clip) {
   const reach = clip && upper > lower ? 1.5 * (upper - lower) : Infinity;
   const within = heights.filter((height) => height >= lower - reach && height <= upper + reach);
   return padded(within[0] ?? low, within.at(-1) ?? high, 0.06);
+}
+
+/** Without the positions whose marks would cover others, on an axis that is `span` long. The last one stays. */
+function spaced(positions, span) {
+  let last = -Infinity;
+  return positions.filter((position, i) => {
+    const isApart = Math.abs(position - last) >= span / MARKS_ACROSS || i === positions.length - 1;
+    last = isApart ? position : last;
+    return isApart;
+  });
 }
 
 class CurveCard extends ChartCard {
@@ -78,7 +89,7 @@ class CurveCard extends ChartCard {
     const x = { range: [...(this.zoomed.zoom ?? this.extent())], showline: true };
     const layout = {
       xaxis: axis({ ...x, domain: [0, this.isWide ? 0.485 : 1] }),
-      yaxis: valueAxis({ type: this.log ? "log" : "linear", range: [...range], ...this.logTicks(range) }),
+      yaxis: valueAxis({ type: this.log ? "log" : "linear", range: [...range], visible: heights.length > 0, ...this.logTicks(range) }),
       yaxis2: EDGE_AXIS,
       annotations: this.isWide ? this.sideNames(lines) : [],
     };
@@ -114,9 +125,10 @@ class CurveCard extends ChartCard {
       const smooth = this.curve(source.x, movingMean(source.y, view.smooth), colour, line);
       found.push({ line, what: "smoothed", trace: { ...smooth, xaxis, line: { color: colour, width: 1.6 } } });
     }
+    const [from, to] = this.zoomed.zoom ?? [x[0], x.at(-1)];
     for (const { what } of line.not_finite ?? []) {
       const at = Array.from(x).filter((_, i) => !Number.isFinite(y[i]) && numberText(y[i]) === what);
-      found.push({ line, edge: what, trace: { ...edgeMarks(at, what, colour), xaxis } });
+      found.push({ line, edge: what, trace: { ...edgeMarks(spaced(at, to - from), what, colour), xaxis } });
     }
     return found;
   }
@@ -160,7 +172,7 @@ class CurveCard extends ChartCard {
       const count = found.reduce((sum, one) => sum + one.count, 0);
       const first = numberText(Math.min(...found.map((one) => one.first)), 7);
       const where = runs.length > 1 ? ` in ${listText([...new Set(found.map((one) => runs[one.line.run].label))])}` : "";
-      this.remark(`${sign} ${what} at ${counted(count, "point")}${where}, first at ${report.x} ${first}.`, "bad");
+      this.remark(`${sign} ${what} at ${counted(count, "point")}${where}, first at ${this.axisName} ${first}.`, "bad");
     }
     const values = lines.map((line) => pointsOf(line.points).y);
     if (this.log && values.some((y) => y.some((value) => value <= 0 && Number.isFinite(value)))) {
@@ -173,8 +185,7 @@ class CurveCard extends ChartCard {
     const thinned = lines.filter((line) => line.means).sort((a, b) => b.logged - a.logged);
     if (thinned.length) {
       const [{ points, logged }] = thinned;
-      const longest = lines.length > 1 ? " on the longest curve" : "";
-      this.remark(`Thinned to ${numberText(points.count)} of ${counted(logged, "point")}${longest}. Spikes are kept.`);
+      this.remark(`Thinned to ${numberText(points.count)} of ${counted(logged, "point")}, with all spikes.`);
     }
   }
 
@@ -183,7 +194,7 @@ class CurveCard extends ChartCard {
     const run = runs[line.run];
     const name = line.phase && !this.panel.title.startsWith(`${line.phase}/`) ? `${line.phase}/${this.panel.title}` : this.panel.title;
     const value = element("b", {}, edge ?? numberText(point.y, 7));
-    const rows = [element("span", {}, `${name}${what ? `, ${what}` : ""}: `, value), `${report.x} ${numberText(point.x, 7)}`];
+    const rows = [element("span", {}, `${name}${what ? `, ${what}` : ""}: `, value), `${this.axisName} ${numberText(point.x, 7)}`];
     showTip(pointer, ...(runs.length > 1 ? [runHeading(run)] : []), ...rows, run.note);
   }
 

@@ -39,7 +39,8 @@ class FramesCard extends Card {
   }
 
   async draw() {
-    const items = runsInOrder.flatMap((run) => this.shownItems.filter((item) => item.run === run.number));
+    const place = (item) => runsInOrder.indexOf(runs[item.run]);
+    const items = this.shownItems.sort((a, b) => place(a) - place(b));
     this.steps = [...new Set(items.flatMap((item) => item.frames.map((frame) => frame.step)))].sort((a, b) => a - b);
     this.body.hidden = !items.length;
     if (!items.length) return;
@@ -65,7 +66,7 @@ class FramesCard extends Card {
     const run = runs[item.run];
     const latest = item.frames.findLast((frame) => frame.step <= step)?.step;
     const when = latest === undefined ? "none yet" : latest === step ? "" : `step ${numberText(latest)}`;
-    const name = runs.length > 1 ? [dotOf(run), cutText("span", run.label)] : [];
+    const name = runs.length > 1 ? [dotOf(run), cutLabel(run.label)] : [];
     const caption = element("figcaption", {}, ...name, element("span", { className: "muted" }, when));
     return element("figure", {}, caption, ...item.frames.filter((frame) => frame.step === latest).map(frameContent));
   }

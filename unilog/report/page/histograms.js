@@ -48,6 +48,7 @@ class HistogramCard extends ChartCard {
     this.histograms = histogramsOf(item);
     const range = this.heights ?? this.extent();
     const steps = this.histograms.map((histogram) => histogram.step);
+    const isEmpty = this.histograms.every((histogram) => !histogram.total);
     const notFinite = this.histograms.filter((histogram) => histogram.notFinite);
     const quantiles = QUANTILES.map((share) => ({
       x: steps,
@@ -59,13 +60,14 @@ class HistogramCard extends ChartCard {
     const marks = { ...edgeMarks(notFinite.map((histogram) => histogram.step), "NaN", themeColour("bad")), hoverinfo: "skip" };
     await this.plot([this.shades(steps, range), ...quantiles, marks], {
       xaxis: axis({ showgrid: false, showline: true, ...(this.steps ? { range: [...this.steps] } : { autorange: true }) }),
-      yaxis: valueAxis({ range: [...range] }),
+      yaxis: valueAxis({ range: [...range], visible: !isEmpty }),
       yaxis2: EDGE_AXIS,
     });
     if (notFinite.length) {
       const first = numberText(notFinite[0].step);
       this.remark(`✕ NaN or infinite values, which are in no bin, first at step ${first}.`, "bad");
     }
+    if (isEmpty) this.remark("There are no finite values.");
     if (item.count < item.logged) this.remark(`${numberText(item.count)} of ${counted(item.logged, "histogram")}.`);
     if (view.clip && !this.heights) this.remark("Clipped to where most values lie.");
   }

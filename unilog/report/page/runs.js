@@ -16,7 +16,7 @@ const settingColumns = report.columns.filter((column) => column.group === "hpara
 
 /** Hues a golden angle apart, so that neighbours differ however many there are. */
 function distinctColour(index) {
-  return PALETTE[index] ?? `hsl(${Math.round(index * 137.508) % 360}, ${[70, 50][index % 2]}%, ${[42, 62, 52][index % 3]}%)`;
+  return PALETTE[index] ?? `hsl(${Math.round(index * 137.508) % 360}, ${[62, 45][index % 2]}%, ${[38, 58, 47][index % 3]}%)`;
 }
 
 function rampColour(share) {
@@ -49,7 +49,7 @@ function switchRuns(isOn) {
 function runRow(run, build) {
   const box = element("input", { type: "checkbox", checked: true });
   const dot = dotOf(run);
-  const row = build(element("label", {}, box, dot, cutText("span", run.label)));
+  const row = build(element("label", {}, box, dot, cutLabel(run.label)));
   box.onchange = () => switchRuns((other) => (other === run ? box.checked : other.on));
   row.onpointerenter = () => announce("focus", run);
   row.onpointerleave = () => announce("focus", null);
