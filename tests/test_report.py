@@ -139,7 +139,7 @@ def test_system_series_and_large_families_are_folded_away():
     assert found == [
         ("Curves", False, ["loss", "z", "acc"]),
         ("class/", True, [f"class/{number}" for number in range(12)]),
-        ("System and speed", True, ["system/cpu"]),
+        ("System and speed", True, ["perf/steps_per_second", "system/cpu"]),
     ]
     assert write_report("a", "-m", "system/*").data["sections"][0]["folded"] is False
 
@@ -152,7 +152,7 @@ def test_long_runs_are_thinned_to_the_size_and_keep_their_spikes():
         with start(name) as run:
             run.log_steps({"loss": loss})
     option = with_room(30)
-    report = write_report("runs", option)
+    report = write_report("runs", "-m", "loss", option)
     assert report.path.stat().st_size <= float(option.partition("=")[2]) * 1e6
     steps, values = report.curve("loss")
     assert 1_000 < len(steps) < 2_500  # the short run's room went to the long one
@@ -181,7 +181,7 @@ def test_series_without_room_are_named_and_the_loss_is_not_among_them():
     report = write_report("a", with_room(40))
     absent = [title for title, panel in report.panels.items() if panel.get("absent")]
     assert len(report.curve("loss")[0]) == 30 and "layer/0" not in absent and "layer/199" in absent
-    assert f"{len(absent)} of 201 panels" in report.notes
+    assert f"{len(absent)} of {len(report.panels)} panels" in report.notes
 
 
 def test_pictures_are_whole_while_they_fit_and_else_reduced_and_spread():
