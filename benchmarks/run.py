@@ -1,6 +1,8 @@
 """Prints the tables of docs/performance.md. ``run.py calls loops`` runs only those parts."""
 
+import compileall
 import importlib
+import importlib.util
 import sys
 
 PARTS = ("jobs", "calls", "loops", "bulk", "ranks", "capture", "gpu")
@@ -15,6 +17,8 @@ def print_table(heading, parts):
 
 
 if __name__ == "__main__":
+    # pip has compiled the peers, but does not do so for an editable install.
+    compileall.compile_dir(importlib.util.find_spec("unilog").submodule_search_locations[0], quiet=1)
     wanted = sys.argv[1:] or PARTS
     print_table("Job", [part for part in wanted if part == "jobs"])
     print_table("Measure", [part for part in wanted if part != "jobs"])

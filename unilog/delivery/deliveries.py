@@ -15,7 +15,7 @@ from unilog.delivery import waiting
 from unilog.delivery.destinations import Destination, assign_keys, prepare
 from unilog.delivery.health import Health
 from unilog.delivery.visit import DISCARD, FinishOrder
-from unilog.delivery.workers import Worker, start_worker, warm_up
+from unilog.delivery.workers import Worker, start_worker
 from unilog.journal.entries import Target
 from unilog.journal.folder import journal_size
 from unilog.util.notices import Notices, show
@@ -41,11 +41,6 @@ class Deliveries:
         self._info: RunInfo  # from `start` on
         self._workers: tuple[Worker, ...] = ()
         self._linked: set[Worker] = set()
-
-    def warm_up(self) -> None:
-        """For a run that will open later: let the helper processes import their SDKs meanwhile."""
-        for destination in self._destinations:
-            warm_up(destination)
 
     def enter(self, info: RunInfo, flush: Callable[[], None]) -> None:
         """Let the backends do what must happen on the opener's thread."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import logging
 import os
 import pickle
@@ -10,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from unilog.delivery.helper_messages import Begin, Finish, News, Request, Stop, Wake
@@ -22,8 +23,7 @@ from unilog.util.processes import give_way, import_sdk
 from unilog.util.text import encodable
 from unilog.util.threads import start_thread
 
-_TICK = 0.1
-_HURRIED_TICK = 0.004  # for a second after the trainer has begun to wait
+_TICK = 0.1  # between reports of progress and trouble. A job that has caught up reports at once
 _START_UP = 300.0  # seconds for which a busy processor counts as progress
 _LAST_WORDS = 1.0  # seconds in which to read what a dead trainer had sent
 
@@ -63,10 +63,9 @@ class _ParentsNotices(Notices):
 class _Job:
     """One run's delivery to one destination."""
 
-    def __init__(self, request: Begin, parent: _Parent) -> None:
-        self.delivery = ThreadWorker(
-            pickle.loads(request.destination), request.info, _ParentsNotices(parent, request.job)
-        )
+    def __init__(self, request: Begin, parent: _Parent, caught_up: Callable[[], None]) -> None:
+        notices = _ParentsNotices(parent, request.job)
+        self.delivery = ThreadWorker(pickle.loads(request.destination), request.info, notices, caught_up=caught_up)
         self._number = request.job
         self._info = request.info
         self._parent = parent
@@ -112,13 +111,17 @@ class _Job:
             self.delivery.finish(FinishOrder(summary.offset, summary.marked or "killed"))
 
 
+class _Event(enum.Enum):
+    CAUGHT_UP = enum.auto()
+    HEARD_ALL = enum.auto()
+
+
 class _Helper:
     def __init__(self, trainer: int, parent: _Parent) -> None:
         self._trainer = trainer
         self._parent = parent
         self._jobs: dict[int, _Job] = {}
-        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        self._hurried_until = 0.0
+        self._requests: queue.SimpleQueue[Request | _Event] = queue.SimpleQueue()
         self._orphaned_at: float | None = None
         self._has_heard_all = False
 
@@ -128,13 +131,13 @@ class _Helper:
                 while True:
                     self._requests.put(pickle.load(sys.stdin.buffer))
         finally:
-            self._requests.put(None)
+            self._requests.put(_Event.HEARD_ALL)
 
     def serve(self) -> None:
         while self._jobs or not self._is_deserted():
             busy = time.process_time()
             with suppress(queue.Empty):
-                self._take(self._requests.get(timeout=self._tick()))
+                self._take(self._requests.get(timeout=_TICK))
             # Forked workers of the trainer can hold our stdin open after its death, so its id is watched too.
             is_orphan = self._has_heard_all or (os.name == "posix" and os.getppid() != self._trainer)
             if is_orphan and self._orphaned_at is None:
@@ -144,26 +147,20 @@ class _Helper:
                     job.delivery.lane.advanced()
             self._jobs = {number: job for number, job in self._jobs.items() if job.watch(is_orphan)}
 
-    def _tick(self) -> float:
-        is_awaited = self._jobs and time.monotonic() < self._hurried_until
-        return _HURRIED_TICK if is_awaited and not all(job.is_starting for job in self._jobs.values()) else _TICK
-
     def _is_deserted(self) -> bool:
         return self._has_heard_all or (
             self._orphaned_at is not None and time.monotonic() - self._orphaned_at > _LAST_WORDS
         )
 
-    def _take(self, request: Request | None) -> None:
+    def _take(self, request: Request | _Event) -> None:
         match request:
-            case None:
+            case _Event.HEARD_ALL:
                 self._has_heard_all = True
             case Begin():
                 self._begin(request)
             case Wake() if request.job in self._jobs:
-                self._hurried_until = time.monotonic() + 1
                 self._jobs[request.job].delivery.wake()
             case Finish() if request.job in self._jobs:
-                self._hurried_until = time.monotonic() + 1
                 self._jobs[request.job].delivery.finish(request.order)
             case Stop():
                 if job := self._jobs.pop(request.job, None):
@@ -174,7 +171,7 @@ class _Helper:
         if not self._jobs:
             request.surroundings.enter()
         try:
-            self._jobs[request.job] = _Job(request, self._parent)
+            self._jobs[request.job] = _Job(request, self._parent, lambda: self._requests.put(_Event.CAUGHT_UP))
         except Exception as error:
             self._parent.send(News(job=request.job, unable=describe(error)).model_dump_json())
 

@@ -26,9 +26,10 @@ class Stopped(BaseException):
 
 
 class Pace:
-    """How other threads hurry or stop a delivery."""
+    """How other threads hurry or stop a delivery, and hear when it has caught up."""
 
-    def __init__(self) -> None:
+    def __init__(self, caught_up: Callable[[], None]) -> None:
+        self.caught_up = caught_up
         self.hurry_until = 0.0
         self.gives_up = False  # at the first failure
         self.stopped = threading.Event()
@@ -44,7 +45,8 @@ class Pace:
         self._wakeups.put(None)
 
     def idle(self, seconds: float) -> None:
-        """Sleep, unless hurried."""
+        """There is nothing to do. Sleep, unless hurried."""
+        self.caught_up()
         with suppress(queue.Empty):
             self._wakeups.get(timeout=seconds)
         if self.stopped.is_set():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -28,11 +29,13 @@ _CLAIM_PATIENCE = 20.0  # for another process that holds the destination and get
 class Delivery:
     """Serves one destination. `run` is its thread's work; the other methods are for whoever waits."""
 
-    def __init__(self, destination: Destination, info: RunInfo, notices: Notices, begin_at: int = 0) -> None:
+    def __init__(
+        self, destination: Destination, info: RunInfo, notices: Notices, begin_at: int, caught_up: Callable[[], None]
+    ) -> None:
         self.destination = destination
         self.health = Health()
         self._order: FinishOrder | None = None
-        self.lane = Lane(destination.label, info.dir, self.health, Pace(), notices)
+        self.lane = Lane(destination.label, info.dir, self.health, Pace(caught_up), notices)
         self._info = info
         self._traits = traits_of(destination.backend)
         self._bookmark = Bookmark(info.dir, None, Cursor(offset=begin_at))
@@ -66,6 +69,7 @@ class Delivery:
             if self._order is None or self._order.status != DISCARD:
                 self._persist()
             self.health.done = True
+            self.lane.pace.caught_up()
 
     def _persist(self) -> None:
         """Between visits the lock is free, so a machine that can reach the tracker may take over."""

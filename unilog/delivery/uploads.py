@@ -72,6 +72,7 @@ class Uploader:
         with suppress(Stopped):
             while not self._lane.ended:
                 self._catch_up()
+                self._lane.pace.caught_up()
                 self._wakeups.get()
 
     def _catch_up(self) -> None:

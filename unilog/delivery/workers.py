@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import pickle
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from unilog.backends import RunInfo
+from unilog.backends import Backend, RunInfo
 from unilog.backends.base import traits_of
 from unilog.delivery import helper_pool
-from unilog.delivery.destinations import Destination
+from unilog.delivery.destinations import Destination, assign_keys, prepare
 from unilog.delivery.health import Health, Trouble
 from unilog.delivery.helper_messages import Begin, Finish, News, Surroundings, Wake
 from unilog.delivery.loop import Delivery
@@ -46,7 +47,7 @@ class Worker(Protocol):
 
 
 def start_worker(destination: Destination, info: RunInfo, notices: Notices, begin_at: int = 0) -> Worker:
-    if _wants_helper(destination):
+    if _wants_helper(destination.backend):
         try:
             return ProcessWorker(destination, info, notices)
         except (pickle.PicklingError, AttributeError, TypeError, OSError) as error:
@@ -54,14 +55,16 @@ def start_worker(destination: Destination, info: RunInfo, notices: Notices, begi
     return ThreadWorker(destination, info, notices, begin_at)
 
 
-def warm_up(destination: Destination) -> None:
-    """Begin with what takes long in `start_worker`, for a run that will open later."""
-    if _wants_helper(destination) and type(destination.backend).__module__ != "__main__":
-        helper_pool.warm_up(destination)
+def warm_up(backends: Sequence[Backend], project: str | None, name: str | None) -> None:
+    """For a run that will open later: let the helper processes import their SDKs meanwhile."""
+    prepared = [prepare(backend, project, name) for backend in backends if _wants_helper(backend)]
+    for destination in assign_keys(prepared, recorded={}):
+        if _wants_helper(destination.backend) and type(destination.backend).__module__ != "__main__":
+            helper_pool.warm_up(destination)
 
 
-def _wants_helper(destination: Destination) -> bool:
-    return traits_of(destination.backend).helper_process and bool(getattr(destination.backend, "process", True))
+def _wants_helper(backend: Backend) -> bool:
+    return traits_of(backend).helper_process and bool(getattr(backend, "process", True))
 
 
 def _warn_of_thread(destination: Destination, reason: str, notices: Notices) -> None:
@@ -73,8 +76,15 @@ def _warn_of_thread(destination: Destination, reason: str, notices: Notices) -> 
 
 
 class ThreadWorker(Delivery):
-    def __init__(self, destination: Destination, info: RunInfo, notices: Notices, begin_at: int = 0) -> None:
-        super().__init__(destination, info, notices, begin_at)
+    def __init__(
+        self,
+        destination: Destination,
+        info: RunInfo,
+        notices: Notices,
+        begin_at: int = 0,
+        caught_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(destination, info, notices, begin_at, caught_up)
         self._thread: threading.Thread | None = None
         self._thread = start_thread(destination.key, self._work)
 

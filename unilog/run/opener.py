@@ -8,6 +8,7 @@ from pathlib import Path
 from unilog.backends import Backend
 from unilog.capture.printing import Tap
 from unilog.delivery.deliveries import Deliveries
+from unilog.delivery.workers import warm_up
 from unilog.distributed import launch
 from unilog.journal import locate
 from unilog.journal.entries import Target
@@ -59,12 +60,15 @@ class Opener:
 
     def check(self) -> None:
         """Raise now for what would keep the run from opening later."""
-        deliveries = self._deliveries()
-        if self.opening.joins is None and not launch.may_follow():
+        options = self.options
+        writes = self.opening.joins is None and not launch.may_follow()
+        if writes:  # first, since checking another backend's settings may import its SDK
+            warm_up(options.backends, options.project, options.name)
+        self._deliveries()
+        if writes:
             exits.close_dropped(self.folder)
             check_free(self.folder)
             self._warn_if_id_is_a_name()
-            deliveries.warm_up()
 
     def targets(self) -> list[Target]:
         return self._deliveries().targets()
