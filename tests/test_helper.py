@@ -21,7 +21,7 @@ import json, os, time
 from pathlib import Path
 
 import unilog
-from unilog.backends import Addressed, Traits
+from unilog.backends import Addressed, Traits, Uploading
 
 
 class Reporter(unilog.Backend, Addressed):
@@ -47,6 +47,14 @@ class Reporter(unilog.Backend, Addressed):
         facts |= {"pid": os.getpid(), "cwd": os.getcwd(), "team": os.environ.get("TEAM")}
         with (self._folder / "seen").open("a") as file:
             print(json.dumps(facts), file=file)
+
+
+class Uploader(Reporter, Uploading):
+    kinds = frozenset({unilog.Scalar, unilog.Text})
+
+    def upload(self, records):
+        time.sleep(0.3)  # so that the trainer hears of it while it lasts
+        (self._folder / "uploaded").touch()
 """
 
 
@@ -142,6 +150,14 @@ def test_all_the_runs_of_a_helper_that_dies_go_on(reporter, warnings):
         run.log({"x": 2})
     assert [(note["steps"], note["status"]) for note in close(*runs)] == [([1, 2], "finished")] * 3
     assert warnings() == []
+
+
+def test_the_trainer_hears_that_an_upload_has_ended(site, warnings):
+    run = begin(importlib.import_module("reporter").Uploader(), timeout=5)
+    run.log({"note": "hello"})
+    run.flush()
+    assert (run.dir / "uploaded").exists()
+    assert close(run)[0]["status"] == "finished" and warnings() == []
 
 
 def test_an_idle_helper_that_has_died_is_replaced(reporter, warnings):

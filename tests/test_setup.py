@@ -143,6 +143,18 @@ def test_the_git_commit_is_a_tag():
     assert tags["baseline"] == ""
 
 
+def test_the_public_names_are_listed_at_once_and_imported_when_used():
+    script("""
+        import sys, unilog
+        assert set(unilog.__all__) <= set(dir(unilog)) and "unilog.run" not in sys.modules
+        assert not hasattr(unilog, "strat")
+        assert unilog.start.__name__ == "start" and "unilog.reading" not in sys.modules
+        assert unilog.frameworks.attach is unilog.attach
+        from unilog import *
+        assert History is unilog.reading.history.History
+    """)
+
+
 def test_no_framework_or_sdk_is_imported_unasked():
     script("""
         import sys, unilog

@@ -172,8 +172,8 @@ class ProcessWorker:
         progressed = health.progress != self._reported and self._deaths <= 1  # starting up again and again is none
         self._reported = health.progress
         health.progress = self.health.progress + progressed
+        health.uploading |= self.health.uploading and not health.offset  # a new helper does not know yet
         health.offset = max(health.offset, self.health.offset)
-        health.uploading |= self.health.uploading and health.link is None  # a new helper does not know yet
         self.health = health
         if health.done:
             self._release(self._has_gone_well())
