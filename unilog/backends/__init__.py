@@ -12,6 +12,7 @@ from unilog.backends.mixins import (
     Restorable,
     Rewritable,
     Supervised,
+    Truncatable,
     Updatable,
     Uploading,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "TensorBoard",
     "Trackio",
     "Traits",
+    "Truncatable",
     "Updatable",
     "Uploading",
     "WandB",

@@ -7,14 +7,15 @@ import hashlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from pydantic_core import to_json
 
 from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_pointer
 from unilog.backends.files import Ledger
-from unilog.backends.mixins import Addressed, PerRun, Rewritable, Updatable
+from unilog.backends.mixins import Addressed, PerRun, Truncatable, Updatable
 from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Record, Table, Value
 from unilog.loggables.artifact import location
 from unilog.loggables.record import split
@@ -31,7 +32,7 @@ _HEADERS = {
 }
 
 
-class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
+class CSV(Backend, PerRun, Addressed, Truncatable, Updatable):
     """Writes ``csv/metrics.csv`` in the run's folder, and beside it the hyperparameters, tags and media."""
 
     kinds = ALL_KINDS
@@ -67,6 +68,11 @@ class CSV(Backend, PerRun, Addressed, Rewritable, Updatable):
         headers = {name: _lines([row]) for name, row in _HEADERS.items()}
         self._ledger.replace(itertools.chain([headers], (self._render(batch, hparams) for batch in batches)))
         self._info.state["hparams"] = hparams
+
+    def truncate(self, state: Mapping[str, Any]) -> None:
+        self._ledger.check()
+        self._ledger.truncate(state["sizes"])
+        self._info.state["hparams"] = state.get("hparams", {})
 
     def _render(self, records: Sequence[Record], hparams: dict[str, str]) -> dict[str, bytes]:
         metrics: list[str] = []

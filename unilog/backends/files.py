@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import StartOver
 from unilog.util.paths import inside
+
+_PIECE = 2**22
 
 
 class Ledger:
@@ -53,6 +55,17 @@ class Ledger:
             inside(self.folder, name).unlink(missing_ok=True)
         self.sizes.clear()
         self.sizes.update(sizes)
+
+    def truncate(self, sizes: Mapping[str, int]) -> None:
+        """Cut the files back to lengths that they have had."""
+        self.sizes.update(sizes)
+        self.append(dict.fromkeys(sizes, b""))
+
+    def beginning(self, name: str, size: int) -> Iterator[bytes]:
+        """A file's first `size` bytes, in pieces."""
+        with inside(self.folder, name).open("rb") as file:
+            for start in range(0, size, _PIECE):
+                yield file.read(min(_PIECE, size - start))
 
     def _writable(self, name: str) -> Path:
         path = inside(self.folder, name)

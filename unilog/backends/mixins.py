@@ -66,6 +66,14 @@ class Rewritable(ABC):
         return True
 
 
+class Truncatable(Rewritable):
+    """Can take back only its latest writes, so that a rewind of a long run need not write all of it again."""
+
+    @abstractmethod
+    def truncate(self, state: Mapping[str, Any]) -> None:
+        """Take back all that was written since ``run_info.state`` was `state`, and bring that in line."""
+
+
 class Monitored:
     """Has its own way to tell whether the tracker is working."""
 

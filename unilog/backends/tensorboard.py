@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib
 import itertools
+import posixpath
 import re
 import struct
 import time
@@ -22,7 +23,7 @@ from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import StartOver
 from unilog.backends.fallbacks import as_code, as_markdown, as_pointer
 from unilog.backends.files import Ledger
-from unilog.backends.mixins import Addressed, PerRun, Restorable, Rewritable
+from unilog.backends.mixins import Addressed, PerRun, Restorable, Truncatable
 from unilog.loggables import Artifact, Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Video
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
@@ -32,7 +33,7 @@ _HPARAMS = "events.out.tfevents.0000000000.hparams"
 _PREFIX = "events.out.tfevents."
 
 
-class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
+class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
     """Writes event files for ``tensorboard --logdir runs``, or into `log_dir`.
 
     With `markdown`, text is rendered, under the tag that torch gives it, instead of being shown as it is.
@@ -106,6 +107,19 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Rewritable):
         name = self._new_name()  # a running TensorBoard would go on reading the old file under an old name
         rendered = (self._render(name, records) for records in batches)
         self._ledger.replace(itertools.chain([{name: self._opening()}], rendered))
+
+    def truncate(self, state: Mapping[str, Any]) -> None:
+        """What stands is copied to a new name, as in `replace`."""
+        ledger = self._ledger
+        ledger.check()
+        old = next(iter(ledger.sizes))
+        new = self._new_name()
+        folders = {posixpath.dirname(name): size for name, size in state["sizes"].items()}
+        ledger.replace(
+            {posixpath.join(folder, new): piece}
+            for folder, size in folders.items()
+            for piece in ledger.beginning(posixpath.join(folder, old), size)
+        )
 
     def _opening(self) -> bytes:
         return _event(wall_time=self._info.start_time, file_version="brain.Event:2")

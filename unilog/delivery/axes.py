@@ -6,6 +6,10 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from unilog.journal.entries import Entry, Series, reductions_of
 from unilog.journal.rewinds import EPOCH
@@ -13,6 +17,18 @@ from unilog.util.text import spellings, suggest
 
 # Hugging Face's count, and ours where it keeps none. Each stands in for a name before it that the run lacks.
 _TOKENS = ("tokens", "num_input_tokens_seen", "input_tokens_seen")
+
+
+@dataclass
+class AxisState:
+    series: str | None
+    problem: str | None
+    steps: bytes
+    values: bytes
+    distance: float = math.inf
+    holds: bool = False
+    elapsed: float = 0.0
+    counted_to: float = math.inf
 
 
 class Axis:
@@ -26,6 +42,15 @@ class Axis:
         """The first thing that the user should hear of."""
         self._steps = array("q")
         self._values = array("d")
+
+    def state(self) -> AxisState:
+        return AxisState(self.series, self.problem, self._steps.tobytes(), self._values.tobytes())
+
+    def restore(self, state: AxisState) -> None:
+        self.series = state.series
+        self.problem = state.problem
+        self._steps = array("q", state.steps)
+        self._values = array("d", state.values)
 
     def see(self, entry: Entry) -> None:
         """Called with each line."""
@@ -62,6 +87,16 @@ class Axis:
         """Where the series `names` have their points of `step`. Validation batches stay on their own counter."""
         return float(step) if all(name.startswith("val_batch/") for name in names) else self.at(step)
 
+    def place_all(self, name: str, steps: NDArray[np.int64]) -> NDArray[np.float64]:
+        """What `place` gives for each of one series' steps."""
+        if name.startswith("val_batch/"):
+            return steps.astype(float)
+        indices = np.searchsorted(self._steps, steps, side="right")
+        return np.where(indices > 0, np.append(0.0, self._values)[indices], self._before_first(steps))
+
+    def _before_first(self, steps: NDArray[np.int64]) -> NDArray[np.float64]:
+        return steps.astype(float)
+
 
 class SeriesAxis(Axis):
     def __init__(self, name: str) -> None:
@@ -73,6 +108,14 @@ class SeriesAxis(Axis):
             self._distance = 0
             self._holds = True
             self.note(0, 0.0)
+
+    def state(self) -> AxisState:
+        return replace(super().state(), distance=self._distance, holds=self._holds)
+
+    def restore(self, state: AxisState) -> None:
+        super().restore(state)
+        self._distance = state.distance
+        self._holds = state.holds
 
     def see(self, entry: Entry) -> None:
         if entry["t"] != "series":
@@ -126,6 +169,14 @@ class TimeAxis(Axis):
         self._elapsed = 0.0
         self._counted_to = math.inf  # the time on the wall
 
+    def state(self) -> AxisState:
+        return replace(super().state(), elapsed=self._elapsed, counted_to=self._counted_to)
+
+    def restore(self, state: AxisState) -> None:
+        super().restore(state)
+        self._elapsed = state.elapsed
+        self._counted_to = state.counted_to
+
     def see(self, entry: Entry) -> None:
         if entry["t"] == "series" or entry.get("writer"):
             return
@@ -152,6 +203,9 @@ class TimeAxis(Axis):
 
     def at(self, step: int) -> float:
         return super().at(step) if self._steps and step >= self._steps[0] else 0.0
+
+    def _before_first(self, steps: NDArray[np.int64]) -> NDArray[np.float64]:
+        return np.zeros(len(steps))
 
 
 def axis_for(x: object) -> Axis | None:

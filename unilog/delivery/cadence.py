@@ -35,6 +35,13 @@ class Allowance:
         self.points = max(self.points, 0) - points
 
 
+@dataclass
+class CadenceState:
+    began: float | None
+    seen: int
+    held: int
+
+
 class Cadence:
     def __init__(self, every: int | str) -> None:
         self.per_epoch = every == "epoch"
@@ -45,6 +52,14 @@ class Cadence:
         self._seen = 0
         self._held = 0
         self._allowance = Allowance()
+
+    def state(self) -> CadenceState:
+        return CadenceState(self._began, self._seen, self._held)
+
+    def restore(self, state: CadenceState) -> None:
+        self._began = state.began
+        self._seen = state.seen
+        self._held = state.held
 
     def ends_between(self, last: int, step: int) -> bool:
         """Whether a boundary lies on or after the window's `last` step and before `step`."""

@@ -41,7 +41,7 @@ class Uploads(BaseModel):
 
 
 class Cursor(BaseModel):
-    """Only an offset: windows that were open there are rebuilt by reading the journal again."""
+    """Only an offset: windows that were open there are rebuilt by reading the journal again, from a mark."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -52,6 +52,7 @@ class Cursor(BaseModel):
     flushed: bool = False  # partial windows were sent at `offset`
     ahead: bool = False  # the backend holds lines that the journal has lost
     skipped: int = 0  # bytes of such lines, by which records' positions stay ahead of the journal's offsets
+    edition: str | None = None  # which milestones are those of what the backend holds
     uploads: Uploads = Field(default_factory=Uploads)
     set_aside: int = 0
     link: str | None = None
@@ -106,7 +107,7 @@ class Bookmark:
         self.saved = saved
         self.lock = threading.RLock()  # uploads have a thread of their own
         self._folder = folder
-        self._key = key
+        self.key = key
 
     def save(self) -> None:
         with self.lock:
@@ -120,9 +121,9 @@ class Bookmark:
             self._write()
 
     def _write(self) -> None:
-        if self._key is not None:
+        if self.key is not None:
             with suppress(OSError):  # with a full disk, the worst case is that something is sent again
-                self.saved.save(self._folder, self._key)
+                self.saved.save(self._folder, self.key)
 
 
 def _file_of(key: str, suffix: str = ".json") -> str:

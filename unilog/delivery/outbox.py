@@ -12,20 +12,20 @@ from unilog.delivery.axes import Axis
 from unilog.delivery.windows import Moment
 from unilog.journal.accumulator import NONFINITE
 from unilog.journal.entries import Media
-from unilog.loggables import HParams, Record, Value
+from unilog.loggables import HParams, Record
 from unilog.loggables.record import OnAxis, Values
 from unilog.util.text import selects
 
 RECORDS_PER_LINE = 1024  # a record's position is its line's offset times this, plus its number
 _LAST_STEP = 2**63 - 1  # that trackers can store
 
-LoadMedia = Callable[[dict[str, object]], Value]
+LoadMedia = Callable[[dict[str, object]], object]
 
 
 class _Due(NamedTuple):
     moment: Moment
     numbers: dict[str, float]
-    objects: dict[str, Value]
+    objects: dict[str, object]
 
 
 class Outbox:

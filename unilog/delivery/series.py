@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
-from unilog.journal.accumulator import NONFINITE, Accumulator
+from unilog.journal.accumulator import NONFINITE, Accumulator, AccumulatorState
 from unilog.journal.entries import Repeats, Role, Series
 from unilog.journal.rewinds import EPOCH
 from unilog.journal.running import Running
+
+
+@dataclass
+class TableState:
+    reducers: dict[str, str]
+    roles: dict[str, Role]
+    epoch_names: dict[str, str]
+    repeats: dict[str, Repeats]
+    running: Running
+    has_training_bests: bool
+
+
+@dataclass
+class EpochState:
+    so_far: AccumulatorState
+    given: set[str]
 
 
 class SeriesTable:
@@ -20,6 +37,19 @@ class SeriesTable:
         self.running = Running()
         self.has_training_bests = False
         self._points: dict[tuple[str, ...], frozenset[str]] = {}
+
+    def state(self) -> TableState:
+        return TableState(
+            self.reducers, self.roles, self.epoch_names, self.repeats, self.running, self.has_training_bests
+        )
+
+    def restore(self, state: TableState) -> None:
+        self.reducers.update(state.reducers)  # the windows share it
+        self.roles = state.roles
+        self.epoch_names = state.epoch_names
+        self.repeats = state.repeats
+        self.running = state.running
+        self.has_training_bests = state.has_training_bests
 
     def declare(self, series: Series) -> None:
         name = series["name"]
@@ -58,6 +88,13 @@ class EpochValues:
         self.given: set[str] = set()
         """Points of this epoch. Among them are the epoch values that a framework has supplied itself."""
         self._table = table
+
+    def state(self) -> EpochState:
+        return EpochState(self.so_far.state(), self.given)
+
+    def restore(self, state: EpochState) -> None:
+        self.so_far = Accumulator.restored(self._table.reducers, state.so_far)
+        self.given = state.given
 
     def end(self, epoch: int, skips: Collection[str]) -> dict[str, float]:
         """The values of the epoch that ends. For the series in `skips` it goes on."""

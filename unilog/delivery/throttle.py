@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from unilog.backends import Backend
-from unilog.delivery.axes import axis_for
+from unilog.delivery.axes import AxisState, axis_for
 from unilog.delivery.outbox import LoadMedia, Outbox
-from unilog.delivery.series import EpochValues, SeriesTable
-from unilog.delivery.windows import MediaWindow, Moment, ScalarWindows
-from unilog.journal.accumulator import Accumulator
+from unilog.delivery.series import EpochState, EpochValues, SeriesTable, TableState
+from unilog.delivery.windows import MediaWindow, MediaWindowState, Moment, ScalarWindows, WindowsState
+from unilog.journal.accumulator import Accumulator, AccumulatorState
 from unilog.journal.entries import CAPTURED, Entry, EpochLine, FlushLine, Line, Media, Scalars
 from unilog.loggables import HParams, Record
 from unilog.loggables.hparams import Leaf
@@ -33,6 +34,16 @@ class _Given:
     values: dict[str, float]
 
 
+@dataclass
+class _StepState:
+    moment: Moment
+    training: AccumulatorState | None
+    given: _Given | None
+    passes: dict[int, tuple[Moment, AccumulatorState]]
+    media: list[Media]
+    counted: bool
+
+
 @dataclass(slots=True)
 class _Step:
     """A step that is not complete yet."""
@@ -45,8 +56,40 @@ class _Step:
     media_names: set[str] = field(default_factory=set)
     counted: bool = False  # by the window of media
 
+    def state(self) -> _StepState:
+        training = None if self.training is None else self.training.state()
+        passes = {number: (one.moment, one.values.state()) for number, one in self.passes.items()}
+        return _StepState(self.moment, training, self.given, passes, self.media, self.counted)
+
+    @classmethod
+    def restored(cls, reducers: Mapping[str, str], state: _StepState) -> _Step:
+        training = None if state.training is None else Accumulator.restored(reducers, state.training)
+        passes = {
+            number: _Pass(moment, Accumulator.restored(reducers, values))
+            for number, (moment, values) in state.passes.items()
+        }
+        names = {line["name"] for line in state.media}
+        return cls(state.moment, training, state.given, passes, state.media, names, state.counted)
+
 
 _Steps = dict[int, _Step]
+
+
+@dataclass
+class ThrottleState:
+    """All that a throttle keeps from one line to the next. The two share objects, so encode it at once."""
+
+    total_steps: int | None
+    x: AxisState | None
+    table: TableState
+    epoch: EpochState
+    hparams: dict[str, Leaf]
+    axis: list[_StepState]
+    aside: list[_StepState]
+    writers: dict[str, list[_StepState]]
+    scalars: WindowsState
+    media: MediaWindowState
+    aside_media: MediaWindowState
 
 
 class Throttle:
@@ -69,6 +112,39 @@ class Throttle:
         self._scalars = ScalarWindows(settings.every, settings.span, self._table.reducers, self._outbox.add_window)
         self._media = MediaWindow(settings.media_every, self._outbox.add_media)
         self._aside_media = MediaWindow(settings.media_every, self._outbox.add_media)
+
+    def state(self) -> ThrottleState:
+        return ThrottleState(
+            total_steps=self.total_steps,
+            x=None if self.x is None else self.x.state(),
+            table=self._table.state(),
+            epoch=self._epoch.state(),
+            hparams=self._hparams,
+            axis=[step.state() for step in self._axis.values()],
+            aside=[step.state() for step in self._aside.values()],
+            writers={writer: [step.state() for step in steps.values()] for writer, steps in self._writers.items()},
+            scalars=self._scalars.state(),
+            media=self._media.state(),
+            aside_media=self._aside_media.state(),
+        )
+
+    def restore(self, state: ThrottleState) -> None:
+        """Make a new throttle go on as another with the same settings would."""
+        self.total_steps = state.total_steps
+        if self.x is not None and state.x is not None:
+            self.x.restore(state.x)
+        self._table.restore(state.table)
+        self._epoch.restore(state.epoch)
+        self._hparams = state.hparams
+        self._axis = self._restored_steps(state.axis)
+        self._aside = self._restored_steps(state.aside)
+        self._writers = {writer: self._restored_steps(steps) for writer, steps in state.writers.items()}
+        self._scalars.restore(state.scalars)
+        self._media.restore(state.media)
+        self._aside_media.restore(state.aside_media)
+
+    def _restored_steps(self, states: list[_StepState]) -> _Steps:
+        return {state.moment.step: _Step.restored(self._table.reducers, state) for state in states}
 
     def feed(self, offset: int, entry: Entry, records: list[Record]) -> None:
         """Take the line at `offset`, and append the records that it makes due."""
@@ -240,6 +316,7 @@ class Throttle:
         elif throttled:
             self._aside_media.add(step.moment, throttled)
         step.media = []
+        step.media_names = set()
         step.counted = True
 
     def _pause(self, line: FlushLine) -> None:

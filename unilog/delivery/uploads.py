@@ -12,6 +12,8 @@ from dataclasses import replace
 from unilog.backends import Backend
 from unilog.delivery.cursor import Bookmark
 from unilog.delivery.lanes import Lane, Stopped, UploadLane
+from unilog.delivery.marked import MarkedReader
+from unilog.delivery.outbox import RECORDS_PER_LINE
 from unilog.delivery.records import RecordReader
 from unilog.delivery.sender import Sender
 from unilog.journal.summary import Summary
@@ -36,7 +38,7 @@ class Uploader:
         self._marks = bookmark.cursor.uploads
         self._limit = bookmark.cursor.offset
         self._flushed = bookmark.cursor.flushed
-        self._reader: RecordReader | None = None
+        self._reader: MarkedReader | None = None
         self._rewinds = 0  # that the reader knows of
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lane.health.uploading = self._marks.pending
@@ -94,7 +96,8 @@ class Uploader:
         if self._reader is None or self._is_outdated(self._reader):
             rewinds = Summary.load(lane.folder).rewinds
             self._rewinds = len(rewinds)
-            self._reader = RecordReader(lane.folder, self._backend, rewinds, lane.notices)
+            self._reader = MarkedReader(lane.folder, self._backend, rewinds, lane.notices)
+            self._reader.skip_towards(min(self._marks.position // RECORDS_PER_LINE, limit))
         for records in self._reader.batches(limit, flushed):
             lane.sleep(0)
             lane.health.progressed()

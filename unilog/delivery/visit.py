@@ -21,7 +21,8 @@ from unilog.backends import (
 from unilog.backends.base import traits_of
 from unilog.delivery.cursor import Bookmark
 from unilog.delivery.lanes import Lane
-from unilog.delivery.records import RecordReader
+from unilog.delivery.marked import MarkedReader
+from unilog.delivery.milestones import Milestones
 from unilog.delivery.sender import Sender
 from unilog.delivery.uploads import Uploader
 from unilog.journal.summary import Summary
@@ -52,6 +53,7 @@ class Visit:
         self._info = info
         self._bookmark = bookmark
         self._cursor = bookmark.cursor
+        self._milestones = Milestones(info.dir, str(bookmark.key), backend, self._cursor)
         self._uploader: Uploader | None = None
         self._described = 0  # the journal's size when `info` was last filled in
 
@@ -92,6 +94,7 @@ class Visit:
                 if reader.offset > self._described and (reader.restated != restated or self._info.status != "running"):
                     self._update()
                 self._send(records, reader.offset, flushed=False)
+                self._milestones.note(reader, order.limit if order else self._described)
                 reader = self._catch_up() if reader.outdated else reader
             elif order is not None:
                 self._end(reader, order)
@@ -115,11 +118,11 @@ class Visit:
         if isinstance(backend, Updatable) and (info.tags, info.status, info.adopted) != before:
             self._lane.retry(lambda: backend.update(info), proves_health=False)
 
-    def _catch_up(self) -> RecordReader:
+    def _catch_up(self) -> MarkedReader:
         """A reader at the cursor, its open windows restored, and the backend in line with every rewind so far."""
         cursor = self._cursor
         rewinds = Summary.load(self._info.dir).rewinds
-        reader = RecordReader(self._info.dir, self._backend, rewinds, self._lane.notices)
+        reader = MarkedReader(self._info.dir, self._backend, rewinds, self._lane.notices)
 
         def delivered() -> Iterator[list[Record]]:
             for records in reader.batches(cursor.offset, cursor.flushed):
@@ -129,8 +132,11 @@ class Visit:
 
         batches = delivered()
         outdated = cursor.ahead or (cursor.offset and cursor.rewinds < len(rewinds))
-        if outdated and isinstance(self._backend, Rewritable):
+        if outdated and isinstance(self._backend, Rewritable) and not self._milestones.go_back(rewinds):
+            self._milestones.begin_edition()
             self._backend.replace(map(self._sender.usable, batches))
+        else:
+            reader.skip_towards(cursor.offset)
         deque(batches, maxlen=0)
         cursor.rewinds = len(rewinds)
         cursor.ahead = False
@@ -164,7 +170,7 @@ class Visit:
         else:
             self._lane.succeeded()
 
-    def _end(self, reader: RecordReader, order: FinishOrder) -> None:
+    def _end(self, reader: MarkedReader, order: FinishOrder) -> None:
         if order.status == DISCARD:
             self._discard()
             return

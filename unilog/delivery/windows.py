@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sized
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from unilog.delivery.cadence import Cadence
-from unilog.journal.accumulator import NONFINITE, Accumulator
+from unilog.delivery.cadence import Cadence, CadenceState
+from unilog.journal.accumulator import NONFINITE, Accumulator, AccumulatorState
 from unilog.journal.entries import Media
 
 
@@ -18,6 +19,30 @@ class Moment(NamedTuple):
 
 
 EmitNumbers = Callable[[Moment, dict[str, float]], None]
+
+
+@dataclass
+class WindowState:
+    cadence: CadenceState
+    last: Moment
+    held: AccumulatorState | None
+    so_far: AccumulatorState | None
+    new_epoch: bool
+
+
+@dataclass
+class WindowsState:
+    own: WindowState
+    step: int
+    late: dict[str, WindowState]
+    heard_at: dict[str, int]
+
+
+@dataclass
+class MediaWindowState:
+    cadence: CadenceState | None
+    held: dict[str, tuple[Moment, Media]]
+    last: int
 
 
 class ScalarWindow:
@@ -34,6 +59,18 @@ class ScalarWindow:
         self._held: Accumulator | None = None
         self._so_far = Accumulator(reducers) if span == "epoch" else None
         self._new_epoch = False
+
+    def state(self) -> WindowState:
+        held = None if self._held is None else self._held.state()
+        so_far = None if self._so_far is None else self._so_far.state()
+        return WindowState(self.cadence.state(), self.last, held, so_far, self._new_epoch)
+
+    def restore(self, state: WindowState) -> None:
+        self.cadence.restore(state.cadence)
+        self.last = state.last
+        self._held = None if state.held is None else Accumulator.restored(self._reducers, state.held)
+        self._so_far = None if state.so_far is None else Accumulator.restored(self._reducers, state.so_far)
+        self._new_epoch = state.new_epoch
 
     def add(self, moment: Moment, values: Accumulator) -> None:
         if moment.step < self.last.step:
@@ -91,6 +128,18 @@ class ScalarWindows:
         self._step = 0  # the run's
         self._late: dict[str, ScalarWindow] = {}
         self._heard_at: dict[str, int] = {}  # the run's step at each waiting late series' last value
+
+    def state(self) -> WindowsState:
+        late = {name: window.state() for name, window in self._late.items()}
+        return WindowsState(self._own.state(), self._step, late, self._heard_at)
+
+    def restore(self, state: WindowsState) -> None:
+        self._own.restore(state.own)
+        self._step = state.step
+        self._heard_at = state.heard_at
+        self._meet(state.late)
+        for name, window in state.late.items():
+            self._late[name].restore(window)
 
     def add(self, moment: Moment, values: Accumulator) -> None:
         if moment.step < self._own.last.step or (self._heard_at and moment.step == self._own.last.step):
@@ -168,6 +217,15 @@ class MediaWindow:
         self._emit = emit
         self._held: dict[str, tuple[Moment, Media]] = {}
         self._last = 0
+
+    def state(self) -> MediaWindowState:
+        return MediaWindowState(None if self._cadence is None else self._cadence.state(), self._held, self._last)
+
+    def restore(self, state: MediaWindowState) -> None:
+        if self._cadence is not None and state.cadence is not None:
+            self._cadence.restore(state.cadence)
+        self._held = state.held
+        self._last = state.last
 
     def add(self, moment: Moment, media: list[Media]) -> None:
         """Called for every step, with or without media, since steps are what ends a window."""

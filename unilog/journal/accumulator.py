@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from operator import mul
 
 Part = tuple[dict[str, float], float]
@@ -14,17 +15,15 @@ NONFINITE = "nonfinite/"
 _FOLD_AT = 256
 
 
+@dataclass(slots=True)
 class _Total:
-    __slots__ = ("bad", "bad_sum", "constant", "last", "order", "value", "weight")
-
-    def __init__(self) -> None:
-        self.value = 0.0
-        self.weight = 0.0
-        self.last = 0.0
-        self.bad_sum = 0.0
-        self.bad = 0
-        self.order = -1  # of the latest finite value
-        self.constant = True
+    value: float = 0.0
+    weight: float = 0.0
+    last: float = 0.0
+    bad_sum: float = 0.0
+    bad: int = 0
+    order: int = -1  # of the latest finite value
+    constant: bool = True
 
     def add(self, reducer: str, values: Sequence[float], weights: Sequence[float], orders: Sequence[int]) -> None:
         if not math.isfinite(sum(values)):
@@ -55,6 +54,13 @@ class _Total:
         return self.last if reducer == "last" else self.value
 
 
+@dataclass
+class AccumulatorState:
+    parts: list[Part]
+    totals: dict[str, _Total]
+    count: int
+
+
 class Accumulator:
     """Merges values by name. Adding only queues them; the arithmetic is done by column, many rows at a time."""
 
@@ -65,6 +71,17 @@ class Accumulator:
         self._parts: list[Part] = []
         self._totals: dict[str, _Total] = {}
         self._count = 0
+
+    def state(self) -> AccumulatorState:
+        return AccumulatorState(self._parts, self._totals, self._count)
+
+    @classmethod
+    def restored(cls, reducers: Mapping[str, str], state: AccumulatorState) -> Accumulator:
+        accumulator = cls(reducers)
+        accumulator._parts = state.parts
+        accumulator._totals = state.totals
+        accumulator._count = state.count
+        return accumulator
 
     def __bool__(self) -> bool:
         return bool(self._parts or self._totals)

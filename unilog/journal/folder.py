@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 JOURNAL = "journal.jsonl"
 ARTIFACTS = "artifacts"
 IMPORT_STAMP = "import.stamp"
+CACHE = "cache"
 MOMENT = 1.0
 """How long a reader or a guest may be holding a journal's lock, in seconds."""
 
@@ -26,6 +28,7 @@ _OURS = (
     JOURNAL,
     "journal.lock",
     "summary.json",
+    CACHE,
     "media",
     IMPORT_STAMP,
     ARTIFACTS,
@@ -44,6 +47,19 @@ def journal_path(folder: Path) -> Path:
 
 def journal_size(folder: Path) -> int:
     return journal_path(folder).stat().st_size
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Tells whether a journal has changed, without opening it."""
+
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, folder: Path) -> Stamp:
+        found = journal_path(folder).stat()
+        return cls(found.st_size, found.st_mtime_ns)
 
 
 def is_run(folder: Path) -> bool:

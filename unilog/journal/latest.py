@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from unilog.journal.accumulator import Accumulator, Part
-from unilog.journal.entries import Entry, Media, Scalars, run_step
+from unilog.journal.entries import Entry, Media, Scalars, Series, run_step
 from unilog.journal.rewinds import Rewind
 
 AXIS = "axis"
@@ -66,6 +66,9 @@ class Latest:
     open: dict[str, OpenStep] = field(default_factory=dict)
     """By `stream_of`."""
     reducers: dict[str, str] = field(default_factory=dict)
+
+    def declare(self, line: Series) -> None:
+        self.reducers[line["name"]] = "last" if "repeats" in line else line["reduce"]
 
     def add_scalars(self, line: Scalars) -> None:
         values = line["values"]

@@ -52,7 +52,10 @@ def _named(root: Path) -> Iterator[tuple[Path, list[str]]]:
     for folder in find_runs(root):
         names = [folder.name, f"{folder.parent.name}/{folder.name}"]
         with suppress(OSError, ValueError):
-            if start := Summary.load(folder).start:
+            summary = Summary.load(folder)
+            if summary.ended:
+                summary.refresh(folder)
+            if start := summary.start:
                 names += [start["id"], start["name"], f"{start['project']}/{start['name']}"]
         yield folder, names
 

@@ -36,9 +36,13 @@ def readable_by_all(line: Media) -> Media:
     return {**line, "value": text.model_dump(), "artifact": line["value"]}
 
 
+def kind_named(name: str) -> type[Value]:
+    return KINDS.get(name, KINDS["file"])
+
+
 def load(folder: Path, stored: dict[str, object]) -> Value:
     """The value. Its file is read, and any damage found, on first use."""
-    kind = KINDS.get(str(stored.get("kind")), KINDS["file"])
+    kind = kind_named(str(stored.get("kind")))
 
     def read() -> Fields:
         if kind is Artifact:

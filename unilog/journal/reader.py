@@ -16,6 +16,8 @@ _BATCH_BYTES = 2**18
 class Reader:
     def __init__(self, folder: Path, offset: int = 0, notices: Notices | None = None) -> None:
         self.offset = offset
+        self.damaged: list[int] = []
+        """The offsets of the lines that it has skipped."""
         self._path = journal_path(folder)
         self._notices = notices
 
@@ -35,9 +37,9 @@ class Reader:
             except FormatError:
                 raise
             except ValueError:
+                self.damaged.append(offset)
                 if self._notices:
-                    message = f"Skipped a damaged line at byte {offset:,} of {self._path}; the rest is read."
-                    self._notices.warn(("damaged", offset), message)
+                    tell_of_damage(self._path, offset, self._notices)
             offset += len(line)
         self.offset = offset
         return found if offset > start else None
@@ -49,6 +51,10 @@ class Reader:
 
     def __iter__(self) -> Iterator[Located]:
         return self.up_to()
+
+
+def tell_of_damage(journal: Path, offset: int, notices: Notices) -> None:
+    notices.warn(("damaged", offset), f"Skipped a damaged line at byte {offset:,} of {journal}; the rest is read.")
 
 
 def first_start(folder: Path) -> Start | None:

@@ -65,6 +65,15 @@ class Rewind:
         return None if self.takes_step(entry["step"]) else entry
 
 
+def judged_step(entry: Entry) -> int:
+    """No rewind whose first step lies beyond this one changes what a reader makes of the line."""
+    if entry["t"] == "scalars" or entry["t"] == "media":
+        return entry.get("at", entry["step"])
+    if entry["t"] == "series" or entry["t"] in ("hparams", "rewind", "lost"):
+        return -1
+    return entry["step"]
+
+
 def applying_to(rewinds: Sequence[Rewind], offset: int) -> list[Rewind]:
     """Those of a journal's rewinds that reach the line at `offset`."""
     later = rewinds[bisect_right(rewinds, offset, key=lambda rewind: rewind.offset) :]

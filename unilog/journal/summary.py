@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -24,11 +26,12 @@ from unilog.journal.entries import (
     Target,
     run_step,
 )
-from unilog.journal.folder import is_locked, is_run, journal_size
+from unilog.journal.folder import Stamp, is_locked, is_run
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.latest import Latest
 from unilog.journal.reader import Located, Reader, first_start
-from unilog.journal.rewinds import Rewind, surviving
+from unilog.journal.recall import Recall, Recalled
+from unilog.journal.rewinds import Rewind
 from unilog.journal.standing import Axis, Label, Settings
 from unilog.journal.tally import Tally
 from unilog.loggables.hparams import Leaf
@@ -60,17 +63,26 @@ class Summary(BaseModel):
     rewinds: list[Rewind] = Field(default_factory=list)
     guests: dict[str, int] = Field(default_factory=dict)
     """How much of each guest's file is in the journal."""
+    recalled: Recalled | None = None
+    stamp: Stamp | None = None
+    """The journal's, when this was last brought up to its end."""
+    is_stored: bool = Field(default=False, exclude=True)
+    """Whether it was loaded from a file that covers the whole journal."""
 
     @classmethod
     def load(cls, folder: Path) -> Summary:
         if not is_run(folder):
             raise FileNotFoundError(f"{folder} is not a run's folder: it holds no journal.")
-        first = first_start(folder)
         try:
             summary = cls.model_validate_json(inside(folder, _FILE).read_bytes())
         except (OSError, ValueError):
             return cls.scan(folder)
-        if first is None or first["time"] != summary.created or summary.offset > journal_size(folder):
+        stamp = Stamp.of(folder)
+        if summary.stamp == stamp:
+            summary.is_stored = True
+            return summary
+        first = first_start(folder)
+        if first is None or first["time"] != summary.created or summary.offset > stamp.size:
             return cls.scan(folder)
         summary.catch_up(folder)
         return summary
@@ -83,17 +95,39 @@ class Summary(BaseModel):
         return summary
 
     def catch_up(self, folder: Path, limit: int | None = None) -> None:
+        self.stamp = Stamp.of(folder) if limit is None else None  # first, since the journal may grow meanwhile
         reader = Reader(folder, self.offset)
         while (found := reader.read(limit)) is not None:
             self._fold(found)
         self.offset = reader.offset
 
     def save(self, folder: Path) -> None:
+        """For the journal's writer."""
         if self.ended or self.offset - self.tally.counted_to < _QUICK_RECOUNT:  # once, and not by each reader
             self.tally.recount(folder, self.rewinds, self.offset, self.series)
         if not self.is_from_elsewhere:  # a guest on this machine says nothing of a process on another
             self.beat = time.time()
+        is_in_doubt = self.ended and self._known_last_values() is None
+        if is_in_doubt and Recall(folder, self.rewinds).distance(self.offset) < _QUICK_RECOUNT:
+            self.last_values(folder)
+        stamp = Stamp.of(folder)
+        self.stamp = stamp if stamp.size == self.offset else None
         write_whole(folder / _FILE, self.model_dump_json().encode())
+
+    def refresh(self, folder: Path) -> None:
+        """For a reader of a run that nobody is writing: spare the next one the work, if the folder allows it."""
+        is_complete = self.is_stored and self.tally.count is not None and self._known_last_values() is not None
+        if is_complete or self.start is None or not os.access(folder, os.W_OK):
+            return
+        with suppress(OSError):
+            self.last_values(folder)
+            if self.stamp == Stamp.of(folder):
+                write_whole(folder / _FILE, self.model_dump_json().encode())
+
+    def leave_mark(self, folder: Path) -> None:
+        """After a rewind, the last values are then found from here on."""
+        reach = max([self.axis.reach, *self.latest.reached.values()])
+        Recall(folder, self.rewinds).leave_mark(self.offset, reach, self.latest)
 
     def apply(self, entries: Sequence[Entry | None], lines: Sequence[bytes]) -> None:
         """Take in lines that were just appended. Where the entry is None, only the line's length counts."""
@@ -112,7 +146,7 @@ class Summary(BaseModel):
         for following, (offset, entry) in enumerate(located, 1):
             if entry["t"] == "series":
                 self.series[entry["name"]] = entry
-                self.latest.reducers[entry["name"]] = "last" if "repeats" in entry else entry["reduce"]
+                self.latest.declare(entry)
                 tally.declare(entry, self.series, has_values=entry.get("best_of") in self.latest.reached)
                 continue
             if entry.get("writer") == CAPTURED:  # it says nothing of where the run stands
@@ -304,19 +338,18 @@ class Summary(BaseModel):
 
     def last_values(self, folder: Path) -> dict[str, float]:
         """Each series' last value. Reads the journal only if a rewind has taken one of them back."""
-        values = self.latest.result()
+        values = self._known_last_values()
         if values is None:
-            latest = Latest(reducers=self.latest.reducers)
-            for offset, entry in Reader(folder).up_to(self.offset):
-                left = surviving(self.rewinds, offset, entry)
-                if left is not None and left["t"] == "scalars" and left.get("writer") != CAPTURED:
-                    latest.add_scalars(left)
-                else:
-                    latest.add_event(entry)
-            values = latest.result() or {}
+            self.recalled = Recall(folder, self.rewinds).up_to(self.offset)
+            values = self.recalled.values
         self.tally.recount(folder, self.rewinds, self.offset, self.series)
         running = self.tally.result(self.series)
         return {**values, **{n: value for n, value in running.items() if n in values or "best_of" in self.series[n]}}
+
+    def _known_last_values(self) -> Mapping[str, float] | None:
+        if self.recalled is not None and self.recalled.offset == self.offset:
+            return self.recalled.values
+        return self.latest.result()
 
     def is_alive(self, folder: Path) -> bool:
         """Whether a process is writing the run. Locks may not reach across machines, so its heartbeat counts too."""

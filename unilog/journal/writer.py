@@ -10,7 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from unilog.journal.entries import Entry, encode
-from unilog.journal.folder import MOMENT, journal_path, lock_journal
+from unilog.journal.folder import MOMENT, journal_path, journal_size, lock_journal
+from unilog.journal.marks import is_due
 from unilog.journal.summary import HEARTBEAT, Summary
 from unilog.util.notices import Notices, describe
 
@@ -28,13 +29,15 @@ class Writer:
             stack.callback(lock_journal(folder, wait).release)
             self._file = stack.enter_context(journal_path(folder).open("ab", buffering=0))
             self.summary = Summary.load(folder)
-            self._file.truncate(self.summary.offset)  # drops a line torn by a crash; no reader has taken it
+            if journal_size(folder) > self.summary.offset:
+                self._file.truncate(self.summary.offset)  # drops a line torn by a crash; no reader has taken it
             self._held = stack.pop_all()
         self._kept: list[Entry] = []
         self._lost = 0
         self._unrecorded = 0  # of the lost values, those that no line counts yet
         self._failing = False
         self._saved = -HEARTBEAT
+        self._marked = self.summary.offset
 
     def append(self, entries: Sequence[Entry]) -> None:
         entries = [*self._kept, *entries]
@@ -116,6 +119,9 @@ class Writer:
                 message = f"The run's journal in {self.folder} has been deleted, so nothing more of the run is stored."
                 self._notices.problem("deleted", message)
             self.summary.save(self.folder)
+            if is_due(self._marked, self.summary.offset, self.summary.offset):
+                self._marked = self.summary.offset
+                self.summary.leave_mark(self.folder)
 
     def cut_back(self, earlier: Summary) -> None:
         """Remove the lines that came after `earlier` was taken. No backend may have read them."""

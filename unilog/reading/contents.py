@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from array import array
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unilog.backends import Backend
-from unilog.delivery.axes import Axis
-from unilog.delivery.records import RecordReader
+from unilog.delivery.axes import Axis, axis_for
+from unilog.delivery.marked import MarkedReader
+from unilog.journal import media
 from unilog.journal.summary import Summary
-from unilog.loggables import HParams, Loggable, Record
+from unilog.loggables import Artifact, Loggable, Record
 from unilog.loggables.artifact import is_replaced
-from unilog.loggables.record import split
+from unilog.reading.cache import Points
+from unilog.reading.segments import Column
 from unilog.run.keys import split_key
 from unilog.util.notices import Notices
 from unilog.util.text import spellings
@@ -31,35 +33,68 @@ class _Cadence(Backend):
         raise NotImplementedError("it only carries settings")
 
 
-@dataclass(frozen=True)
 class Curve:
-    """A series' points, by step. Those of one step are in the order in which they were logged."""
+    """A series' points, by step. Those of one step are in the order in which they were logged.
 
-    steps: NDArray[np.int64]
-    epochs: NDArray[np.int64]
-    times: NDArray[np.float64]
-    values: NDArray[np.float64]
+    A column is read when it is first used, and belongs to this object alone.
+    """
+
+    def __init__(self, points: Points, name: str) -> None:
+        self._points = points
+        self._name = name
 
     def __len__(self) -> int:
-        return len(self.steps)
+        return self._points.count(self._name)
+
+    @functools.cached_property
+    def steps(self) -> NDArray[np.int64]:
+        return self._logged_steps if self._order is None else self._logged_steps[self._order]
+
+    @functools.cached_property
+    def epochs(self) -> NDArray[np.int64]:
+        return self._by_step("epochs")
+
+    @functools.cached_property
+    def times(self) -> NDArray[np.float64]:
+        return self._by_step("times")
+
+    @functools.cached_property
+    def values(self) -> NDArray[np.float64]:
+        return self._by_step("values")
+
+    @functools.cached_property
+    def _logged_steps(self) -> NDArray[np.int64]:
+        return self._points.column(self._name, "steps")
+
+    @functools.cached_property
+    def _order(self) -> NDArray[np.intp] | None:
+        """None if the points were logged in order."""
+        steps = self._logged_steps
+        return np.argsort(steps, kind="stable") if (steps[1:] < steps[:-1]).any() else None
+
+    def _by_step(self, column: Column) -> NDArray[Any]:
+        order = self._order
+        logged = self._points.column(self._name, column)
+        return logged if order is None else logged[order]
 
 
-class _Points:
-    def __init__(self) -> None:
-        self._steps = array("q")
-        self._epochs = array("q")
-        self._times = array("d")
-        self._values = array("d")
+class _Curves(Mapping[str, Curve]):
+    """It keeps no curve, so that going through many long runs takes the memory of one series."""
 
-    def add(self, step: int, record: Record, value: float) -> None:
-        self._steps.append(step)
-        self._epochs.append(record.epoch)
-        self._times.append(record.time)
-        self._values.append(value)
+    def __init__(self, points: Points) -> None:
+        self.points = points
+        self._names = dict.fromkeys(points.curve_names())
 
-    def curve(self) -> Curve:
-        order = np.argsort(self._steps, kind="stable")
-        return Curve(*(np.array(column)[order] for column in (self._steps, self._epochs, self._times, self._values)))
+    def __getitem__(self, name: str) -> Curve:
+        if name not in self._names:
+            raise KeyError(name)
+        return Curve(self.points, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 @dataclass(frozen=True)
@@ -81,11 +116,6 @@ class MediaCount:
     count: int
 
 
-class WideTable(NamedTuple):
-    columns: list[str]
-    rows: list[list[float | None]]
-
-
 def _is_replaced(value: object) -> bool:
     try:
         return is_replaced(value)
@@ -98,40 +128,59 @@ class Contents:
         self.folder = folder
         self.summary = summary
         self.notices = Notices()
-        self._curves: dict[int | str, dict[str, Curve]] = {}
-        self._media: dict[str, list[tuple[int, Loggable]]] = {}
-        self._axes: dict[str | None, Axis | None] = {None: None}
+        self._curves: dict[int | str, _Curves] = {}
+        self._axes: dict[str, Axis | None] = {}
 
     def curves(self, every: int | str = 1) -> Mapping[str, Curve]:
         settings = _Cadence(every=every)
         if settings.every not in self._curves:
-            self._read(settings)
+            self._curves[settings.every] = _Curves(Points(self.folder, self.summary, settings, self.notices))
         return self._curves[settings.every]
 
-    def _axis(self, x: str | None, every: int | str = 1) -> Axis | None:
-        """What `x` puts in place of the step, or None for the step itself. The curves of `every` are read with it."""
-        settings = _Cadence(every=every, x=x)
-        if settings.x not in self._axes:
-            self._read(settings)
-        return self._axes[settings.x]
-
-    def media(self) -> Mapping[str, list[tuple[int, Loggable]]]:
+    def _any_curves(self) -> _Curves:
+        """Names and media are the same at every cadence."""
         if not self._curves:
             self.curves()
-        return self._media
+        return next(iter(self._curves.values()))
+
+    def media(self, name: str) -> list[tuple[int, Loggable]]:
+        """By step, without checkpoints that later ones have replaced."""
+        stored = sorted(self._any_curves().points.media(name), key=lambda pair: pair[0])
+        values = [(step, cast(Loggable, media.load(self.folder, value))) for step, value in stored]
+        return [(step, value) for step, value in values if not _is_replaced(value)]
 
     def media_counts(self) -> dict[str, MediaCount]:
-        return {name: MediaCount(type(values[-1][1]), len(values)) for name, values in self.media().items()}
+        counts = {}
+        for name, blocks in self._any_curves().points.media_blocks().items():
+            kind, *others = {media.kind_named(kind) for block in blocks for kind in block.kinds}
+            if not others and kind is not Artifact:
+                counts[name] = MediaCount(cast(type[Loggable], kind), sum(block.count for block in blocks))
+            elif values := self.media(name):
+                counts[name] = MediaCount(type(values[-1][1]), len(values))
+        return counts
 
     def positions(self, name: str, x: str | None, every: int | str = 1) -> NDArray[np.float64]:
         """Where the points of a curve lie on the axis `x`: a series, ``"time"``, or the step for None."""
-        axis = self._axis(x, every)
+        axis = self._axis(x)
         steps = self.curves(every)[name].steps
-        return np.array(steps if axis is None else [axis.place([name], step) for step in steps.tolist()], dtype=float)
+        return steps.astype(float) if axis is None else axis.place_all(name, steps)
+
+    def _axis(self, x: str | None) -> Axis | None:
+        """What `x` puts in place of the step, or None for the step itself."""
+        settings = _Cadence(every="epoch", x=x)  # an axis is the same at every cadence, and this one costs least
+        if settings.x is None or axis_for(settings.x) is None:
+            return None
+        if settings.x not in self._axes:
+            reader = MarkedReader(self.folder, settings, self.summary.rewinds, self.notices)
+            reader.skip_towards(self.summary.offset)
+            deque(reader.batches(self.summary.offset, flush=True), maxlen=0)
+            self._axes[settings.x] = reader.axis
+        return self._axes[settings.x]
 
     def outline(self, name: str) -> Outline:
         values = self.curves()[name].values
-        finite = values[np.isfinite(values)]
+        is_finite = np.isfinite(values)
+        finite = values if is_finite.all() else values[is_finite]
         count = min(len(values), _OUTLINE_PARTS)
         edges = len(values) * np.arange(count + 1) // count
         with np.errstate(all="ignore"):
@@ -159,38 +208,4 @@ class Contents:
         return next((series for series in known if series.lower() == as_key), None)
 
     def names(self) -> list[str]:
-        return sorted({*self.media(), *next(iter(self._curves.values()))})
-
-    def _read(self, settings: Backend) -> None:
-        curves: dict[str, _Points] = defaultdict(_Points)
-        media = defaultdict(list)
-        reader = RecordReader(self.folder, settings, self.summary.rewinds, self.notices)
-        for records in reader.batches(self.summary.offset, flush=True):
-            for record in records:
-                numbers, objects = split(record)
-                step = record.step if record.x is None else record.x.step
-                for name, number in numbers.items():
-                    curves[name].add(step, record, number)
-                for name, value in objects.items():
-                    if not isinstance(value, HParams) and not _is_replaced(value):
-                        media[name].append((step, value))
-        self._curves[settings.every] = {name: points.curve() for name, points in curves.items()}
-        self._media = {name: sorted(values, key=lambda pair: pair[0]) for name, values in media.items()}
-        self._axes[settings.x] = reader.axis
-
-    def wide(self, every: int | str) -> WideTable:
-        """A column for each series. Where one has two points on a step, that step has two rows."""
-        curves = self.curves(every)
-        names = sorted(curves)
-        rows: dict[tuple[int, int], list[float | None]] = {}
-        for column, name in enumerate(names, 1):
-            last = None
-            repeat = 0
-            for step, value in zip(curves[name].steps.tolist(), curves[name].values.tolist(), strict=True):
-                repeat = repeat + 1 if step == last else 0
-                last = step
-                if (last, repeat) not in rows:
-                    rows[last, repeat] = [last, *[None] * len(names)]
-                rows[last, repeat][column] = value
-        columns = ["step", *("step_" if name == "step" else name for name in names)]
-        return WideTable(columns, [rows[key] for key in sorted(rows)])
+        return sorted({*self.media_counts(), *self._any_curves()})

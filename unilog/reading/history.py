@@ -16,6 +16,7 @@ from unilog.journal.attempts import Attempt
 from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
+from unilog.reading import tables
 from unilog.reading.contents import Contents
 from unilog.run.rules import mode_of
 from unilog.util.paths import ENVIRONMENT, attempt_file
@@ -35,6 +36,8 @@ class History:
     def __init__(self, folder: Path, attempt: int | None = None) -> None:
         summary = Summary.load(folder)
         alive = summary.is_alive(folder)
+        if not alive:
+            summary.refresh(folder)
         if attempt is not None:
             alive = alive and attempt == len(summary.attempts)
             summary = _as_of(folder, summary, attempt)
@@ -118,13 +121,13 @@ class History:
         found = self._find(name, curves)
         if found is None:
             return np.empty(0, np.int64), np.empty(0)
-        return curves[found].steps.copy(), curves[found].values.copy()
+        curve = curves[found]
+        return curve.steps, curve.values
 
     def media(self, name: str) -> list[tuple[int, Loggable]]:
         """A series of images, histograms, text or other media, as ``[(step, value), ...]``."""
-        media = self.contents.media()
-        found = self._find(name, media)
-        return list(media[found]) if found else []
+        found = self._find(name, self.contents.media_counts())
+        return self.contents.media(found) if found else []
 
     def dataframe(self, every: int | str = 1, wide: bool = False) -> pd.DataFrame:
         """All scalars in pandas: one row for each point, or with `wide` one for each step and a column per series."""
@@ -132,16 +135,14 @@ class History:
             import pandas as pd
         except ImportError:
             raise ImportError("History.dataframe needs pandas. Run: pip install pandas") from None
+        curves = self.contents.curves(every)
         if wide:
-            table = self.contents.wide(every)
-            return pd.DataFrame(table.rows, columns=table.columns, dtype=float).astype({"step": int}).set_index("step")
-        points = [
-            (step, epoch, time, name, value)
-            for name, curve in self.contents.curves(every).items()
-            for step, epoch, time, value in zip(curve.steps, curve.epochs, curve.times, curve.values, strict=True)
-        ]
-        frame = pd.DataFrame(points, columns=["step", "epoch", "time", "name", "value"])
-        return frame.sort_values("step", kind="stable", ignore_index=True)
+            table = tables.wide(curves)
+            return pd.DataFrame(table.values.T, pd.Index(table.steps, name="step"), table.names, copy=False)
+        points = tables.long(curves)
+        names = pd.Series(list(curves)).array.take(points.series)
+        columns = {"step": points.steps, "epoch": points.epochs, "time": points.times, "name": names}
+        return pd.DataFrame({**columns, "value": points.values}, copy=False)
 
     def _find(self, name: str, known: Collection[str]) -> str | None:
         found = self.contents.match(name, known)

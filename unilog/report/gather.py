@@ -166,7 +166,7 @@ def _series_of(history: History, every: int | str) -> dict[str, Kind | None]:
 
 
 def _values(run: _Run, name: str, value_type: type[V]) -> list[tuple[int, V]]:
-    return [(step, value) for step, value in run.history.contents.media()[name] if isinstance(value, value_type)]
+    return [(step, value) for step, value in run.history.contents.media(name) if isinstance(value, value_type)]
 
 
 def _results_first(series: Iterable[str]) -> list[str]:
