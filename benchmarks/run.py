@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 
-PARTS = ("jobs", "calls", "loops", "bulk", "ranks", "capture", "gpu")
+PARTS = ("jobs", "calls", "loops", "bulk", "reading", "ranks", "capture", "gpu")
 
 
 def print_table(heading, parts):

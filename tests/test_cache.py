@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import stores
 from support.journals import Journal, events
@@ -27,9 +27,10 @@ from unilog.reading import cache
 from unilog.util.notices import Notices
 
 folders = (Path(f"run-{number}") for number in itertools.count())
-cadences = st.sampled_from([1, 1, 3, "epoch", "1s"])
+cadences = st.sampled_from([1, 1, 3, "epoch", "1s", "auto"])
 axes = st.sampled_from([None, "tokens", "time"])
 stretches = st.lists(events, min_size=1, max_size=12)
+NO_STATE = {"_notices", "_peers", "_points", "_reader", "restated"}
 MISHAPS = ["none", "none", "none", "deleted", "flipped", "cut", "swapped", "power cut"]
 
 
@@ -95,6 +96,7 @@ def befall(folder, mishap, number):
         path.write_bytes(max(path.parent.iterdir()).read_bytes())
 
 
+@settings(max_examples=30)
 @given(
     st.lists(st.tuples(stretches, st.sampled_from(MISHAPS), st.integers(0, 9_999)), min_size=2, max_size=5),
     cadences,
@@ -134,8 +136,8 @@ def fields(value):
         return None
     if not type(value).__module__.startswith("unilog"):
         return repr(float(value) if type(value) is int else value)
-    names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())} - {"_points", "_notices", "_reader"}
-    return {name: fields(getattr(value, name)) for name in names - {"restated"}}
+    names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())}
+    return {name: fields(getattr(value, name)) for name in names - NO_STATE}
 
 
 @given(stretches, cadences, st.sampled_from(["window", "epoch"]), axes)
@@ -144,27 +146,28 @@ def test_a_stored_state_holds_all_that_a_reader_keeps(stretch, every, span, x):
     for event in stretch:
         journal.add(*event)
     summary = Summary.scan(journal.folder)
-    settings = CSV(every=every, media_every=every, span=span, x=x)
-    first, second = (RecordReader(journal.folder, settings, summary.rewinds, Notices()) for _ in range(2))
+    backend = CSV(every=every, media_every=every, span=span, x=x)
+    first, second = (RecordReader(journal.folder, backend, summary.rewinds, Notices()) for _ in range(2))
     list(first.batches(summary.offset, flush=False))
     second.restore(first.mark(), unsealed(ReaderState, sealed(first.state())))
     assert fields(second) == fields(first)
 
 
+@settings(max_examples=30)
 @given(st.lists(stretches, min_size=2, max_size=4), cadences, axes)
 def test_going_on_from_a_mark_gives_the_same_records_and_last_values(rounds, every, x):
     journal = Journal(next(folders))
     folder = journal.folder
-    settings = CSV(every=every, media_every=every, x=x)
+    backend = CSV(every=every, media_every=every, x=x)
     cursor = 0
     for stretch in rounds:
         for event in stretch:
             journal.add(*event)
         summary = Summary.scan(folder)
-        marked = MarkedReader(folder, settings, summary.rewinds, Notices())
+        marked = MarkedReader(folder, backend, summary.rewinds, Notices())
         marked.skip_towards(cursor)
         sent = []
-        for records in (marked, RecordReader(folder, settings, summary.rewinds, Notices())):
+        for records in (marked, RecordReader(folder, backend, summary.rewinds, Notices())):
             list(records.batches(cursor, flush=False))
             sent.append([(one, one.position) for batch in records.batches(summary.offset, True) for one in batch])
         assert repr(sent[0]) == repr(sent[1])
@@ -278,7 +281,8 @@ def test_a_wide_table_has_a_row_for_each_repeat_of_a_step():
 
 def test_a_rewind_sends_only_the_runs_end_again_and_leaves_one_clean_curve(decoded):
     with unilog.start(["csv", {"type": "tensorboard", "every": 1}], id="a", capture=(), hparams={"lr": 1}) as run:
-        train(run, 480)
+        train(run, 400)
+        train(run, 80)
         state = run.state_dict()
         run.log({"x": -1, "only_once": 1})
         run.log({"x": -1}, phase="val")

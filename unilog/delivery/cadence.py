@@ -40,6 +40,7 @@ class CadenceState:
     began: float | None
     seen: int
     held: int
+    allowance: Allowance
 
 
 class Cadence:
@@ -54,12 +55,13 @@ class Cadence:
         self._allowance = Allowance()
 
     def state(self) -> CadenceState:
-        return CadenceState(self._began, self._seen, self._held)
+        return CadenceState(self._began, self._seen, self._held, self._allowance)
 
     def restore(self, state: CadenceState) -> None:
         self._began = state.began
         self._seen = state.seen
         self._held = state.held
+        self._allowance = state.allowance
 
     def ends_between(self, last: int, step: int) -> bool:
         """Whether a boundary lies on or after the window's `last` step and before `step`."""

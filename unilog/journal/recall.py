@@ -27,10 +27,11 @@ class Recall:
         self._rewinds = rewinds
         self._marks = Marks(folder, "latest", Latest)
 
-    def leave_mark(self, offset: int, reach: int, latest: Latest) -> None:
-        """`reach` is the furthest step of the lines before `offset`."""
-        if not latest.unknown:
-            self._marks.add(Mark.at(self._folder, offset, reach, self._rewinds), latest)
+    def leave_mark(self, offset: int, reach: int, latest: Latest) -> int:
+        """`reach` is the furthest step of the lines before `offset`. Returns the mark's size."""
+        if latest.unknown:
+            return 0
+        return self._marks.add(Mark.at(self._folder, offset, reach, self._rewinds), latest)
 
     def distance(self, limit: int) -> int:
         """How many bytes `up_to` would read."""

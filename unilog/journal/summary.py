@@ -124,10 +124,10 @@ class Summary(BaseModel):
             if self.stamp == Stamp.of(folder):
                 write_whole(folder / _FILE, self.model_dump_json().encode())
 
-    def leave_mark(self, folder: Path) -> None:
-        """After a rewind, the last values are then found from here on."""
+    def leave_mark(self, folder: Path) -> int:
+        """After a rewind, the last values are then found from here on. Returns the mark's size."""
         reach = max([self.axis.reach, *self.latest.reached.values()])
-        Recall(folder, self.rewinds).leave_mark(self.offset, reach, self.latest)
+        return Recall(folder, self.rewinds).leave_mark(self.offset, reach, self.latest)
 
     def apply(self, entries: Sequence[Entry | None], lines: Sequence[bytes]) -> None:
         """Take in lines that were just appended. Where the entry is None, only the line's length counts."""

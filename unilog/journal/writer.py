@@ -16,6 +16,7 @@ from unilog.journal.summary import HEARTBEAT, Summary
 from unilog.util.notices import Notices, describe
 
 _MAX_KEPT = 100_000  # lines other than values that wait for room on the disk
+_MARK_SHARE = 10  # times its size lie between two marks, however many series there are
 
 
 class Writer:
@@ -38,6 +39,7 @@ class Writer:
         self._failing = False
         self._saved = -HEARTBEAT
         self._marked = self.summary.offset
+        self._mark_size = 0
 
     def append(self, entries: Sequence[Entry]) -> None:
         entries = [*self._kept, *entries]
@@ -53,6 +55,14 @@ class Writer:
             )
         if time.monotonic() - self._saved >= HEARTBEAT:
             self.save_summary()
+        self._leave_mark()
+
+    def _leave_mark(self) -> None:
+        offset = self.summary.offset
+        if is_due(self._marked, offset, offset) and offset - self._marked > _MARK_SHARE * self._mark_size:
+            self._marked = offset
+            with suppress(OSError):
+                self._mark_size = self.summary.leave_mark(self.folder)
 
     def append_or_raise(self, entries: Sequence[Entry]) -> None:
         """For a caller that can stop, and so need lose nothing. The next writer drops a line that was torn."""
@@ -119,9 +129,6 @@ class Writer:
                 message = f"The run's journal in {self.folder} has been deleted, so nothing more of the run is stored."
                 self._notices.problem("deleted", message)
             self.summary.save(self.folder)
-            if is_due(self._marked, self.summary.offset, self.summary.offset):
-                self._marked = self.summary.offset
-                self.summary.leave_mark(self.folder)
 
     def cut_back(self, earlier: Summary) -> None:
         """Remove the lines that came after `earlier` was taken. No backend may have read them."""
