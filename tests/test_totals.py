@@ -114,10 +114,13 @@ def test_a_long_fork_has_its_parents_total():
 
 def test_a_rewind_costs_the_summary_only_the_journals_tail(monkeypatch):
     monkeypatch.setattr(tally, "_MARK_EVERY", 2_000)
+    monkeypatch.setattr("unilog.journal.marks.SPACING", 2_000)
     options = {"id": "a", "reduce": {"tokens": "total"}}
     with unilog.start([], **options) as run:
         for step in range(1, 1_001):
             run.log({"tokens": 2})
+            if step == 920:
+                run.flush()
             if step == 950:
                 state = run.state_dict()
     decoded = []
@@ -129,7 +132,7 @@ def test_a_rewind_costs_the_summary_only_the_journals_tail(monkeypatch):
     assert len(decoded) < 300
     decoded.clear()
     summary = Summary.load(run.dir)
-    assert summary.tally.result(summary.series) == {"train/tokens": 1_905} and len(decoded) == 1
+    assert summary.tally.result(summary.series) == {"train/tokens": 1_905} and not decoded
 
 
 def test_an_amount_that_is_nan_adds_nothing():
