@@ -283,8 +283,9 @@ class Driver:
 
     def begin_batch(self, epoch: int | None = None) -> None:
         """Calling it twice for a batch does no harm. `epoch` is the trainer's."""
-        self._end_late_step()
-        clock = self._clock
+        if self._step is not None:
+            self._end_late_step()
+        clock = self._parts.life.recorder.clock
         if self._just_begun and epoch is not None:
             self._just_begun = False
             clock.reopen_epoch(self._first_epoch + epoch)
@@ -325,7 +326,7 @@ class Driver:
         if steps:
             life.recorder.complete_steps(steps, samples)
             self._step = None
-            self._parts.probes.end_step(self._clock.current, batch, outputs)
+            self._parts.probes.end_step(life.recorder.clock.current, batch, outputs)
         if life.notices.strict:
             life.notices.check()
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from unilog.api import Run
@@ -43,24 +44,29 @@ def _is_cut_short(trainer: Trainer, batches: int) -> bool:
     return stops and not trainer.is_last_batch and batches < trainer.num_training_batches
 
 
+@dataclass(slots=True)
+class _Group:
+    values: dict[str, object]
+    scope: Scope
+    weight: int
+
+
 class _Batch:
     """Keeps a batch's values together, which takes one snapshot for all. Lightning has copied each already."""
 
     def __init__(self, size: int, global_step: int) -> None:
         self.size = size
         self.global_step = global_step
-        self._groups: dict[tuple[Scope, int], list[dict[str, object]]] = {}
+        self.groups: list[_Group] = []
 
     def hold(self, name: str, value: object, scope: Scope, weight: int) -> None:
-        groups = self._groups.setdefault((scope, weight), [{}])
-        if name in groups[-1]:  # logged twice: both count, in this order
-            groups.append({})
-        groups[-1][name] = value
-
-    def groups(self) -> Iterator[tuple[dict[str, object], Scope, int]]:
-        for (scope, weight), groups in self._groups.items():
-            for values in groups:
-                yield values, scope, weight
+        for group in reversed(self.groups):
+            if group.scope == scope and group.weight == weight:
+                if name in group.values:  # logged twice: both count, in this order
+                    break
+                group.values[name] = value
+                return
+        self.groups.append(_Group({name: value}, scope, weight))
 
 
 class CallbackBase:
@@ -171,15 +177,15 @@ class CallbackBase:
             if self.driver.keeps_val_batches and tap.phase == "val" and batch is not None and result.is_tensor:
                 batch.hold(results.name_of(result), value, TRAIN, 1)
             if not result.meta.on_epoch:
-                logged = tap.step_value(result, value)
-                self.driver.evaluated({logged.name: logged.value}, logged.scope, weight)
+                series = tap.series_of(result)
+                self.driver.evaluated({series.name: series.value_of(result, value)}, series.scope, weight)
         elif result.meta.on_step:
-            logged = tap.step_value(result, value)
-            self._logs_loss = self._logs_loss or "loss" in logged.name.lower()
+            series = tap.series_of(result)
+            self._logs_loss |= series.is_loss
             if batch is None:
-                self.driver.record({logged.name: logged.value}, logged.scope, weight)
+                self.driver.record({series.name: series.value_of(result, value)}, series.scope, weight)
             else:
-                batch.hold(logged.name, logged.value, logged.scope, weight)
+                batch.hold(series.name, series.value_of(result, value), series.scope, weight)
 
     def _take_batch(self) -> _Batch | None:
         batch = self._batch
@@ -198,13 +204,14 @@ class CallbackBase:
         held = self._take_batch()
         if held is None:  # the loader gave None, so the batch never started
             return
-        for values, scope, weight in held.groups():
-            self.driver.record(values, scope, weight)
+        driver = self.driver
+        for group in held.groups:
+            driver.record(group.values, group.scope, group.weight)
         if not self._logs_loss and isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             scale = trainer.accumulate_grad_batches  # Lightning has divided by it
-            self.driver.record({"loss": outputs["loss"] * scale}, _RETURNED, held.size or 1)
-        updated = trainer.global_step != held.global_step or self.driver.has_updated()  # AMP may skip the update
-        self.driver.end_batch(held.size, int(updated), batch, outputs)
+            driver.record({"loss": outputs["loss"] * scale}, _RETURNED, held.size or 1)
+        updated = trainer.global_step != held.global_step or driver.has_updated()  # AMP may skip the update
+        driver.end_batch(held.size, int(updated), batch, outputs)
 
     @guarded
     def _end_epoch(self, trainer: Trainer) -> None:
@@ -246,7 +253,7 @@ class CallbackBase:
     @guarded
     def on_validation_batch_end(self, *_: object, **__: object) -> None:
         if (held := self._take_batch()) is not None:
-            self.driver.val_batch((values, weight) for values, _scope, weight in held.groups())
+            self.driver.val_batch((group.values, group.weight) for group in held.groups)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._end_evaluation("val")

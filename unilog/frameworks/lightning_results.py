@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from unilog.driver import Scope, ScopeRole
@@ -22,6 +23,24 @@ class Logged(NamedTuple):
     value: object
     scope: Scope
     weight: object = 1
+
+
+@dataclass(slots=True)
+class StepSeries:
+    """What a result's step values have in common."""
+
+    name: str
+    scope: Scope
+    is_loss: bool
+    _cache: object = None  # a torchmetrics object's last result
+
+    def value_of(self, result: Result, logged: Any) -> object:
+        """None for a torchmetrics object that was only updated, not called."""
+        if result.is_tensor:
+            return result._forward_cache if self.scope.shared else logged
+        earlier = self._cache
+        self._cache = logged._forward_cache
+        return None if self._cache is earlier else self._cache
 
 
 class Tap:
@@ -51,27 +70,21 @@ class Tap:
             reset(*args, **kwargs)
 
         vars(results).update(update_metrics=update_metrics, reset=reset_all)
-        self._caches: dict[str, object] = {}
-        self._series: dict[int, tuple[str, Scope]] = {}
+        self._series: dict[int, StepSeries] = {}
 
     def remove(self) -> None:
         for name in ("update_metrics", "reset"):
             vars(self._results).pop(name, None)
 
-    def step_value(self, result: Result, value: Any) -> Logged:
-        """The value is None for a torchmetrics object that was only updated, not called."""
-        name, scope = self._series.get(id(result)) or self._learn(result)
-        if result.is_tensor:
-            return Logged(name, result._forward_cache if scope.shared else value, scope)
-        cache = value._forward_cache
-        earlier = self._caches.get(name)
-        self._caches[name] = cache
-        return Logged(name, None if cache is earlier else cache, scope)
-
-    def _learn(self, result: Result) -> tuple[str, Scope]:
+    def series_of(self, result: Result) -> StepSeries:
         """Lightning keeps each result for as long as its loop, and refuses to change how one is logged."""
-        role: ScopeRole = "point" if self.phase != "train" else "train" if result.is_tensor else "step"
-        return self._series.setdefault(id(result), (name_of(result), _scope_of(result, self.phase, role)))
+        series = self._series.get(id(result))
+        if series is None:
+            role: ScopeRole = "point" if self.phase != "train" else "train" if result.is_tensor else "step"
+            name = name_of(result)
+            series = StepSeries(name, _scope_of(result, self.phase, role), is_loss="loss" in name.lower())
+            self._series[id(result)] = series
+        return series
 
     def epoch_values(self) -> Iterator[Logged]:
         """What Lightning has computed for the loop, each with its scope and its weight among ranks."""

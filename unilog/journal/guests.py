@@ -77,6 +77,8 @@ class GuestFile:
 
 def waiting(folder: Path, copied: Mapping[str, int]) -> list[Path]:
     """The guests' files that hold more than has been copied."""
+    if not os.access(f"{folder}/{_FOLDER}", os.F_OK):  # the collector asks in each round, and most runs have no guest
+        return []
     try:
         with os.scandir(inside(folder, _FOLDER)) as entries:
             files = [Path(entry.path) for entry in entries if entry.is_file(follow_symlinks=False)]

@@ -53,6 +53,13 @@ class Clock:
         self._key_ends = _NO_KEYS
         return step
 
+    def advance_to(self, step: int) -> int:
+        """Complete the step that the user has named. Returns it, or 0 if it does not lie ahead."""
+        if step <= self.completed:
+            return 0
+        self.anchored = True
+        return self.advance(step - self.completed)
+
     def begin_step(self, steps: int = 1) -> None:
         """Values now belong to the coming step, or to the last of several that will be taken at once."""
         self.current = self.completed + steps

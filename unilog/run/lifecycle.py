@@ -49,6 +49,8 @@ class Lifecycle:
         self.opener = Opener(options, opening or fresh(options), self.recorder, self.notices, self.flush)
         self.outcome = Outcome()
         self.attention = True
+        self.is_active = True
+        """Whether the state takes calls. It is stored, since each of a framework's hooks asks."""
         self._lock = threading.RLock()
         self._state = State.PREPARED
         self._refusal = Refusal.DISABLED  # while it is inert
@@ -67,10 +69,6 @@ class Lifecycle:
         if self._state is State.SEARCHING and stay is not None and stay.router.settled:
             return State.OPEN
         return self._state
-
-    @property
-    def is_active(self) -> bool:
-        return self._state not in (State.CLOSING, State.CLOSED, State.INERT)
 
     @property
     def is_open(self) -> bool:
@@ -96,6 +94,7 @@ class Lifecycle:
 
     def _become(self, state: State) -> None:
         assert state in TRANSITIONS[self.state], f"a run cannot go from {self.state.name} to {state.name}"
+        self.is_active = state not in (State.CLOSING, State.CLOSED, State.INERT)
         self._state = state
         self.attention = True
 

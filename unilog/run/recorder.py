@@ -92,34 +92,49 @@ class Recorder:
         self._notices = notices
         self._lock = threading.RLock()
         self._contexts: dict[int, _ThreadContext] = {}  # of the threads that are in a trace or an evaluation
+        self._tensor = snapshot.host_tensor()
+        self._usual_keys: list[str] | None = None  # of the latest training call; comparing is quicker than hashing
+        self._usual_cost = 0
         self._sealed = False
         self._unmarked_pass: _UnmarkedPass | None = None
 
     def record_step(self, values: Mapping[str, Any], weight: Any, step: int | None) -> None:
         """A training call. This is `record`, with a short way for a loop's usual one: known keys, and a new step."""
-        scope = TRAIN if step is None else _TRAIN_AT
         inbox = self.inbox
         if (
             type(values) is dict
             and not (self.driven or self._gate.attention or self._contexts or inbox.credit < 0)
-            and self.keys.training.get(tuple(values))
+            and ([*values] == self._usual_keys or self._make_usual(values))
             and (weight is _ONE or (type(weight) in _PLAIN and 0 <= weight < math.inf))
-            and (numbers := quick_numbers(values)) is not None
+            and (numbers := quick_numbers(values, self._tensor)) is not None
         ):
+            put = inbox.put
             with self._lock:
                 clock = self.clock
-                steps = 1 if step is None else step - clock.completed
-                if queued := steps > 0 and not self._sealed:
-                    at = clock.advance(steps)
-                    clock.anchored |= step is not None
-                    inbox.put(
-                        Call(at, at, clock.epoch, _now(), scope, weight, numbers, None, 0 if weight == 1 else weight)
-                    )
-            if queued:
-                inbox.credit -= CALL_COST + VALUE_COST * len(numbers)
+                if self._sealed:
+                    at = 0
+                elif step is None:
+                    at = clock.advance()
+                    scope = TRAIN
+                else:
+                    at = clock.advance_to(step)
+                    scope = _TRAIN_AT
+                if at:
+                    put(Call(at, at, clock.epoch, _now(), scope, weight, numbers, None, 0 if weight == 1 else weight))
+            if at:
+                inbox.credit -= self._usual_cost
                 return None if self.after_step is None else self.after_step(at)
             values = numbers
-        return self.record(values, scope, weight, step, may_move=not self.driven)
+        return self.record(values, TRAIN if step is None else _TRAIN_AT, weight, step, may_move=not self.driven)
+
+    def _make_usual(self, keys: Iterable[str]) -> bool:
+        """False unless they are known to hold a training key."""
+        found = tuple(keys)
+        if not self.keys.training.get(found):
+            return False
+        self._usual_keys = list(found)
+        self._usual_cost = CALL_COST + VALUE_COST * len(found)
+        return True
 
     def record(
         self, values: Mapping[str, Any] | PendingValues, scope: Scope, weight: Any = 1, step: int | None = None,
@@ -136,8 +151,9 @@ class Recorder:
         numbers = None
         training = self.keys.training.get(tuple(values)) if type(values) is dict else None
         if training is not None and type(weight) in _PLAIN and 0 <= weight < math.inf:
-            numbers = quick_numbers(values)
+            numbers = quick_numbers(values, self._tensor)
         if numbers is None:
+            self._tensor = snapshot.host_tensor()  # torch may have been imported meanwhile
             numbers, pending, weight = snapshot.take(values, weight, self._notices)
             keys = _number_keys(numbers, pending)
             if not keys and not (pending and pending.objects):
@@ -147,6 +163,8 @@ class Recorder:
                 self._copy_artifacts(pending.objects)
             self.has_values = True
             training = bool(keys) and self.keys.learn(keys, scope)
+        elif training and step is None and not (may_move or when) and self._join_step(numbers, scope, weight):
+            return
         if scope.phase is None:  # no key selects a phase then
             training = bool(_number_keys(numbers, pending))
         call = Call(0, 0, 0, when or 0.0, scope, weight, numbers, pending)
@@ -155,6 +173,18 @@ class Recorder:
             self.inbox.dropped += call.size
             return
         self._place(call, step, bool(training) and scope.role != "point", may_move)
+
+    def _join_step(self, numbers: dict[str, float], scope: Scope, weight: float) -> bool:
+        """The short way for a framework's usual call: training numbers on the step in progress. False if it is shut."""
+        inbox = self.inbox
+        with self._lock:
+            if self._sealed or self._contexts or inbox.credit < 0 or scope.role == "point":
+                return False
+            clock = self.clock
+            at = clock.current
+            inbox.put(Call(at, at, clock.epoch, _now(), scope, weight, numbers, None, None, clock.pass_number))
+        inbox.credit -= CALL_COST + VALUE_COST * len(numbers)
+        return True
 
     def _copy_artifacts(self, objects: dict[str, Value]) -> None:
         """This is the one case in which a call does I/O: the files may change as soon as it returns."""
@@ -278,6 +308,7 @@ class Recorder:
             self.inbox.shift(-self.clock.current, -self.clock.epoch)
             self.clock = Clock()
             self.keys.training.clear()
+            self._usual_keys = None
             self.has_values = bool(self.inbox.calls())
             self._sealed = False
 

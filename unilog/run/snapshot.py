@@ -26,23 +26,23 @@ class Snapshot(NamedTuple):
     weight: float
 
 
-def quick_numbers(values: Any) -> dict[str, float] | None:
+def host_tensor() -> type | None:
+    """torch's tensor class, for `quick_numbers`. Looking it up for each call would cost as much as reading a tensor."""
+    return getattr(sys.modules.get("torch"), "Tensor", None) if "cpu" in device.HOST_DEVICES else None
+
+
+def quick_numbers(values: dict[str, Any], tensor: type | None) -> dict[str, float] | None:
     """A dict's values as floats, if they are all Python numbers or one-element tensors on the host."""
-    for value in values.values():
+    numbers = values.copy()
+    for value in numbers.values():
         if type(value) is not float:
-            return _converted(values)
-    floats: dict[str, float] = values.copy()
-    return floats
-
-
-def _converted(values: Mapping[str, Any]) -> dict[str, float] | None:
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    eager = "cpu" in device.HOST_DEVICES
-    numbers = {}
+            break
+    else:
+        return numbers
     try:
         for key, value in values.items():
             kind = type(value)
-            if kind is tensor and eager and value.is_cpu:
+            if kind is tensor and value.is_cpu:
                 numbers[key] = float(value.item())
             elif kind is float or kind is int:
                 numbers[key] = float(value)
