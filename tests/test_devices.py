@@ -11,7 +11,10 @@ import torch
 from support.processes import started
 
 import unilog
+from unilog.journal.calls import TRAIN, Call, Derived, Group, PendingValues
 from unilog.loggables import device
+from unilog.run.derived import Deriver
+from unilog.util.notices import Notices
 
 
 @pytest.fixture
@@ -153,3 +156,15 @@ def test_a_jax_array_that_spans_processes_is_read_without_the_others():
         output, errors = first.communicate(timeout=200)
     assert first.returncode == 0, errors
     assert "sharded over several processes" in output
+
+
+def test_derived_steps_are_timed_by_the_device_and_not_by_the_loop_that_ran_ahead():
+    def step(number, busy_until):
+        pending = PendingValues(derive=lambda numbers: Derived([Group({"loss": numbers["x"] * 2}, TRAIN, 4)], 4))
+        pending.busy_until = busy_until
+        queued = Call(number, number, 0, 100.0, TRAIN, 1, {"x": number}, pending)
+        return [queued, Call(number, number, 0, 100.0, TRAIN, 1, {}, samples=0)]
+
+    calls = Deriver(Notices()).derive([*step(1, 0.0), *step(2, 105.0), *step(3, 0.0)])
+    assert [(call.numbers["loss"], call.weight) for call in calls[::2]] == [(2, 4), (4, 4), (6, 4)]
+    assert [(call.time, call.samples) for call in calls[1::2]] == [(100, 4), (105, 4), (105, 4)]

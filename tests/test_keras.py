@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ from support.known import TRAIN, VAL, assert_curves, curves, keras_data, keras_f
 from support.processes import only_run
 
 import unilog
+from unilog.frameworks import keras_state
 from unilog.frameworks.keras import UnilogCallback
 
 RANDOM = np.random.default_rng(0)
@@ -245,3 +247,73 @@ def test_an_epoch_that_is_cut_short_is_not_counted():
     with unilog.attach(model := keras_model(), []) as run:
         keras_fit(model, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=stop)])
     assert (run.step, curves(run.dir)["epoch"]) == (4, [(3, 1)])
+
+
+def fit_eight_batches(callbacks, accumulation, **options):
+    """Two epochs, with a schedule, a short last batch, and a batch that has no weight."""
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, "sigmoid", kernel_initializer="ones")])
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.125, 1, 0.9)
+    optimizer = keras.optimizers.SGD(schedule, gradient_accumulation_steps=accumulation)
+    model.compile(optimizer, "mse", metrics=[keras.metrics.RootMeanSquaredError("rmse")], weighted_metrics=["mae"])
+    weights = (np.arange(50) // 7 != 3).astype("float32")
+    with unilog.attach(model, [], **options) as run:
+        model.fit(X, Y, 7, 2, 0, callbacks, sample_weight=weights, shuffle=False)
+    return unilog.read(run.dir)
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="there Keras itself reads each batch's logs")
+@pytest.mark.parametrize("accumulation", [None, 2])
+def test_only_an_epochs_first_and_last_batch_wait_for_the_device(accumulation, deferred, monkeypatch, warnings):
+    from keras.src.utils import python_utils
+
+    begun = []
+    waited = set()
+
+    def spy_on(module, name, waits):
+        function = getattr(module, name)
+
+        def spy(value):
+            if begun and waits(value) and threading.current_thread() is threading.main_thread():
+                waited.add(begun[-1])
+            return function(value)
+
+        monkeypatch.setattr(module, name, spy)
+
+    spy_on(python_utils, "pythonify_logs", bool)
+    spy_on(keras_state, "read_now", lambda value: True)
+    counting = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: begun.append(batch))
+    found = fit_eight_batches([counting], accumulation)
+    assert waited == {0, 7}
+    in_order = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+    expected = fit_eight_batches([counting, in_order], accumulation)
+    assert waited == set(range(8))
+    names = {name for name in expected.names if name.startswith("train")}
+    assert names == {name for name in found.names if name.startswith("train")}
+    assert {"train/loss", "train/mae", "train/rmse_running", "train/lr"} < names and warnings() == []
+    assert {name: found.scalars(name) for name in names} == {name: expected.scalars(name) for name in names}
+    (_, steps), *_ = found.scalars("perf/steps_per_second")
+    (_, samples), *_ = found.scalars("perf/samples_per_second")
+    assert 6 <= samples / steps / (accumulation or 1) <= 7.001
+
+
+def test_batches_that_are_not_waited_for_outlast_a_reset_and_give_a_trace_floats(deferred):
+    class Resetting(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            self.model.reset_metrics()
+
+    traces = {"is_float": lambda context: isinstance(context.outputs["loss"], float)}
+    with unilog.attach(model := keras_model(), [], traces=traces) as run:
+        keras_fit(model, callbacks=[Resetting()])
+    expected = {"train/loss": known.expected()["train/loss"], "train/is_float": [(step, 1) for step in range(1, 7)]}
+    assert_curves(curves(run.dir), expected)
+
+
+def test_a_subclass_of_the_callback_hears_of_batches_in_order(deferred):
+    class Own(UnilogCallback):
+        def on_train_batch_end(self, batch, logs=None):
+            super().on_train_batch_end(batch, logs)
+            self.run.log({"batch": batch})
+
+    keras_fit(keras_model(), callbacks=[callback := Own([])])
+    callback.run.close()
+    assert curves(callback.run.dir)["train/batch"] == [(step, (step - 1) % 3) for step in range(1, 7)]

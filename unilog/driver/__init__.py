@@ -9,15 +9,18 @@ from unilog.driver.folds import Folds
 from unilog.driver.hooks import batch_size, guarded
 from unilog.driver.setup import Setup
 from unilog.driver.torch_facts import as_optimizers
-from unilog.journal.calls import TRAIN, Scope, ScopeRole
+from unilog.journal.calls import TRAIN, Derived, Group, Scope, ScopeRole
+from unilog.loggables.device import on_device
+from unilog.probes.rates import RATES
 from unilog.probes.subjects import make_readable
 from unilog.probes.updates import hook_forwards, unless_compiling
+from unilog.run.snapshot import Snapshot
 
 EPOCH = Scope("train", "epoch", shared=True)
 """An epoch's value that the framework has computed over all ranks."""
 
 __all__ = [
-    "EPOCH", "TRAIN", "AsGiven", "Driver", "Fits", "Folds", "Location", "Scope", "ScopeRole", "Setup", "State",
-    "Verdict", "as_optimizers", "batch_size", "callers_in", "calling_modules", "guarded", "hook_forwards",
-    "make_readable", "score_of", "unless_compiling",
+    "EPOCH", "RATES", "TRAIN", "AsGiven", "Derived", "Driver", "Fits", "Folds", "Group", "Location", "Scope",
+    "ScopeRole", "Setup", "Snapshot", "State", "Verdict", "as_optimizers", "batch_size", "callers_in",
+    "calling_modules", "guarded", "hook_forwards", "make_readable", "on_device", "score_of", "unless_compiling",
 ]  # fmt: skip

@@ -16,18 +16,19 @@ from unilog.driver import torch_facts
 from unilog.driver.checkpoints import Checkpoints
 from unilog.driver.handover import Handover
 from unilog.driver.setup import Setup
-from unilog.journal.calls import Monitor, Plan, Scope
+from unilog.journal.calls import Derive, Monitor, Plan, Scope
 from unilog.journal.folder import is_run
 from unilog.journal.identity import Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import flatten
 from unilog.loggables.lists import per_class
 from unilog.parts import Parts
-from unilog.run import exits
+from unilog.run import exits, snapshot
 from unilog.run.clock import Clock
 from unilog.run.outcome import Ending
 from unilog.run.resume import Checkpoint
 from unilog.run.rules import mode_of
+from unilog.run.snapshot import Snapshot
 from unilog.util.notices import Notices
 
 _FAILURE_WAIT = 10.0
@@ -224,12 +225,18 @@ class Driver:
             probes.watch(model, self.setup.watch)
         probes.recheck()
 
-    def note_update(self, name: str, rate: object, settings: Iterable[tuple[str, object]]) -> None:
-        """What this step's update used, where no torch optimizer tells. Settings are logged once they change."""
-        rates = self._parts.probes.rates
-        rates.held[name] = rate
-        for setting, value in settings:
-            rates.note(setting, value)
+    def note_rate(self, name: str, rate: object) -> None:
+        """What this step's update used, where no torch optimizer tells."""
+        self._parts.probes.rates.held[name] = rate
+
+    def note_setting(self, name: str, value: object) -> None:
+        """Likewise for a setting such as momentum, which is logged once it changes."""
+        self._parts.probes.rates.note(name, value)
+
+    @property
+    def has_own_rate(self) -> bool:
+        """Whether the user logs ``lr``, which the optimizer's then gives way to."""
+        return self._parts.life.recorder.keys.has_own_rate
 
     # Checkpoints
 
@@ -296,6 +303,14 @@ class Driver:
 
     def record(self, values: Values, scope: Scope, weight: object = 1) -> None:
         self._parts.life.recorder.record(values, scope, weight)
+
+    def snapshot(self, numbers: Values) -> Snapshot:
+        """A copy for `record_derived`, taken where they lie."""
+        return snapshot.take(numbers, 1, self.notices)
+
+    def record_derived(self, snapshots: Iterable[Snapshot], derive: Derive) -> None:
+        """For values that take arithmetic on the host. Give `end_batch` no samples, since `derive` counts them."""
+        self._parts.life.recorder.record_derived(snapshots, derive)
 
     def traces_due(self) -> bool:
         """Whether a trace will want this step's batch and outputs."""

@@ -10,10 +10,11 @@ from typing import Any
 import keras
 
 from unilog.api import Run
-from unilog.driver import EPOCH, Driver, Folds, Scope, callers_in, guarded
-from unilog.frameworks import monitors
+from unilog.driver import EPOCH, Driver, Folds, Scope, guarded
+from unilog.frameworks import keras_dispatch, monitors
+from unilog.frameworks.keras_dispatch import Logs
 from unilog.frameworks.keras_files import Files
-from unilog.frameworks.keras_fit import Fit, Logs
+from unilog.frameworks.keras_fit import Fit
 from unilog.frameworks.keras_tuner import Trial
 
 _FIT_ARGUMENTS = ("batch_size", "epochs", "steps_per_epoch", "validation_split", "shuffle", "class_weight")
@@ -50,6 +51,13 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
         """The run of the latest fold or trial."""
         return self.driver.run
 
+    @property
+    def async_safe(self) -> bool:
+        """Keras asks this. A subclass's own hooks, and those for validation batches, must be called in order."""
+        hooks = ("on_batch_end", "on_train_batch_end", "on_test_batch_end", "on_predict_batch_end")
+        is_plain = all(getattr(type(self), hook) is getattr(UnilogCallback, hook) for hook in hooks)
+        return is_plain and not self.driver.keeps_val_batches and keras_dispatch.is_worth_tapping()
+
     def set_model(self, model: keras.Model) -> None:
         """Before any callback's `on_train_begin`, where a backup is loaded."""
         super().set_model(model)
@@ -82,6 +90,12 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
     @guarded
     def _begin_fit(self) -> None:
         self.fit = Fit(self.model, self.driver)
+        self.fit.is_tapped = keras_dispatch.tap_batch_ends(functools.partial(self._end_tapped_batch, self.fit))
+
+    @guarded
+    def _end_tapped_batch(self, fit: Fit, batch: int, logs: Logs) -> None:
+        if fit is self.fit:  # a list of callbacks that is used again still has the earlier taps
+            fit.end_batch(batch, logs)
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
@@ -101,8 +115,8 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self.fit is not None:
-            self.fit.end_batch(batch, logs or {})
+        if (fit := self.fit) is not None and not fit.is_tapped:
+            fit.end_batch(batch, logs or {})
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -155,8 +169,8 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _callbacks_in_use() -> list[keras.callbacks.Callback]:
-    lists = (variables.get("self") for variables in callers_in("keras"))
-    return next((one.callbacks for one in lists if isinstance(one, keras.callbacks.CallbackList)), [])
+    callbacks = keras_dispatch.list_in_use()
+    return [] if callbacks is None else list(callbacks.callbacks)
 
 
 class _First(keras.callbacks.Callback):  # type: ignore[misc]
@@ -166,6 +180,7 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         self.driver = last.driver
         self._last = last
+        self.async_safe = last.async_safe
 
     @guarded
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
@@ -173,8 +188,8 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._last.fit is not None:
-            self._last.fit.measure(batch, logs or {})
+        if (fit := self._last.fit) is not None and not fit.is_tapped:
+            fit.measure(batch, logs or {})
 
 
 def hook(model: keras.Model, driver: Driver) -> None:

@@ -8,15 +8,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from unilog.driver import TRAIN, Driver, Scope, State, make_readable
+from unilog.driver import Driver, State, make_readable
+from unilog.frameworks.keras_batches import Copies, groups_of
+from unilog.frameworks.keras_dispatch import Logs, as_floats
 from unilog.frameworks.keras_rates import Optimizer, optimizers_of
 from unilog.frameworks.keras_state import Meter, Variables
-
-Logs = Mapping[str, object]
-
-_SUM = Scope("train", "train", "sum")
-_RAW = Scope("train", "train", shared=True)
-_RUNNING = Scope("train", "step", "last", shared=True)
 
 
 class _Measured(NamedTuple):
@@ -29,6 +25,8 @@ class Fit:
 
     def __init__(self, model: keras.Model, driver: Driver) -> None:
         self.has_begun = False
+        self.is_tapped = False
+        """Whether batches end through the tap, with their logs unread, and not through the callbacks' hooks."""
         self._model = model
         self._driver = driver
         self._variables = Variables(model)
@@ -36,10 +34,12 @@ class Fit:
         self._val_meter = self._meter
         self._optimizers = optimizers_of(model, self._variables)
         self._group = self._optimizers[0].group if self._optimizers else 1  # how many batches make an update
-        self._batches = self._optimizers[0].batches if self._optimizers else 0
+        self._batches = self._optimizers[0].count() if self._optimizers else 0
         self._ended = self._batches  # as of the last batch that has ended for the driver too
         self._index = -1  # of the epoch's last batch
+        self._last_index = -1  # that ends an epoch, as far as that is known
         self._noted: set[str] = set()
+        self._copies: Copies | None = None  # of the batch in progress, unless it is waited for
         self._measured: _Measured | None = None
         driver.watch(model)
 
@@ -48,6 +48,7 @@ class Fit:
         self.has_begun = True
         driver = self._driver
         per_epoch = params.get("steps") or 0
+        self._last_index = per_epoch - 1
         resumed_at = 0
         if epoch and may_resume:
             by_count = (self._batches or epoch * per_epoch) // self._group
@@ -61,14 +62,28 @@ class Fit:
 
     def begin_epoch(self) -> None:
         self._meter.reset()
+        self._last_index = max(self._last_index, self._index)
         self._index = -1
 
     def begin_batch(self) -> None:
         self._driver.begin_batch()
-        self._meter.check_baseline()
         self._measured = None
+        self._copies = None
+        if not self._must_wait():
+            self._copies = Copies(self._driver, self._meter, self._optimizers)
+            return
+        self._meter.check_baseline()
         for optimizer in self._optimizers:
             optimizer.begin_batch()
+
+    def _must_wait(self) -> bool:
+        """A first batch shows which metrics and optimizers are in use. After a last one, Keras waits anyway.
+
+        With `steps_per_execution`, only the device knows how many steps a call has taken.
+        """
+        if not self.is_tapped or self._model.steps_per_execution > 1:
+            return True
+        return self._index < 0 or self._index + 1 == self._last_index
 
     def measure(self, index: int, logs: Logs) -> _Measured:
         """Read the batch, once."""
@@ -76,34 +91,44 @@ class Fit:
             return self._measured
         batches = index - self._index
         self._index = index
-        taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
-        batches = min(batches, taken) or batches  # with steps_per_execution, the last index can overshoot
+        if self._copies is None:
+            taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
+            batches = min(batches, taken) or batches  # with steps_per_execution, the last index can overshoot
         steps = (self._batches + batches) // self._group - self._batches // self._group
         self._batches += batches
         self._measured = _Measured(steps, samples=0)  # the step counts even if its values cannot be read
-        driver = self._driver
-        driver.land_on(steps)
-        meter = self._meter
-        values = meter.step(logs)
-        for weight, means in values.means.items():
-            driver.record(means, TRAIN, weight)
-        if values.sums or meter.raw or meter.running:
-            driver.record(values.sums, _SUM)
-            driver.record({key: logs.get(key) for key in meter.raw}, _RAW)
-            driver.record({f"{key}_running": logs.get(key) for key in meter.running}, _RUNNING)
-        self._measured = _Measured(steps, values.size)
+        self._driver.land_on(steps)
+        if self._copies is None:
+            for optimizer in self._optimizers if steps else ():
+                optimizer.note_update(self._driver)
+            self._measured = _Measured(steps, self._record(logs))
+        else:
+            self._copies.record(logs, has_updated=steps > 0)
+            for optimizer in self._optimizers:
+                if steps and optimizer.is_used:
+                    optimizer.note_settings(self._driver)
         return self._measured
 
+    def _record(self, logs: Logs) -> float:
+        """Returns the batch's size."""
+        meter = self._meter
+        values = meter.step(logs)
+        for group in groups_of(values, _picked(logs, meter.raw), _picked(logs, meter.running)):
+            self._driver.record(*group)
+        return values.size
+
     def _taken_by(self, optimizer: Optimizer) -> int:
-        taken = optimizer.end_batch(self._driver)
-        if taken and optimizer.suffix not in self._noted:  # a subclassed model has no weights before its first batch
+        optimizer.end_batch()
+        if optimizer.is_used and optimizer.suffix not in self._noted:  # a subclassed model has no weights until then
             self._noted.add(optimizer.suffix)
             make_readable(self._model)
             name = "optimizer" + optimizer.suffix.replace("/", ".")
             self._driver.hparams({name: optimizer.config(), "model": _counts(self._model)})
-        return taken
+        return optimizer.taken
 
     def end_batch(self, index: int, logs: Logs) -> None:
+        if self.is_tapped and (self._copies is None or not self._meter.knows(logs) or self._driver.traces_due()):
+            logs = as_floats(logs)
         measured = self.measure(index, logs)
         self._driver.end_batch(measured.samples, measured.steps, outputs=logs)
         self._ended = self._batches
@@ -124,6 +149,10 @@ class Fit:
     def end_val_batch(self, logs: Logs) -> None:
         values = self._val_meter.step(logs)
         self._driver.val_batch((part, 1) for part in (*values.means.values(), values.sums))
+
+
+def _picked(logs: Logs, keys: list[str]) -> dict[str, Any]:
+    return {key: logs[key] for key in keys if key in logs}
 
 
 def _goes_on_from(saved: State, initial_epoch: int) -> bool:

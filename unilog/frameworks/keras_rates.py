@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
 from unilog.driver import Driver
-from unilog.frameworks.keras_state import Variables, as_number
+from unilog.frameworks.keras_state import Variables, read_now
 
 _SETTINGS = (("momentum", "momentum"), ("momentum", "beta_1"), ("weight_decay", "weight_decay"))
 
@@ -23,37 +22,56 @@ class Optimizer:
         self._iterations = self.optimizer._iterations  # noqa: SLF001
         self._variables = variables
         self.group: int = self.optimizer.gradient_accumulation_steps or 1
-        self.batches = self.count()  # that it has seen; schedules move with these, not with updates
-        self._read_rate = self._rate_reader()
+        self.is_used = False
+        """Whether it is known to have taken a batch of this `fit`."""
+        self.taken = 0
+        """Batches, in the last call that was waited for. A model with its own `train_step` may never use it."""
+        self._first = self.count()
+        self._batches = self._first  # when the batch began
+        self._unread_rate = self._rate_finder()
         self._rate: object = None
 
     def count(self) -> int:
+        """The batches that it has seen. Schedules move with these, not with updates."""
         return int(self._variables.read(self._iterations))
 
-    def _rate_reader(self) -> Callable[[], object]:
+    def unread_count(self) -> object:
+        return self._variables.unread(self._iterations)
+
+    def unread_rate(self) -> object:
+        """That of the coming batch."""
+        return self._unread_rate()
+
+    def _rate_finder(self) -> Callable[[], object]:
         rate = self.optimizer._learning_rate  # noqa: SLF001
         if isinstance(rate, keras.Variable):
-            return lambda: self._variables.read(rate)
+            return lambda: self._variables.unread(rate)
         if not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-            return lambda: as_number(rate())
+            return rate  # type: ignore[no-any-return]
         if keras.backend.backend() == "jax":
             import jax
 
             compiled = jax.jit(rate.__call__)
-            return lambda: float(compiled(np.int32(self.batches)))
+            return lambda: compiled(self.unread_count())
         return lambda: rate(self._iterations)
 
     def begin_batch(self) -> None:
-        self._rate = self._read_rate()
+        self._batches = self.count()
+        self._rate = read_now(self._unread_rate())
 
-    def end_batch(self, driver: Driver) -> int:
-        """How many batches it took. A model with its own `train_step` may never use the one it was compiled with."""
-        before = self.batches
-        self.batches = self.count()
-        if self.batches > before:
-            settings = [(name + self.suffix, getattr(self.optimizer, attribute, None)) for name, attribute in _SETTINGS]
-            driver.note_update("lr" + self.suffix, self._rate, settings)
-        return max(self.batches - before, 0)
+    def end_batch(self) -> None:
+        count = self.count()
+        self.is_used = count > self._first
+        self.taken = max(count - self._batches, 0)
+
+    def note_update(self, driver: Driver) -> None:
+        if self.taken:
+            driver.note_rate("lr" + self.suffix, self._rate)
+            self.note_settings(driver)
+
+    def note_settings(self, driver: Driver) -> None:
+        for name, attribute in _SETTINGS:
+            driver.note_setting(name + self.suffix, getattr(self.optimizer, attribute, None))
 
     def config(self) -> dict[str, Any]:
         return {**self.optimizer.get_config(), "name": type(self.optimizer).__name__}

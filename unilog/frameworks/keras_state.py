@@ -23,16 +23,19 @@ class Variables:
         self._model = model
         self._places: dict[int, tuple[str, int]] = {}
 
-    def read(self, variable: Any) -> float:
+    def unread(self, variable: Any) -> Any:
+        """Its array, which the next batch changes or deletes."""
         state = getattr(self._model, "_jax_state", None)
         if state and not self._model._jax_state_synced:  # noqa: SLF001
             if id(variable) not in self._places:
                 self._locate()
             group, index = self._places.setdefault(id(variable), ("", 0))
             if group:
-                return float(np.asarray(state[group][index]))
-        value = variable.value
-        return float(value.item() if hasattr(value, "item") else value.numpy())
+                return state[group][index]
+        return variable.value
+
+    def read(self, variable: Any) -> float:
+        return read_now(self.unread(variable))
 
     def _locate(self) -> None:
         groups = {
@@ -40,6 +43,15 @@ class Variables:
             "optimizer_variables": self._model.optimizer.variables,
         }
         self._places |= {id(one): (group, index) for group, all_ in groups.items() for index, one in enumerate(all_)}
+
+
+def read_now(value: Any) -> float:
+    """This waits for the device."""
+    if keras.backend.backend() == "jax":
+        return float(np.asarray(value))
+    if hasattr(value, "item"):
+        return float(value.item())
+    return float(value.numpy() if hasattr(value, "numpy") else value)
 
 
 def _leaves(metric: Any) -> Iterator[Any]:
@@ -57,9 +69,10 @@ def _is_additive(metric: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Reading:
-    total: float
-    count: float
+class Reading:
+    total: float = 0.0
+    count: float | None = None
+    """A sum has none."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,20 @@ class BatchValues:
     sums: dict[str, float]
     size: float
 
+    @classmethod
+    def between(cls, before: Mapping[str, Reading], after: Mapping[str, Reading]) -> BatchValues:
+        means: dict[float, dict[str, float]] = defaultdict(dict)
+        sums = {}
+        size = 0.0
+        for key, now in after.items():
+            earlier = before.get(key) or Reading()
+            if now.count is None:
+                sums[key] = now.total - earlier.total
+            elif (weight := now.count - (earlier.count or 0.0)) > 0:
+                means[weight][key] = (now.total - earlier.total) / weight
+                size = weight if key == "loss" else size
+        return cls(means, sums, size)
+
 
 class Meter:
     """Sorts the keys of the batch logs into means and sums, which it differences, other metrics, and raw values."""
@@ -77,48 +104,53 @@ class Meter:
         self.running: list[str] = []
         self.raw: list[str] = []
         self._model = model
-        self._read = variables.read
+        self._variables = variables
         self._trackers: dict[str, Any] = {}
         self._known: set[str] = set()
-        self._before: dict[str, _Reading] = {}
+        self._before: dict[str, Reading] | None = {}  # None if batches have passed unread
 
     def reset(self) -> None:
         self._before = {}
 
     def check_baseline(self) -> None:
         """A callback may have reset the metrics, or used them for an evaluation, since the last batch."""
+        before = self._before
         key, tracker = next(iter(self._trackers.items()), (None, None))
-        if key in self._before and self._count(tracker) != self._before[key].count:
-            self._before = {key: self._reading(one) for key, one in self._trackers.items()}
+        if before is None or (key in before and self._count(tracker) != before[key].count):
+            self._before = self._readings()
 
     def step(self, logs: Mapping[str, Any]) -> BatchValues:
-        if not self._known.issuperset(logs):
+        self.learn(logs)
+        before = self._before or {}
+        self._before = self._readings()
+        return BatchValues.between(before, self._before)
+
+    def knows(self, logs: Mapping[str, Any]) -> bool:
+        return self._known.issuperset(logs)
+
+    def learn(self, logs: Mapping[str, Any]) -> None:
+        if not self.knows(logs):
             self._sort(logs)
-        means: dict[float, dict[str, float]] = defaultdict(dict)
-        sums = {}
-        size = 0.0
-        for key, tracker in self._trackers.items():
-            before = self._before.get(key, _Reading(0.0, 0.0))
-            now = self._reading(tracker)
-            self._before[key] = now
-            if not hasattr(tracker, "count"):
-                sums[key] = now.total - before.total
-            elif (weight := now.count - before.count) > 0:
-                means[weight][key] = (now.total - before.total) / weight
-                size = weight if key == "loss" else size
-        return BatchValues(means, sums, size)
 
-    def _reading(self, tracker: Any) -> _Reading:
-        return _Reading(self._read(tracker.total), self._count(tracker))
+    def unread(self) -> dict[str, dict[str, Any]]:
+        """The fields of each key's `Reading`, still on the device. Whoever takes them works out the batch."""
+        self._before = None
+        return {
+            key: {name: self._variables.unread(getattr(one, name)) for name in ("total", "count") if hasattr(one, name)}
+            for key, one in self._trackers.items()
+        }
 
-    def _count(self, tracker: Any) -> float:
-        return self._read(tracker.count) if hasattr(tracker, "count") else 1.0
+    def _readings(self) -> dict[str, Reading]:
+        return {key: Reading(self._variables.read(one.total), self._count(one)) for key, one in self._trackers.items()}
+
+    def _count(self, tracker: Any) -> float | None:
+        return self._variables.read(tracker.count) if hasattr(tracker, "count") else None
 
     def _sort(self, logs: Mapping[str, Any]) -> None:
         model = self._model
         make_readable(model)
         leaves = [leaf for metric in model.metrics for leaf in _leaves(metric)]
-        used = [leaf for leaf in leaves if _is_additive(leaf) and self._count(leaf)]
+        used = [leaf for leaf in leaves if _is_additive(leaf) and self._count(leaf) != 0]
         named = _results_by_name(model, used)
         for key in [key for key in logs if key not in self._known]:
             self._known.add(key)

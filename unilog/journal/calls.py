@@ -47,6 +47,25 @@ class Stack(NamedTuple):
     array: OnDevice
 
 
+class Group(NamedTuple):
+    """The numbers of one call."""
+
+    numbers: dict[str, float]
+    scope: Scope
+    weight: float = 1
+
+
+class Derived(NamedTuple):
+    """What a batch turns out to have logged, and how many samples it had."""
+
+    groups: list[Group]
+    samples: float
+
+
+Derive = Callable[[dict[str, float]], Derived]
+"""The collector calls it with a call's numbers, which are not logged themselves."""
+
+
 @dataclass(slots=True)
 class Columns:
     """The numbers of `length` calls by key, and their weights. The call that holds them stands for the first."""
@@ -55,7 +74,6 @@ class Columns:
     length: int
     stride: int = 0  # 1 if each is on the step after the one before
     done: int = 0  # how many have been unrolled
-    busy_until: float = 0.0  # when the device was last seen still computing them
 
 
 @dataclass(slots=True)
@@ -67,6 +85,8 @@ class PendingValues:
     nbytes: int = 0
     shares: dict[str, Share] = field(default_factory=dict)  # of the numbers that other ranks hold too
     columns: Columns | None = None
+    derive: Derive | None = None
+    busy_until: float = 0.0  # when the device was last seen still computing them
 
     def on_device(self) -> Iterator[OnDevice]:
         if self.columns is not None:

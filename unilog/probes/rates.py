@@ -11,7 +11,7 @@ from unilog.journal.calls import Scope
 from unilog.loggables import device
 from unilog.run.recorder import Recorder
 
-_RATES = Scope("train", "step", "last", shared=True, unasked=True)
+RATES = Scope("train", "step", "last", shared=True, unasked=True)
 
 Group = dict[str, Any]
 
@@ -147,6 +147,6 @@ class Rates:
         if recorder.keys.has_own_rate:
             values.pop("lr", None)
         if self._before_moving:
-            recorder.record(self._before_moving, _RATES, step=recorder.clock.current - 1)
+            recorder.record(self._before_moving, RATES, step=recorder.clock.current - 1)
             self._before_moving = {}
-        recorder.record(values, _RATES)
+        recorder.record(values, RATES)

@@ -12,6 +12,7 @@ from typing import Protocol
 from unilog.journal.calls import Barrier, Call, Item, Note
 from unilog.loggables import device
 from unilog.run import snapshot
+from unilog.run.derived import Deriver
 from unilog.run.inbox import Inbox
 from unilog.run.stacked import Unroller
 from unilog.util.notices import Notices, describe
@@ -46,6 +47,7 @@ class Collector:
         self._notes = notes
         self._notices = notices
         self._unroller = Unroller(notices)
+        self._deriver = Deriver(notices)
         self._patience = max(timeout, _LEAST_PATIENCE)
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
         self._stopping = False
@@ -103,6 +105,7 @@ class Collector:
             snapshot.fetch(batch, self._notices)
             batch, rest = self._unroller.unroll(batch)
             self._inbox.put_back(rest)
+            batch = self._deriver.derive(batch)
             if self._route.write([*self._notes(), *batch]) or batch:
                 self.progress += 1
         except Exception as error:

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from unilog.journal import artifacts
-from unilog.journal.calls import TRAIN, Alert, Call, Event, PassEnd, PendingValues, Scope
+from unilog.journal.calls import TRAIN, Alert, Call, Derive, Event, PassEnd, PendingValues, Scope
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.loggables import Artifact, Value
 from unilog.run import snapshot, stacked
 from unilog.run.clock import Clock
 from unilog.run.inbox import CALL_COST, VALUE_COST, Inbox, cost
 from unilog.run.names import KnownKeys
-from unilog.run.snapshot import quick_numbers
+from unilog.run.snapshot import Snapshot, quick_numbers
 from unilog.util import limits
 from unilog.util.masking import mask_text
 from unilog.util.notices import Notices
@@ -168,11 +168,28 @@ class Recorder:
         if scope.phase is None:  # no key selects a phase then
             training = bool(_number_keys(numbers, pending))
         call = Call(0, 0, 0, when or 0.0, scope, weight, numbers, pending)
-        self.inbox.credit -= cost(numbers, pending)
-        if self.inbox.credit < 0 and not gate.make_room(has_media=bool(pending and pending.objects)):
-            self.inbox.dropped += call.size
+        if self._finds_room(call):
+            self._place(call, step, bool(training) and scope.role != "point", may_move)
+
+    def record_derived(self, snapshots: Iterable[Snapshot], derive: Derive) -> None:
+        """The step in progress gets what `derive` makes of the snapshots' numbers, once a device has computed them."""
+        if self._gate.attention and not self._gate.accepts():
             return
-        self._place(call, step, bool(training) and scope.role != "point", may_move)
+        pending = PendingValues(derive=derive)
+        call = Call(0, 0, 0, 0.0, TRAIN, 1, {}, pending)
+        for taken in snapshots:
+            call.numbers |= taken.numbers
+            pending.stacks += taken.pending.stacks if taken.pending else []
+        if self._finds_room(call):
+            self._place(call, None, training=True, may_move=False)
+
+    def _finds_room(self, call: Call) -> bool:
+        inbox = self.inbox
+        inbox.credit -= cost(call.numbers, call.pending)
+        if inbox.credit < 0 and not self._gate.make_room(has_media=bool(call.pending and call.pending.objects)):
+            inbox.dropped += call.size
+            return False
+        return True
 
     def _join_step(self, numbers: dict[str, float], scope: Scope, weight: float) -> bool:
         """The short way for a framework's usual call: training numbers on the step in progress. False if it is shut."""

@@ -31,9 +31,9 @@ def host_tensor() -> type | None:
     return getattr(sys.modules.get("torch"), "Tensor", None) if "cpu" in device.HOST_DEVICES else None
 
 
-def quick_numbers(values: dict[str, Any], tensor: type | None) -> dict[str, float] | None:
+def quick_numbers(values: Any, tensor: type | None) -> dict[str, float] | None:
     """A dict's values as floats, if they are all Python numbers or one-element tensors on the host."""
-    numbers = values.copy()
+    numbers: dict[str, Any] = values.copy()
     for value in numbers.values():
         if type(value) is not float:
             break

@@ -135,8 +135,8 @@ class Unroller:
     def is_ready(self, values: PendingValues) -> bool:
         """Whether the device has computed them."""
         ready = snapshot.is_ready(values)
-        if not ready and values.columns is not None:
-            values.columns.busy_until = time.time()
+        if not ready:
+            values.busy_until = time.time()
         return ready
 
     def unroll(self, items: list[Item]) -> tuple[list[Item], list[Item]]:
@@ -144,7 +144,7 @@ class Unroller:
         ready: list[Item] = []
         for index, item in enumerate(items):
             if type(item) is Call and item.pending is not None and (columns := item.pending.columns) is not None:
-                ready += self._next_calls(item, columns)
+                ready += self._next_calls(item, columns, item.pending.busy_until)
                 rest = items[index + (columns.done == columns.length) :]
                 if columns.done < columns.length or len(ready) >= _STEPS_AT_ONCE:
                     return ready, rest
@@ -154,10 +154,10 @@ class Unroller:
                     self._last_time = max(self._last_time, item.time)
         return ready, []
 
-    def _next_calls(self, call: Call, columns: Columns) -> list[Call]:
+    def _next_calls(self, call: Call, columns: Columns, busy_until: float) -> list[Call]:
         first = columns.done
         count = min(columns.length - first, _STEPS_AT_ONCE, max(_VALUES_AT_ONCE // len(columns.arrays), 1))
-        left = max(call.time, columns.busy_until) - self._last_time
+        left = max(call.time, busy_until) - self._last_time
         interval = max(left, 0) / (columns.length - first)
         values = self._slices(columns, first, count)
         weights = values.pop(WEIGHT, [1.0] * count)
