@@ -21,9 +21,8 @@ from unilog.loggables import Artifact, Loggable, Record
 from unilog.loggables.artifact import is_replaced
 from unilog.reading.cache import Points
 from unilog.reading.segments import Column
-from unilog.run.keys import split_key
+from unilog.reading.spelling import find_series
 from unilog.util.notices import Notices
-from unilog.util.text import spellings
 
 _OUTLINE_PARTS = 40
 
@@ -190,22 +189,7 @@ class Contents:
         return Outline(float(values[-1]), lowest, highest, len(values), means.tolist())
 
     def match(self, name: str, known: Collection[str]) -> str | None:
-        """A series answers to its name, to other spellings of that, and to the key that it was logged under."""
-        if name in known:
-            return name
-        lowered = name.strip().lower()
-        for spelling in range(3):
-            if found := [series for series in known if spellings(series)[spelling] == lowered]:
-                return min(found, key=lambda series: (not series.startswith("train/"), series))
-        for series in self.summary.series.values():
-            key = series["key"].lower()
-            phase = series["name"].partition("/")[0]
-            if series["name"] in known and lowered in (key, f"train/{key}", f"{phase}/{key}"):
-                return series["name"]
-            if series.get("epoch_name") in known and lowered == f"train_epoch/{key}":
-                return series["epoch_name"]
-        as_key = str(split_key("train", lowered))
-        return next((series for series in known if series.lower() == as_key), None)
+        return find_series(name, known, self.summary.series.values())
 
     def names(self) -> list[str]:
         return sorted({*self.media_counts(), *self._any_curves()})

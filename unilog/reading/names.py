@@ -1,4 +1,4 @@
-"""Finds the series that a user means, and near names when there is none."""
+"""Chooses series and axes among several runs, and lists near names when there is none."""
 
 from __future__ import annotations
 
@@ -8,25 +8,13 @@ from collections.abc import Collection, Iterable, Sequence
 
 from unilog.delivery.axes import SeriesAxis, axis_for
 from unilog.reading.history import History
-from unilog.run.keys import split_key
+from unilog.reading.spelling import find_series
 from unilog.util.notices import tell
 from unilog.util.text import matches, spellings
 
 _NEAR = 0.6
 _MAX_NEAR = 3
 _MAX_LISTED = 8
-
-
-def find_series(name: str, known: Collection[str]) -> str | None:
-    """``val_loss`` and ``Loss/val`` find ``val/loss``. A bare ``loss`` finds the training series if there is one."""
-    if name in known:
-        return name
-    lowered = name.strip().lower()
-    for spelling in range(3):
-        if found := [series for series in known if spellings(series)[spelling] == lowered]:
-            return min(found, key=lambda series: (not series.startswith("train/"), series))
-    as_key = str(split_key("train", lowered))
-    return next((series for series in known if series.lower() == as_key), None)
 
 
 def find_in_runs(name: str, known: Collection[str], histories: Iterable[History]) -> str | None:
