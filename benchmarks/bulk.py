@@ -1,18 +1,10 @@
-"""Throughput, histograms, import time, memory, and how time grows with a run's size."""
+"""Throughput, import time, memory, and how time grows with a run's size."""
 
 import importlib
 import resource
 import socket
-import time
-import tracemalloc
 
-from timing import TEN, Row, child, interleaved, medians
-
-
-def seconds(function):
-    began = time.perf_counter()
-    function()
-    return time.perf_counter() - began
+from timing import TEN, Row, child, interleaved, medians, seconds
 
 
 def mlflow_rates():
@@ -43,25 +35,6 @@ def mlflow_rates():
         "steps": lambda: 1_000 / seconds(lambda: batches(100, 1)),
     }
     return medians(interleaved(contenders, 5))
-
-
-def histograms():
-    import torch
-    import wandb
-    from torch.utils.tensorboard import SummaryWriter
-
-    import unilog
-
-    values, writer = torch.randn(25_000_000), SummaryWriter()
-    contenders = {
-        "unilog": lambda: seconds(lambda: unilog.Histogram(values).counts),
-        "wandb": lambda: seconds(lambda: wandb.Histogram(values.numpy())),
-        "torch": lambda: seconds(lambda: writer.add_histogram("h", values, 0)),
-    }
-    results = medians(interleaved(contenders, 5))
-    tracemalloc.start()
-    contenders["unilog"]()
-    return {**results, "megabytes": tracemalloc.get_traced_memory()[1] / 1e6}
 
 
 def import_time(name):
@@ -103,11 +76,6 @@ def rows():
     share = found["unilog"] / found["batches"]
     result = f"{found['unilog']:,.0f}: {share:.0%} of full `log_batch` calls, {found['unilog'] / found['steps']:.0f} times per-step calls"
     yield Row("Points to MLflow a second", result, "80%", share >= 0.8)
-
-    found = child(histograms)
-    torch, wandb = found["torch"] / found["unilog"], found["wandb"] / found["unilog"]
-    result = f"{found['unilog'] * 1e3:.0f} ms in {found['megabytes']:.1f} MB: {torch:.1f} times as fast as `add_histogram`, {wandb:.1f} times `wandb.Histogram`"
-    yield Row("Histogram of 25 million floats", result, "10 times; faster", torch >= 10 and wandb > 1)
 
     found = medians(interleaved({name: lambda name=name: child(import_time, name) for name in ("unilog", "wandb")}, 7))
     share = found["unilog"] / found["wandb"]

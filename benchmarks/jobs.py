@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import histograms
 import loops
 from timing import TEN, Row, child, interleaved, medians
 
@@ -40,24 +41,11 @@ def prepare_fit(hidden, steps):
     import lightning as L
     import torch
 
-    class Module(L.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = loops.network(hidden)
-
-        def training_step(self, x):
-            loss = (self.model(x) - 1).square().mean()
-            self.log_dict({"loss": loss, "first": loss, "second": loss})
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 1e-4)
-
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = functools.partial(L.Trainer, accelerator="cpu", max_epochs=1, **quiet)
+    module = loops.lightning_module()
+    trainer = functools.partial(L.Trainer, max_epochs=1, **loops.QUIET)
     x = torch.randn(loops.BATCH, loops.WIDTH)
-    trainer(logger=False).fit(Module(), iter([x] * 5))  # Lightning's own late imports are nobody's cost
-    return Module(), iter([x] * steps), trainer
+    trainer(logger=False).fit(module(hidden), iter([x] * 5))  # Lightning's own late imports are nobody's cost
+    return module(hidden), iter([x] * steps), trainer
 
 
 def fit_width():
@@ -194,4 +182,7 @@ def rows():
         child(create_database, database)
         yield from fit_rows(database)
         yield from sweep_rows(database)
+        yield from loops.job_rows()
+        yield from histograms.watch_rows()
+        yield from histograms.histogram_rows()
         yield from wide_rows(database)

@@ -1,4 +1,4 @@
-"""How much logging slows a real training step of about 4 ms.
+"""How much logging slows a real training step of a few milliseconds.
 
 A shared machine's speed drifts by more than that within seconds. So the training thread's share comes from many short
 turns beside a loop with no logger, and all CPU time of the process's other threads is added, as if it held the GIL.
@@ -10,8 +10,14 @@ import time
 from timing import TEN, Row, child, interleaved, medians, slowdown
 
 BACKENDS = ["mlflow", "wandb", "csv"]
-STEP = 0.004
+STEP, LIGHTNING_STEP = 0.004, 0.003
 STEPS, ROUNDS, WIDTH, BATCH = 20, 80, 512, 64
+QUIET = {
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "accelerator": "cpu",
+}
 WARM_UP = 1_100  # past the steps that "auto" sends one by one
 
 
@@ -23,26 +29,49 @@ def network(hidden):
     )
 
 
+def lightning_module():
+    import lightning as L
+    import torch
+
+    class Module(L.LightningModule):
+        def __init__(self, hidden):
+            super().__init__()
+            self.resize(hidden)
+
+        def resize(self, hidden):
+            self.model = network(hidden)
+
+        def training_step(self, x):
+            loss = (self.model(x) - 1).square().mean()
+            self.log_dict({"loss": loss, "first": loss, "second": loss})
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-4)
+
+    return Module
+
+
 def step_time(times):
     return (times[-1] - times[3]) / (len(times) - 4)
 
 
-def calibrate(train, resize):
-    """Widen the network until a step takes `STEP` on this machine."""
+def calibrate(train, resize, step):
+    """Widen the network until a step takes `step` seconds on this machine."""
     hidden = 128
     for _ in range(12):
         resize(hidden)
-        hidden = 16 * max(round(hidden * (STEP / step_time(train("none", 200))) ** 0.7 / 16), 1)
+        hidden = 16 * max(round(hidden * (step / step_time(train("none", 200))) ** 0.7 / 16), 1)
     resize(hidden)
 
 
-def compare(train, resize, names, flush=int):
+def compare(train, resize, names, flush=int, step=STEP):
     """`train(name, steps)` gives the times at which its steps began. `resize(hidden)` builds the network anew."""
 
     def seconds(name):
         return step_time(train(name, 8 if name == "stock" else STEPS + 3))
 
-    calibrate(train, resize)
+    calibrate(train, resize, step)
     train("unilog", WARM_UP)
     flush()
     others = time.process_time() - time.thread_time()
@@ -50,8 +79,8 @@ def compare(train, resize, names, flush=int):
     flush()
     others = (time.process_time() - time.thread_time() - others) / WARM_UP
     results = interleaved({name: lambda name=name: seconds(name) for name in names}, ROUNDS)
-    step = medians(results)["none"]
-    return {"ms": step * 1e3, "background": others / step, **{name: slowdown(results, name, "none") for name in names}}
+    bare = medians(results)["none"]
+    return {"ms": bare * 1e3, "background": others / bare, **{name: slowdown(results, name, "none") for name in names}}
 
 
 def plain():
@@ -89,32 +118,15 @@ def lightning():
 
     import unilog
 
-    class Module(L.LightningModule):
-        def resize(self, hidden):
-            self.model = network(hidden)
-
-        def training_step(self, x):
-            loss = (self.model(x) - 1).square().mean()
-            self.log_dict({"loss": loss, "first": loss, "second": loss})
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 1e-4)
-
+    class Module(lightning_module()):
         def on_train_batch_start(self, batch, index):
             self.times.append(time.perf_counter())
 
-    quiet = {
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "accelerator": "cpu",
-    }
     stock = [loggers.CSVLogger("."), loggers.MLFlowLogger(tracking_uri="sqlite:///stock.db"), loggers.WandbLogger()]
     given = {"none": False, "unilog": False, "stock": stock}
-    trainers = {name: L.Trainer(logger=one, log_every_n_steps=1, max_epochs=0, **quiet) for name, one in given.items()}
-    unilog.attach(trainers["unilog"], BACKENDS)
-    module, x = Module(), torch.randn(BATCH, WIDTH)
+    trainers = {name: L.Trainer(logger=one, log_every_n_steps=1, max_epochs=0, **QUIET) for name, one in given.items()}
+    run = unilog.attach(trainers["unilog"], BACKENDS)
+    module, x = Module(128), torch.randn(BATCH, WIDTH)
 
     class Batches:
         def __iter__(self):
@@ -126,7 +138,7 @@ def lightning():
         trainers[name].fit(module, Batches())
         return module.times
 
-    return compare(train, module.resize, trainers)
+    return compare(train, module.resize, trainers, run.flush, LIGHTNING_STEP)
 
 
 def keras():
@@ -169,23 +181,26 @@ def keras():
     return compare(train, resize, models)
 
 
+def slowdown_row(label, function, target):
+    found = child(function)
+    total = found["unilog"] + found["background"]
+    beside = (
+        f"stock loggers at every step {found['stock']:.0%}"
+        if "stock" in found
+        else f"no logger against itself {found['none again']:+.1%}"
+    )
+    return Row(
+        f"Slowdown {label} ({found['ms']:.1f} ms a step)",
+        f"{total:.1%} ({found['unilog']:.1%} + {found['background']:.1%} background); {beside}",
+        f"{target:.0%}",
+        total <= min(target, found.get("stock", 1)),
+    )
+
+
+def job_rows():
+    yield slowdown_row("of a plain loop", plain, 0.02)
+    yield slowdown_row("under Lightning", lightning, 0.03)
+
+
 def rows():
-    for label, function, target in (
-        ("of a plain loop", plain, 0.02),
-        ("under Lightning", lightning, 0.05),
-        ("under Keras", keras, 0.05),
-    ):
-        found = child(function)
-        total = found["unilog"] + found["background"]
-        beside = (
-            f"stock loggers {found['stock']:.0%}"
-            if "stock" in found
-            else f"no logger against itself {found['none again']:+.1%}"
-        )
-        result = f"{total:.1%} ({found['unilog']:.1%} + {found['background']:.1%} background); {beside}"
-        yield Row(
-            f"Slowdown {label} ({found['ms']:.1f} ms a step)",
-            result,
-            f"{target:.0%}",
-            total <= min(target, found.get("stock", 1)),
-        )
+    yield slowdown_row("under Keras", keras, 0.05)

@@ -8,7 +8,7 @@ import time
 
 from timing import TEN, Row, child
 
-STEPS_A_SECOND, SECONDS = 10, 20
+STEPS_A_SECOND, SECONDS = 10, 12
 
 
 def others(port, size, rate, steps, ready):
