@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -135,13 +136,18 @@ def test_another_machines_run_is_forked_only_while_its_heart_beats(beats, monkey
     journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))
     assert unilog.read(theirs.dir).status == "running"
     monkeypatch.setattr("unilog.run.choice.HEARTBEAT", 5 if beats else 0.3)
-    Summary.load(theirs.dir).save(theirs.dir)
     stop = threading.Event()
+
+    def beat_once():
+        summary = Summary.load(theirs.dir)
+        summary.beat = time.time()  # `save` does that only on the run's own machine
+        summary.save(theirs.dir)
 
     def beat():
         while beats and not stop.wait(0.1):
-            Summary.load(theirs.dir).save(theirs.dir)
+            beat_once()
 
+    beat_once()
     (heart := threading.Thread(target=beat)).start()
     with unilog.start([]) as run:
         run.load_state_dict(state)
