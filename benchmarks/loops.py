@@ -18,6 +18,11 @@ QUIET = {
     "enable_model_summary": False,
     "accelerator": "cpu",
 }
+BESIDE = {
+    "floor": "a callback that only reads the values {:.1%}",
+    "stock": "stock loggers at every step {:.0%}",
+    "none again": "no logger against itself {:+.1%}",
+}
 WARM_UP = 1_100  # past the steps that "auto" sends one by one
 
 
@@ -122,9 +127,14 @@ def lightning():
         def on_train_batch_start(self, batch, index):
             self.times.append(time.perf_counter())
 
+    class Floor(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            self.values = [value.item() for value in trainer.callback_metrics.values()]
+
     stock = [loggers.CSVLogger("."), loggers.MLFlowLogger(tracking_uri="sqlite:///stock.db"), loggers.WandbLogger()]
-    given = {"none": False, "unilog": False, "stock": stock}
+    given = {"none": False, "floor": False, "unilog": False, "stock": stock}
     trainers = {name: L.Trainer(logger=one, log_every_n_steps=1, max_epochs=0, **QUIET) for name, one in given.items()}
+    trainers["floor"].callbacks.append(Floor())
     run = unilog.attach(trainers["unilog"], BACKENDS)
     module, x = Module(128), torch.randn(BATCH, WIDTH)
 
@@ -184,11 +194,7 @@ def keras():
 def slowdown_row(label, function, target):
     found = child(function)
     total = found["unilog"] + found["background"]
-    beside = (
-        f"stock loggers at every step {found['stock']:.0%}"
-        if "stock" in found
-        else f"no logger against itself {found['none again']:+.1%}"
-    )
+    beside = "; ".join(text.format(found[name]) for name, text in BESIDE.items() if name in found)
     return Row(
         f"Slowdown {label} ({found['ms']:.1f} ms a step)",
         f"{total:.1%} ({found['unilog']:.1%} + {found['background']:.1%} background); {beside}",
