@@ -296,3 +296,20 @@ def test_a_rewind_sends_only_the_runs_end_again_and_leaves_one_clean_curve(decod
         for curves in (stores.csv_scalars(run.dir), stores.tensorboard_scalars(run.dir)):
             assert curves["train/x"] == line(510) and not {"train/only_once", "val/x"} & curves.keys()
     assert stores.csv_rows(run.dir, "hparams.csv") == [{"name": "lr", "value": "1"}]
+
+
+@given(stretches, cadences)
+def test_the_long_table_has_each_point_by_step_and_then_by_series(stretch, every):
+    journal = Journal(next(folders))
+    for event in stretch:
+        journal.add(*event)
+    history = unilog.read(journal.folder)
+    expected = [
+        (step, epoch, time, name, value)
+        for name, one in history.contents.curves(every).items()
+        for step, epoch, time, value in zip(
+            one.steps.tolist(), one.epochs.tolist(), one.times.tolist(), one.values.tolist(), strict=True
+        )
+    ]
+    expected.sort(key=lambda row: row[0])
+    assert repr(list(history.dataframe(every).itertuples(index=False, name=None))) == repr(expected)

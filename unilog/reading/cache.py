@@ -50,6 +50,10 @@ class Points:
     def count(self, name: str) -> int:
         return sum(segment.count(name) for segment in self._segments if name in segment.header.curves)
 
+    def lie_together(self, name: str, other: str) -> bool:
+        """Whether two curves' points have the same steps, epochs and times."""
+        return all(segment.moment_blocks(name) == segment.moment_blocks(other) for segment in self._segments)
+
     def column(self, name: str, column: Column) -> NDArray[Any]:
         """A new array."""
 

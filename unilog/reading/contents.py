@@ -45,9 +45,17 @@ class Curve:
     def __len__(self) -> int:
         return self._points.count(self._name)
 
+    def lies_with(self, other: Curve) -> bool:
+        """Whether its points have the same steps, epochs and times. It reads no column."""
+        return self._points.lie_together(self._name, other._name)
+
+    def values_by(self, other: Curve) -> NDArray[np.float64]:
+        """The values, where it `lies_with` the other, whose steps then serve both."""
+        return other._in_order(self._points.column(self._name, "values"))
+
     @functools.cached_property
     def steps(self) -> NDArray[np.int64]:
-        return self._logged_steps if self._order is None else self._logged_steps[self._order]
+        return self._in_order(self._logged_steps)
 
     @functools.cached_property
     def epochs(self) -> NDArray[np.int64]:
@@ -72,9 +80,10 @@ class Curve:
         return np.argsort(steps, kind="stable") if (steps[1:] < steps[:-1]).any() else None
 
     def _by_step(self, column: Column) -> NDArray[Any]:
-        order = self._order
-        logged = self._points.column(self._name, column)
-        return logged if order is None else logged[order]
+        return self._in_order(self._points.column(self._name, column))
+
+    def _in_order(self, logged: NDArray[Any]) -> NDArray[Any]:
+        return logged if self._order is None else logged[self._order]
 
 
 class _Curves(Mapping[str, Curve]):

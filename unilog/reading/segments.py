@@ -98,6 +98,10 @@ class Segment:
         """How many points a curve has."""
         return self.header.blocks[self.header.curves[name]["values"]].size // _WIDTH
 
+    def moment_blocks(self, name: str) -> list[int]:
+        """Those with a curve's steps, epochs and times."""
+        return [block for column, block in self.header.curves.get(name, {}).items() if column != "values"]
+
     def read_into(self, name: str, column: Column, target: NDArray[Any]) -> None:
         self._fill(self.header.curves[name][column], target.data.cast("B"))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ class LongTable:
     steps: NDArray[np.int64]
     epochs: NDArray[np.int64]
     times: NDArray[np.float64]
-    series: NDArray[np.int32]
+    series: NDArray[np.signedinteger[Any]]
     """Each point's curve, by its place among the curves."""
     values: NDArray[np.float64]
 
@@ -42,17 +43,41 @@ class WideTable:
 
 
 def long(curves: Mapping[str, Curve]) -> LongTable:
-    steps = _joined((curve.steps for curve in curves.values()), np.int64)
+    """Series that were logged together are put in order as one, which spares most of the sorting and reading."""
+    bundles = _bundles(curves.values())
+    leaders = [bundle[0] for bundle in bundles]
+    lengths = np.array([len(leader) for leader in leaders], np.intp)
+    steps = _joined((leader.steps for leader in leaders), np.int64)
     order = np.argsort(steps, kind="stable")
-    steps = steps[order]
-    lengths = np.array([len(curve) for curve in curves.values()], np.intp)
-    return LongTable(
-        steps=steps,
-        epochs=_joined((curve.epochs for curve in curves.values()), np.int64)[order],
-        times=_joined((curve.times for curve in curves.values()), np.float64)[order],
-        series=np.repeat(np.arange(len(curves), dtype=np.int32), lengths)[order],
-        values=_joined((curve.values for curve in curves.values()), np.float64)[order],
+    widths = np.repeat(np.array([len(bundle) for bundle in bundles], np.intp), lengths)[order]
+    first_rows = np.empty_like(order)
+    first_rows[order] = np.cumsum(widths) - widths
+    table = LongTable(
+        steps=np.repeat(steps[order], widths),
+        epochs=np.repeat(_joined((leader.epochs for leader in leaders), np.int64)[order], widths),
+        times=np.repeat(_joined((leader.times for leader in leaders), np.float64)[order], widths),
+        series=np.empty(widths.sum(), np.min_scalar_type(-len(curves))),
+        values=np.empty(widths.sum()),
     )
+    numbers = itertools.count()
+    for bundle, rows in zip(bundles, np.split(first_rows, np.cumsum(lengths)), strict=False):
+        for column, curve in enumerate(bundle):
+            table.series[column:][rows] = next(numbers)
+            table.values[column:][rows] = curve.values_by(bundle[0])
+    return table
+
+
+def _bundles(curves: Iterable[Curve]) -> list[list[Curve]]:
+    """Neighbours that have one point on each of the same steps."""
+    bundles: list[list[Curve]] = []
+    takes_more = False
+    for curve in curves:
+        if takes_more and curve.lies_with(bundles[-1][0]):
+            bundles[-1].append(curve)
+        else:
+            bundles.append([curve])
+            takes_more = bool(np.diff(curve.steps).all())
+    return bundles
 
 
 def wide(curves: Mapping[str, Curve]) -> WideTable:
