@@ -64,7 +64,9 @@ def empty_database(tmp_path_factory):
     from mlflow import MlflowClient
 
     path = tmp_path_factory.mktemp("mlflow") / "empty.db"
-    MlflowClient(f"sqlite:///{path}").search_experiments()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(path.parent)  # the default experiment keeps its artifacts under the working folder
+        MlflowClient(f"sqlite:///{path}").search_experiments()
     return path
 
 
