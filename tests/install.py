@@ -23,7 +23,7 @@ def from_wheel(extras, folder):
 
 
 def from_git(extras, folder):
-    return f'pip install "unilog-ml{extras} @ git+{manual.ROOT.as_uri()}"'
+    return f'pip install "unilog-ml{extras} @ git+file://localhost{manual.ROOT.as_posix()}"'
 
 
 def follow_tutorial(source, folder):
