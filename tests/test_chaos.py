@@ -7,6 +7,7 @@ import random
 import signal
 import time
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 from support import chaos, stores
@@ -107,7 +108,8 @@ def check_trackers(history, mlflow, wandb):
     for name, curve in curves.items():
         assert set(sent[name]) >= set(curve) if rewound else sent[name] == sorted(curve), name
     run = stores.mlflow_run(mlflow, history.id)
-    files = [one.path for one in stores.mlflow_client(mlflow).list_artifacts(run.info.run_id, "images")]
+    with urlopen(f"{mlflow}/api/2.0/mlflow/artifacts/list?run_id={run.info.run_id}&path=images") as answer:
+        files = [one["path"] for one in json.load(answer).get("files", [])]
     assert all(any(f"step+{step}+" in path or f"step%{step}%" in path for path in files) for step in pictures), files
     assert run.info.status == history.status.upper()
     if wandb is not None:

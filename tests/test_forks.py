@@ -71,7 +71,9 @@ def train(run, until, value):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+    """But for W&B's own logs, which its service may write to late."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix not in (".lock", ".log"))
+    return {path: path.read_bytes() for path in paths}
 
 
 def test_a_fork_has_the_whole_curve_on_every_tracker_and_its_parent_stays_as_it_was(database, caplog):

@@ -71,6 +71,14 @@ def test_a_folder_store_in_pages(monkeypatch, tmp_path):
     check(imported()["first"])
 
 
+def test_pictures_keep_their_names_from_mlflow_2(database, tmp_path):
+    make(mlflow_client(database), location=(tmp_path / "files").as_uri())
+    (picture,) = tmp_path.glob("files/*/artifacts/images/*.png")
+    picture.rename(picture.with_name("val#picture%step%2%timestamp%1002000%vda50a5c.png"))
+    command("import", f"mlflow:{database}")
+    check(only())
+
+
 @pytest.mark.slow
 def test_a_server_whose_password_is_not_stored(mlflow_server):
     id = make(mlflow_client(mlflow_server), "imported")

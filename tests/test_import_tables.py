@@ -48,8 +48,7 @@ def test_yaml_builds_no_objects():
 
 
 def test_keras_csv_and_events():
-    import keras
-
+    keras = pytest.importorskip("keras", "3.12")  # in 3.11, its TensorBoard callback needs TensorFlow
     Path("old").mkdir()
     callbacks = [keras.callbacks.CSVLogger("old/training.log", append=True), keras.callbacks.TensorBoard("old/board")]
     model = known.keras_model()

@@ -264,6 +264,7 @@ def fit_eight_batches(callbacks, accumulation, **options):
 @pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="there Keras itself reads each batch's logs")
 @pytest.mark.parametrize("accumulation", [None, 2])
 def test_only_an_epochs_first_and_last_batch_wait_for_the_device(accumulation, deferred, monkeypatch, warnings):
+    pytest.importorskip("keras", "3.12")  # 3.11 itself reads each batch's logs on torch
     from keras.src.utils import python_utils
 
     begun = []

@@ -279,3 +279,15 @@ def test_what_joins_an_ended_run_arrives_once_and_leaves_it_ended(database):
     assert stores.mlflow_run(database).info == info
     assert stores.mlflow_scalars(database)["val/acc"] == [(1, 1), (2, 2)]
     assert sum(name.endswith(".png") for name in stores.mlflow_files(database)) == 2
+
+
+@pytest.mark.parametrize(("release", "key"), [("3.10.1", "val_picture"), ("3.11.1", "val/picture")])
+def test_pictures_get_no_slash_where_mlflow_would_lose_them(release, key, database, monkeypatch):
+    import mlflow
+
+    keys = []
+    monkeypatch.setattr(mlflow, "__version__", release)
+    monkeypatch.setattr(mlflow.MlflowClient, "log_image", lambda *given, key, **named: keys.append(key))
+    with unilog.start(MLflow(process=False)) as run:
+        run.log({"picture": unilog.Image(np.zeros((2, 2, 3), np.uint8))}, phase="val")
+    assert keys == [key]

@@ -6,6 +6,7 @@ The model has one weight w, and the loss of a sample y is (w - y)². Batches are
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import unilog
@@ -262,6 +263,7 @@ def scanned_in_jax(**options):
 
 
 def through_accelerates_log_with(**options):
+    pytest.importorskip("accelerate", "1.15")  # before that, it takes no other trackers' names
     from accelerate import Accelerator
 
     from unilog.frameworks.accelerate import UnilogTracker

@@ -34,6 +34,7 @@ def _listens(port):
 def run_mlflow_server(folder):
     port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--workers", "1", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--backend-store-uri", "sqlite:///mlflow.db"]  # older releases would use a folder
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with open(folder / "server.log", "wb") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True)
@@ -218,6 +219,8 @@ class WandBReadable(WandBStandIn):
 
     def _query(self, query, variables):
         id = variables.get("name") or variables.get("run") or variables.get("runName")
+        if "ProjectType: __type" in query or "RunType: __type" in query:  # older releases ask what the service has
+            return {"ProjectType": {"fields": []}, "RunType": {"fields": []}}
         if "query Runs(" in query:
             edges = [{"node": self._node(id), "cursor": id} for id in self.runs]
             page = {"edges": edges, "pageInfo": {"endCursor": None, "hasNextPage": False}}

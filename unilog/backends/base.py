@@ -82,7 +82,6 @@ class Backend(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         arbitrary_types_allowed=True,
-        defer_build=True,
         hide_input_in_errors=True,
         ignored_types=(Traits,),
     )

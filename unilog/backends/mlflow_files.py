@@ -52,7 +52,8 @@ def upload(client: MlflowClient, run_id: str, record: Record) -> None:
             store(None, "hparams.json", json.dumps(value.values, indent=2, ensure_ascii=False).encode())
         elif isinstance(value, Image):
             stamp = milliseconds(record.time)
-            client.log_image(run_id, value.to_pil(), key=key, step=record.step, timestamp=stamp, synchronous=True)
+            picture = value.to_pil()
+            client.log_image(run_id, picture, key=_image_key(key), step=record.step, timestamp=stamp, synchronous=True)
         elif isinstance(value, Text):
             store(folder, f"{stem}.txt", value.text.encode())
         elif isinstance(value, Table):
@@ -63,6 +64,14 @@ def upload(client: MlflowClient, run_id: str, record: Record) -> None:
             store(f"{folder}/{stem}", folder_name(value.name), value.data)
         elif isinstance(value, Blob):
             store(folder, stem + value.suffix, value.data)
+
+
+def _image_key(key: str) -> str:
+    """Before 3.11, MLflow puts ``#`` for ``/`` in the file's name. A server then keeps one picture of all."""
+    import mlflow
+    from packaging.version import Version  # MLflow depends on it
+
+    return key if Version(mlflow.__version__) >= Version("3.11") else key.replace("/", "_")
 
 
 def _upload_artifact(client: MlflowClient, run_id: str, artifact: Artifact, folder: str, stem: str) -> None:

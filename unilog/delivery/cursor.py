@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from unilog.delivery.outbox import RECORDS_PER_LINE
 from unilog.journal.folder import try_lock
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 class Uploads(BaseModel):
     """The records from `position` to before `due` have files that `upload` has not had."""
-
-    model_config = ConfigDict(defer_build=True)
 
     position: int = 0
     parts: int = 0  # of the records at `position`, how many it has had
@@ -42,8 +40,6 @@ class Uploads(BaseModel):
 
 class Cursor(BaseModel):
     """Only an offset: windows that were open there are rebuilt by reading the journal again, from a mark."""
-
-    model_config = ConfigDict(defer_build=True)
 
     format: Literal[1] = 1
     offset: int = 0

@@ -81,7 +81,7 @@ Request = Begin | Wake | Finish | Stop
 class News(BaseModel):
     """One line from the helper process."""
 
-    model_config = ConfigDict(defer_build=True, extra="forbid")
+    model_config = ConfigDict(extra="forbid")
 
     job: int | None = None
     health: Health | None = None

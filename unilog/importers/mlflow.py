@@ -87,7 +87,7 @@ def _read(client: MlflowClient, uri: str, id: str, remarks: Remarks) -> Iterator
     except Exception as error:  # the files may lie in a store that this machine cannot reach
         remarks.faults.append(f"Its artifacts could not be listed ({describe(error)}).")
         files = []
-    yield from sorted(_media(client, id, files, max(began, ended), remarks), key=lambda one: (one.step, one.time))
+    yield from sorted(_media(client, run, files, max(began, ended), remarks), key=lambda one: (one.step, one.time))
     if models := getattr(getattr(run, "outputs", None), "model_outputs", None):
         remarks.left_out["models"] += len(models)
     yield Ending(ended, _STATUSES.get(run.info.status, "killed"))
@@ -124,10 +124,10 @@ def _files(client: MlflowClient, id: str, folder: str | None, remarks: Remarks) 
         yield from _files(client, id, entry.path, remarks) if entry.is_dir else [entry]
 
 
-def _media(client: MlflowClient, id: str, files: list[FileInfo], time: float, remarks: Remarks) -> Iterator[Medium]:
+def _media(client: MlflowClient, run: Run, files: list[FileInfo], time: float, remarks: Remarks) -> Iterator[Medium]:
     """A file that was logged with no step lies on step 0, under its path."""
     for file in files:
-        load = functools.partial(_download, client, id, file.path)
+        load = functools.partial(_download, client, run, file.path)
         if not file.path.lower().endswith(decoding.MEDIA_SUFFIXES) or (file.file_size or 0) > limits.VALUE_BYTES // 8:
             remarks.leave_out("files that are large or no media")
         elif (image := _IMAGE.fullmatch(file.path)) is None:
@@ -136,6 +136,13 @@ def _media(client: MlflowClient, id: str, files: list[FileInfo], time: float, re
             yield Medium(int(image["step"]), int(image["time"]) / 1000, re.sub("[~#]", "/", image["key"]), load)
 
 
-def _download(client: MlflowClient, id: str, path: str) -> Value:
+def _download(client: MlflowClient, run: Run, path: str) -> Value:
+    """A local file is read where it lies. MLflow refuses names with ``#``, though its release 2 gave pictures those."""
+    from mlflow.utils.file_utils import local_file_uri_to_path
+    from mlflow.utils.uri import is_local_uri
+
+    root = run.info.artifact_uri
+    if is_local_uri(root, is_tracking_or_registry_uri=False):
+        return decoding.by_suffix(path, Path(local_file_uri_to_path(root), path).read_bytes())
     with tempfile.TemporaryDirectory() as folder:
-        return decoding.by_suffix(path, Path(client.download_artifacts(id, path, folder)).read_bytes())
+        return decoding.by_suffix(path, Path(client.download_artifacts(run.info.run_id, path, folder)).read_bytes())

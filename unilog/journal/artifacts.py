@@ -31,7 +31,7 @@ class Score:
 class Copy(BaseModel):
     """What the journal says of an artifact."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True)
 
     token: str = Field(pattern=r"^[0-9a-f]+$")
     name: str = Field(pattern=r"^[^/]+$")

@@ -44,7 +44,7 @@ _FILE = "summary.json"
 
 
 class Summary(BaseModel):
-    model_config = ConfigDict(defer_build=True, ser_json_inf_nan="strings")
+    model_config = ConfigDict(ser_json_inf_nan="strings")
 
     format: Literal[2] = 2
     """Of this cache. One of another format is built anew from the journal."""

@@ -36,7 +36,7 @@ class Value(BaseModel):
 
     __slots__ = ("_later",)
     model_config = ConfigDict(
-        frozen=True, extra="forbid", defer_build=True, ser_json_bytes="base64", val_json_bytes="base64",
+        frozen=True, extra="forbid", ser_json_bytes="base64", val_json_bytes="base64",
         ser_json_inf_nan="strings",
     )  # fmt: skip
 
