@@ -110,7 +110,7 @@ def check_trackers(history, mlflow, wandb):
     run = stores.mlflow_run(mlflow, history.id)
     with urlopen(f"{mlflow}/api/2.0/mlflow/artifacts/list?run_id={run.info.run_id}&path=images") as answer:
         files = [one["path"] for one in json.load(answer).get("files", [])]
-    assert all(any(f"step+{step}+" in path or f"step%{step}%" in path for path in files) for step in pictures), files
+    assert all(any(f"step+{step}+" in path for path in files) for step in pictures), files
     assert run.info.status == history.status.upper()
     if wandb is not None:
         (cursor,) = history.dir.glob("delivery/wandb*.json")

@@ -55,7 +55,8 @@ def test_with_sets_the_status(error, status):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_flushes_marks_the_run_killed_and_still_ends_the_process(number):
-    with started(loop("print('ready'); time.sleep(60)"), "csv") as child:
+    waiting = "print('ready'); [time.sleep(0.05) for _ in range(1200)]"  # one long sleep can begin too late to hear it
+    with started(loop(waiting), "csv") as child:
         expect(child, "ready")
         child.send_signal(number)
         assert child.wait() == -number

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -281,13 +282,11 @@ def test_what_joins_an_ended_run_arrives_once_and_leaves_it_ended(database):
     assert sum(name.endswith(".png") for name in stores.mlflow_files(database)) == 2
 
 
-@pytest.mark.parametrize(("release", "key"), [("3.10.1", "val_picture"), ("3.11.1", "val/picture")])
-def test_pictures_get_no_slash_where_mlflow_would_lose_them(release, key, database, monkeypatch):
-    import mlflow
-
-    keys = []
-    monkeypatch.setattr(mlflow, "__version__", release)
-    monkeypatch.setattr(mlflow.MlflowClient, "log_image", lambda *given, key, **named: keys.append(key))
+def test_an_older_client_stores_pictures_under_names_that_survive_a_url(database, monkeypatch):
+    monkeypatch.setattr("mlflow.__version__", "3.10.1")
     with unilog.start(MLflow(process=False)) as run:
-        run.log({"picture": unilog.Image(np.zeros((2, 2, 3), np.uint8))}, phase="val")
-    assert keys == [key]
+        run.log({"picture": unilog.Image(np.zeros((2, 2, 3), np.uint8))}, step=55, phase="val")
+    theirs = stores.mlflow_run(database)
+    paths = sorted(one.path for one in stores.mlflow_client(database).list_artifacts(theirs.info.run_id, "images"))
+    endings = [re.sub(r"^images/val_picture\+step\+55\+timestamp\+\d+\+\w+", "", path) for path in paths]
+    assert endings == ["+compressed.webp", ".png"] and theirs.data.tags["mlflow.loggedImages"] == "True"

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
+_THUMBNAIL = (256, 256)
 _notices = Notices()
 
 
@@ -51,9 +52,7 @@ def upload(client: MlflowClient, run_id: str, record: Record) -> None:
         if isinstance(value, HParams):
             store(None, "hparams.json", json.dumps(value.values, indent=2, ensure_ascii=False).encode())
         elif isinstance(value, Image):
-            stamp = milliseconds(record.time)
-            picture = value.to_pil()
-            client.log_image(run_id, picture, key=_image_key(key), step=record.step, timestamp=stamp, synchronous=True)
+            _upload_image(client, run_id, value, key, record)
         elif isinstance(value, Text):
             store(folder, f"{stem}.txt", value.text.encode())
         elif isinstance(value, Table):
@@ -66,12 +65,25 @@ def upload(client: MlflowClient, run_id: str, record: Record) -> None:
             store(folder, stem + value.suffix, value.data)
 
 
-def _image_key(key: str) -> str:
-    """Before 3.11, MLflow puts ``#`` for ``/`` in the file's name. A server then keeps one picture of all."""
+def _upload_image(client: MlflowClient, run_id: str, image: Image, key: str, record: Record) -> None:
+    """Before 3.11, `log_image` puts ``#`` and ``%`` into file names, which reach a server cut short or changed.
+
+    The web app of those releases also reads names with ``+``, but has no other sign for a slash.
+    """
     import mlflow
     from packaging.version import Version  # MLflow depends on it
 
-    return key if Version(mlflow.__version__) >= Version("3.11") else key.replace("/", "_")
+    picture = image.to_pil()
+    stamp = milliseconds(record.time)
+    if Version(mlflow.__version__) >= Version("3.11"):
+        client.log_image(run_id, picture, key=key, step=record.step, timestamp=stamp, synchronous=True)
+        return
+    stem = f"images/{key.replace('/', '_')}+step+{record.step}+timestamp+{stamp}+{record.position:x}"
+    client.log_image(run_id, picture, artifact_file=f"{stem}.png", synchronous=True)
+    thumbnail = picture.copy()
+    thumbnail.thumbnail(_THUMBNAIL)
+    client.log_image(run_id, thumbnail, artifact_file=f"{stem}+compressed.webp", synchronous=True)
+    client.set_tag(run_id, "mlflow.loggedImages", True, synchronous=True)
 
 
 def _upload_artifact(client: MlflowClient, run_id: str, artifact: Artifact, folder: str, stem: str) -> None:
