@@ -43,12 +43,26 @@ _QUICK_RECOUNT = 2**24  # bytes; more of them would hold up the lines of a run t
 _FILE = "summary.json"
 
 
+class Coverage(BaseModel):
+    """How much of the journal a summary has taken in."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    offset: int = 0
+    stamp: Stamp | None = None
+    """The journal's, when the summary was last brought up to its end."""
+    recalled: Recalled | None = None
+    """The last values, where a rewind made it necessary to look them up. They hold while the offset stays."""
+    is_stored: bool = Field(default=False, exclude=True)
+    """Whether the summary was loaded from a file that covers the whole journal."""
+
+
 class Summary(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
     format: Literal[2] = 2
     """Of this cache. One of another format is built anew from the journal."""
-    offset: int = 0
+    coverage: Coverage = Field(default_factory=Coverage)
     beat: float = 0
     updated: float = 0
     lost: int = 0
@@ -63,11 +77,6 @@ class Summary(BaseModel):
     rewinds: list[Rewind] = Field(default_factory=list)
     guests: dict[str, int] = Field(default_factory=dict)
     """How much of each guest's file is in the journal."""
-    recalled: Recalled | None = None
-    stamp: Stamp | None = None
-    """The journal's, when this was last brought up to its end."""
-    is_stored: bool = Field(default=False, exclude=True)
-    """Whether it was loaded from a file that covers the whole journal."""
 
     @classmethod
     def load(cls, folder: Path) -> Summary:
@@ -78,8 +87,8 @@ class Summary(BaseModel):
         except (OSError, ValueError):
             return cls.scan(folder)
         stamp = Stamp.of(folder)
-        if summary.stamp == stamp:
-            summary.is_stored = True
+        if summary.coverage.stamp == stamp:
+            summary.coverage.is_stored = True
             return summary
         first = first_start(folder)
         if first is None or first["time"] != summary.created or summary.offset > stamp.size:
@@ -95,11 +104,11 @@ class Summary(BaseModel):
         return summary
 
     def catch_up(self, folder: Path, limit: int | None = None) -> None:
-        self.stamp = Stamp.of(folder) if limit is None else None  # first, since the journal may grow meanwhile
+        self.coverage.stamp = Stamp.of(folder) if limit is None else None  # first, since the journal may grow meanwhile
         reader = Reader(folder, self.offset)
         while (found := reader.read(limit)) is not None:
             self._fold(found)
-        self.offset = reader.offset
+        self.coverage.offset = reader.offset
 
     def save(self, folder: Path) -> None:
         """For the journal's writer."""
@@ -111,17 +120,17 @@ class Summary(BaseModel):
         if is_in_doubt and Recall(folder, self.rewinds).distance(self.offset) < _QUICK_RECOUNT:
             self.last_values(folder)
         stamp = Stamp.of(folder)
-        self.stamp = stamp if stamp.size == self.offset else None
+        self.coverage.stamp = stamp if stamp.size == self.offset else None
         write_whole(folder / _FILE, self.model_dump_json().encode())
 
     def refresh(self, folder: Path) -> None:
         """For a reader of a run that nobody is writing: spare the next one the work, if the folder allows it."""
-        is_complete = self.is_stored and self.tally.count is not None and self._known_last_values() is not None
-        if is_complete or self.start is None or not os.access(folder, os.W_OK):
+        is_complete = self.tally.count is not None and self._known_last_values() is not None
+        if (is_complete and self.coverage.is_stored) or self.start is None or not os.access(folder, os.W_OK):
             return
         with suppress(OSError):
             self.last_values(folder)
-            if self.stamp == Stamp.of(folder):
+            if self.coverage.stamp == Stamp.of(folder):
                 write_whole(folder / _FILE, self.model_dump_json().encode())
 
     def leave_mark(self, folder: Path) -> int:
@@ -138,7 +147,7 @@ class Summary(BaseModel):
                 located.append((offset, entry))
             offset += len(line)
         self._fold(located)
-        self.offset = offset
+        self.coverage.offset = offset
 
     def _fold(self, located: Sequence[Located]) -> None:
         updated = self.updated  # assigning through pydantic for each line would cost more than writing it
@@ -262,6 +271,11 @@ class Summary(BaseModel):
             self.attempts[-1].first_step = None
 
     @property
+    def offset(self) -> int:
+        """Where the journal's lines that are taken in end."""
+        return self.coverage.offset
+
+    @property
     def start(self) -> Start | None:
         return self.label.start
 
@@ -340,15 +354,16 @@ class Summary(BaseModel):
         """Each series' last value. Reads the journal only if a rewind has taken one of them back."""
         values = self._known_last_values()
         if values is None:
-            self.recalled = Recall(folder, self.rewinds).up_to(self.offset)
-            values = self.recalled.values
+            self.coverage.recalled = Recall(folder, self.rewinds).up_to(self.offset)
+            values = self.coverage.recalled.values
         self.tally.recount(folder, self.rewinds, self.offset, self.series)
         running = self.tally.result(self.series)
         return {**values, **{n: value for n, value in running.items() if n in values or "best_of" in self.series[n]}}
 
     def _known_last_values(self) -> Mapping[str, float] | None:
-        if self.recalled is not None and self.recalled.offset == self.offset:
-            return self.recalled.values
+        recalled = self.coverage.recalled
+        if recalled is not None and recalled.offset == self.offset:
+            return recalled.values
         return self.latest.result()
 
     def is_alive(self, folder: Path) -> bool:

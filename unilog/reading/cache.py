@@ -112,7 +112,7 @@ class Points:
     def _was_edited_since(self, stretch: Stretch) -> bool:
         """A journal that has changed without growing was not just appended to."""
         then = stretch.stamp
-        now = self._summary.stamp
+        now = self._summary.coverage.stamp
         return then is not None and now is not None and then.size == now.size and then != now
 
     def _holds(self, stretch: Stretch) -> bool:
@@ -172,7 +172,8 @@ class Points:
 
     def _stretch(self, start: int, reader: RecordReader, damaged: Sequence[int]) -> Stretch:
         skipped = sorted({offset for offset in (*damaged, *reader.damaged) if offset >= start})
-        return Stretch(start, reader.mark(), reader.is_settled, skipped, self._summary.offset, self._summary.stamp)
+        coverage = self._summary.coverage
+        return Stretch(start, reader.mark(), reader.is_settled, skipped, coverage.offset, coverage.stamp)
 
     def _store(self, number: int, data: bytes) -> Path | None:
         if not self._uses_files:
