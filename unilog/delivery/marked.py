@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from unilog.backends import Backend
 from unilog.delivery.records import ReaderState, RecordReader
@@ -15,12 +16,17 @@ from unilog.loggables import Record
 from unilog.util.notices import Notices
 
 
+class _LastMark(NamedTuple):
+    offset: int
+    size: int
+    """Of the state that it holds. With `x`, that grows with the run."""
+
+
 class MarkedReader(RecordReader):
     def __init__(self, folder: Path, settings: Backend, rewinds: Sequence[Rewind], notices: Notices) -> None:
         super().__init__(folder, settings, rewinds, notices)
         self._marks = Marks(folder, _name_for(settings), ReaderState)
-        self._marked = 0
-        self._state_size = 0  # with `x`, it grows with the run
+        self._last_mark = _LastMark(offset=0, size=0)
         self.is_pure = True
         """Whether its state follows from the lines alone, and not from a `flush` as well."""
 
@@ -28,14 +34,14 @@ class MarkedReader(RecordReader):
         """Before the first `read`, go to the last mark up to `limit`. The records of the lines before it never come."""
         if (found := self._marks.last(self._rewinds, limit)) is not None:
             self.restore(found.mark, found.state)
-            self._marked = self.offset
-            self._state_size = found.size
+            self._last_mark = _LastMark(self.offset, found.size)
 
     def read(self, limit: int | None = None) -> list[Record] | None:
-        is_worth_it = self.is_pure and self.offset - self._marked > self._state_size
-        if is_worth_it and is_due(self._marked, self.offset, limit or journal_size(self._folder)):
-            self._state_size = self._marks.add(self.mark(), self.state())
-            self._marked = self.offset
+        last = self._last_mark
+        is_worth_it = self.is_pure and self.offset - last.offset > last.size
+        if is_worth_it and is_due(last.offset, self.offset, limit or journal_size(self._folder)):
+            size = self._marks.add(self.mark(), self.state())
+            self._last_mark = _LastMark(self.offset, size)
         return super().read(limit)
 
     def flush(self) -> list[Record]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +19,23 @@ from unilog.frameworks.keras_state import Meter, Variables
 class _Measured(NamedTuple):
     steps: int
     samples: float
+
+
+@dataclass
+class _Epoch:
+    """How far the epoch in progress has got."""
+
+    index: int = -1
+    """Of its latest batch."""
+    last_index: int = -1
+    """Of the batch that ends it, as far as that is known."""
+
+    def following(self) -> _Epoch:
+        return _Epoch(last_index=max(self.last_index, self.index))
+
+    @property
+    def is_before_first_or_last(self) -> bool:
+        return self.index < 0 or self.index + 1 == self.last_index
 
 
 class Fit:
@@ -36,8 +54,7 @@ class Fit:
         self._group = self._optimizers[0].group if self._optimizers else 1  # how many batches make an update
         self._batches = self._optimizers[0].count() if self._optimizers else 0
         self._ended = self._batches  # as of the last batch that has ended for the driver too
-        self._index = -1  # of the epoch's last batch
-        self._last_index = -1  # that ends an epoch, as far as that is known
+        self._epoch = _Epoch()
         self._noted: set[str] = set()
         self._copies: Copies | None = None  # of the batch in progress, unless it is waited for
         self._measured: _Measured | None = None
@@ -48,7 +65,7 @@ class Fit:
         self.has_begun = True
         driver = self._driver
         per_epoch = params.get("steps") or 0
-        self._last_index = per_epoch - 1
+        self._epoch.last_index = per_epoch - 1
         resumed_at = 0
         if epoch and may_resume:
             by_count = (self._batches or epoch * per_epoch) // self._group
@@ -62,8 +79,7 @@ class Fit:
 
     def begin_epoch(self) -> None:
         self._meter.reset()
-        self._last_index = max(self._last_index, self._index)
-        self._index = -1
+        self._epoch = self._epoch.following()
 
     def begin_batch(self) -> None:
         self._driver.begin_batch()
@@ -83,14 +99,14 @@ class Fit:
         """
         if not self.is_tapped or self._model.steps_per_execution > 1:
             return True
-        return self._index < 0 or self._index + 1 == self._last_index
+        return self._epoch.is_before_first_or_last
 
     def measure(self, index: int, logs: Logs) -> _Measured:
         """Read the batch, once."""
         if self._measured is not None:
             return self._measured
-        batches = index - self._index
-        self._index = index
+        batches = index - self._epoch.index
+        self._epoch.index = index
         if self._copies is None:
             taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
             batches = min(batches, taken) or batches  # with steps_per_execution, the last index can overshoot
@@ -141,7 +157,7 @@ class Fit:
 
     def is_cut_short(self, params: Mapping[str, Any]) -> bool:
         """Whether training stops before the epoch's last batch."""
-        return bool(self._model.stop_training) and self._index + 1 < (params.get("steps") or 0)
+        return bool(self._model.stop_training) and self._epoch.index + 1 < (params.get("steps") or 0)
 
     def begin_validation(self) -> None:
         self._val_meter = Meter(self._model, self._variables)

@@ -43,8 +43,22 @@ class KnownKeys:
     def __init__(self) -> None:
         self.training: dict[tuple[str, ...], bool] = {}
         """Whether one of the keys is a training key."""
+        self.usual: list[str] | None = None
+        """Those of the latest training call. Comparing them is quicker than hashing."""
         self.has_own_rate = False
         """Whether the user logs the learning rate."""
+
+    def make_usual(self, keys: Iterable[str]) -> bool:
+        """False unless they are known to hold a training key."""
+        found = tuple(keys)
+        if not self.training.get(found):
+            return False
+        self.usual = list(found)
+        return True
+
+    def forget(self) -> None:
+        self.training.clear()
+        self.usual = None
 
     def learn(self, keys: tuple[str, ...], scope: Scope) -> bool:
         training = self.training.get(keys)

@@ -93,8 +93,6 @@ class Recorder:
         self._lock = threading.RLock()
         self._contexts: dict[int, _ThreadContext] = {}  # of the threads that are in a trace or an evaluation
         self._tensor = snapshot.host_tensor()
-        self._usual_keys: list[str] | None = None  # of the latest training call; comparing is quicker than hashing
-        self._usual_cost = 0
         self._sealed = False
         self._unmarked_pass: _UnmarkedPass | None = None
 
@@ -104,7 +102,7 @@ class Recorder:
         if (
             type(values) is dict
             and not (self.driven or self._gate.attention or self._contexts or inbox.credit < 0)
-            and ([*values] == self._usual_keys or self._make_usual(values))
+            and ([*values] == self.keys.usual or self.keys.make_usual(values))
             and (weight is _ONE or (type(weight) in _PLAIN and 0 <= weight < math.inf))
             and (numbers := quick_numbers(values, self._tensor)) is not None
         ):
@@ -122,19 +120,10 @@ class Recorder:
                 if at:
                     put(Call(at, at, clock.epoch, _now(), scope, weight, numbers, None, 0 if weight == 1 else weight))
             if at:
-                inbox.credit -= self._usual_cost
+                inbox.credit -= CALL_COST + VALUE_COST * len(numbers)
                 return None if self.after_step is None else self.after_step(at)
             values = numbers
         return self.record(values, TRAIN if step is None else _TRAIN_AT, weight, step, may_move=not self.driven)
-
-    def _make_usual(self, keys: Iterable[str]) -> bool:
-        """False unless they are known to hold a training key."""
-        found = tuple(keys)
-        if not self.keys.training.get(found):
-            return False
-        self._usual_keys = list(found)
-        self._usual_cost = CALL_COST + VALUE_COST * len(found)
-        return True
 
     def record(
         self, values: Mapping[str, Any] | PendingValues, scope: Scope, weight: Any = 1, step: int | None = None,
@@ -324,8 +313,7 @@ class Recorder:
         with self._lock:
             self.inbox.shift(-self.clock.current, -self.clock.epoch)
             self.clock = Clock()
-            self.keys.training.clear()
-            self._usual_keys = None
+            self.keys.forget()
             self.has_values = bool(self.inbox.calls())
             self._sealed = False
 
