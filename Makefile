@@ -23,10 +23,10 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.test
 	$(PYTEST)
-	KERAS_BACKEND=jax $(BIN)/python -m pytest -q tests/test_keras.py
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -q tests/frameworks/test_keras.py
 
 test-chaos: $(VENV)/.test
-	CHAOS_SEEDS=$(or $(SEEDS),200) $(BIN)/python -m pytest -q -n 4 --dist=load tests/test_chaos.py
+	CHAOS_SEEDS=$(or $(SEEDS),200) $(BIN)/python -m pytest -q -n 4 --dist=load tests/scenarios/test_chaos.py
 
 # The tests that take many seconds each.
 test-slow: $(VENV)/.test
@@ -47,7 +47,7 @@ bench: $(VENV)/.bench
 
 # Several hosts, in network namespaces, and more than two ranks.
 test-cluster: $(VENV)/.test
-	$(BIN)/python -m pytest -q -rs -m cluster tests/test_cluster.py tests/test_distributed_shards.py
+	$(BIN)/python -m pytest -q -rs -m cluster tests/scenarios/test_cluster.py tests/scenarios/test_distributed_shards.py
 
 # The oldest release of everything that pyproject.toml allows.
 test-oldest: $(VENV)/.base
@@ -60,12 +60,12 @@ test-oldest: $(VENV)/.base
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode -c .venv-oldest/oldest.txt \
 		-e ".[torch,$(ALL)]" --group test
 	.venv-oldest/bin/python -m pytest -q -n 2
-	KERAS_BACKEND=jax .venv-oldest/bin/python -m pytest -q tests/test_keras.py
+	KERAS_BACKEND=jax .venv-oldest/bin/python -m pytest -q tests/frameworks/test_keras.py
 
 test-tensorflow:
 	$(MAKE) VENV=.venv-tensorflow .venv-tensorflow/.base
 	.venv-tensorflow/bin/python -m pip install --quiet -e ".[keras]" tensorflow hypothesis psutil pytest-timeout pytest-xdist
-	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/python -m pytest -q tests/test_keras.py
+	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/python -m pytest -q tests/frameworks/test_keras.py
 
 $(VENV)/.base:
 	$(PYTHON) -m venv $(VENV)

@@ -54,7 +54,7 @@ def peak_memory(steps):
 
 def scaling(steps, series):
     import unilog
-    from unilog.sync import sync
+    from unilog.delivery.sync import sync
 
     values, run = {f"metric{number}": 0.1234567 * number for number in range(series)}, unilog.start([])
 

@@ -38,7 +38,7 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    from unilog.run import exits
+    from unilog.run.ending import exits
 
     monkeypatch.chdir(tmp_path)
     yield
@@ -48,9 +48,9 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_helper():
     """For a test that looks for its run's helper among this process's children."""
-    from unilog.delivery import helper_pool
+    from unilog.delivery.helper import pool
 
-    helper_pool.end_idle()
+    pool.end_idle()
 
 
 @pytest.fixture

@@ -21,11 +21,11 @@ from unilog.loggables import (
 from unilog.util import lazy
 
 if TYPE_CHECKING:
-    from unilog.api import Run, join, start
     from unilog.frameworks import attach
     from unilog.journal.attempts import Attempt
     from unilog.reading.history import History, read
     from unilog.reading.runs import Runs, runs
+    from unilog.run.api import Run, join, start
 
 # A loader's workers and the helper processes use none of these, and a trainer reads no runs.
 lazy.offer(
@@ -33,13 +33,13 @@ lazy.offer(
     {
         "Attempt": "unilog.journal.attempts",
         "History": "unilog.reading.history",
-        "Run": "unilog.api",
+        "Run": "unilog.run.api",
         "Runs": "unilog.reading.runs",
         "attach": "unilog.frameworks",
-        "join": "unilog.api",
+        "join": "unilog.run.api",
         "read": "unilog.reading.history",
         "runs": "unilog.reading.runs",
-        "start": "unilog.api",
+        "start": "unilog.run.api",
     },
 )
 

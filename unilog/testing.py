@@ -20,7 +20,7 @@ from unilog import Backend, Record, Run, RunInfo, Scalar
 from unilog.backends import Addressed, Restorable, Rewritable
 from unilog.backends.base import ALL_KINDS, traits_of
 from unilog.delivery.destinations import prepare
-from unilog.sync import Job, Request
+from unilog.delivery.sync import Job, Request
 
 __all__ = ["BackendContract", "Memory"]
 

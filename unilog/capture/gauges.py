@@ -14,7 +14,7 @@ import psutil
 
 from unilog.capture import cgroups
 from unilog.capture.gpus import MEGABYTE, Gpus
-from unilog.capture.hosts import PROCESS
+from unilog.journal.names import PROCESS
 
 _FAMILY_BUDGET = 0.005  # seconds of CPU for each sample
 _UNREADABLE = (OSError, ValueError, RuntimeError, psutil.Error)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from unilog.delivery.cursor import Cursor
-from unilog.reading.columns import Row, project_of
-from unilog.reading.conditions import Query
 from unilog.reading.history import History
-from unilog.reading.selection import histories_in
+from unilog.reading.query.columns import Row, project_of
+from unilog.reading.query.conditions import Query
+from unilog.reading.query.selection import histories_in
 
 Facts = dict[str, Any]
 

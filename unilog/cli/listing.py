@@ -14,9 +14,9 @@ from rich.style import Style
 
 from unilog.cli import facts, terminal
 from unilog.loggables.hparams import Leaf
-from unilog.reading.columns import AGE, CREATED, DURATION, GROUP, NAME, STATUS, STEP, Column, Row, project_of
-from unilog.reading.conditions import Query
 from unilog.reading.contrast import differing, labels
+from unilog.reading.query.columns import AGE, CREATED, DURATION, GROUP, NAME, STATUS, STEP, Column, Row, project_of
+from unilog.reading.query.conditions import Query
 
 _PARENT = Column("tags", "parent")
 _RESULTS = ("val/", "test/", "train/")

@@ -10,8 +10,8 @@ import typer
 from unilog.cli import facts, listing
 from unilog.cli.arguments import Json, Where
 from unilog.journal.locate import root_folder
-from unilog.reading.conditions import Query
-from unilog.reading.selection import histories_in
+from unilog.reading.query.conditions import Query
+from unilog.reading.query.selection import histories_in
 from unilog.util.text import for_stdout
 
 _SORT = "A name to sort by, or --sort=-NAME for descending; several may be joined by commas."

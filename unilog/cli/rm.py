@@ -11,9 +11,9 @@ from unilog.cli import facts
 from unilog.cli.arguments import Root, Where
 from unilog.journal import removal
 from unilog.journal.folder import find_runs, is_run
-from unilog.reading.conditions import Query
 from unilog.reading.history import History
-from unilog.reading.selection import histories_of
+from unilog.reading.query.conditions import Query
+from unilog.reading.query.selection import histories_of
 from unilog.util.text import for_stdout
 
 _RUNS = "Runs' folders, ids or names. With --where, also a folder of runs."

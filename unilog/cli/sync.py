@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from unilog import sync as syncing
 from unilog.backends.registry import find
 from unilog.backends.settings import cadence
 from unilog.cli.arguments import Every, Root, Runs
-from unilog.delivery.helper_messages import OWN_PROCESS_DEFAULTS
+from unilog.delivery import sync as syncing
+from unilog.delivery.helper.messages import OWN_PROCESS_DEFAULTS
 from unilog.journal.folder import is_run
 from unilog.journal.locate import locate
-from unilog.reading.selection import folders_of
-from unilog.run.guest import take_in_leftovers
+from unilog.reading.query.selection import folders_of
+from unilog.run.sinks.guest import take_in_leftovers
 
 
 def sync(

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from unilog.compat import wandb
-    from unilog.compat.summary_writer import SummaryWriter
+    from unilog.compat.summary_writer.writer import SummaryWriter
 
 __all__ = ["SummaryWriter", "wandb"]
 
 
 def __getattr__(name: str) -> object:
     if name == "SummaryWriter":  # on demand, since it imports torch's
-        from unilog.compat.summary_writer import SummaryWriter
+        from unilog.compat.summary_writer.writer import SummaryWriter
 
         return SummaryWriter
     if name == "wandb":

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from unilog.loggables import Audio, Histogram, Image, Video, binning, device
+from unilog.loggables import Audio, Histogram, Image, Video, device
 from unilog.loggables.device import Array
+from unilog.loggables.histograms import binning
+from unilog.loggables.histograms.kind import counted
 from unilog.loggables.media import derived
 
 _BYTES = (0, 255)
@@ -98,16 +100,6 @@ def histogram(source: object, bins: Any, most: int | None) -> Histogram:
         return counted(edges, counts, most, nonfinite=array.size - finite.size, **stats)
 
     return derived(Histogram, source, build)
-
-
-def counted(edges: Any, counts: Any, most: int = binning.MAX_BINS, **stats: Any) -> Histogram:
-    """From bins that are counted already. Where there are too many, neighbours are joined."""
-    if len(edges) != len(counts) + 1:
-        raise ValueError(f"{len(counts)} counts do not fit {len(edges) - 1} bins")
-    firsts = np.arange(0, len(counts), math.ceil(len(counts) / most))
-    joined = np.add.reduceat(np.asarray(counts, float), firsts)
-    kept = np.asarray(edges, float)[[*firsts, -1]]
-    return Histogram(edges=kept.tolist(), counts=np.rint(joined).astype(int).tolist(), **stats)
 
 
 def _picture(array: Array, axes: str) -> Array:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from unilog.delivery.outbox import RECORDS_PER_LINE
+from unilog.journal.curves.outbox import RECORDS_PER_LINE
 from unilog.journal.folder import try_lock
 from unilog.loggables import Record
 from unilog.util.paths import inside, write_whole
@@ -94,7 +94,7 @@ class Cursor(BaseModel):
         write_whole(inside(folder, _file_of(key)), self.model_dump_json().encode())
 
 
-class Bookmark:
+class CursorFile:
     """A delivery's `cursor` as it moves, and as much of it as the tracker is known to have."""
 
     def __init__(self, folder: Path, key: str | None, saved: Cursor) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 from unilog.backends import Backend, PerRun, RunInfo
 from unilog.backends.base import traits_of
 from unilog.delivery import waiting
+from unilog.delivery.connection import DISCARD, FinishOrder
 from unilog.delivery.destinations import Destination, assign_keys, prepare
 from unilog.delivery.health import Health
-from unilog.delivery.visit import DISCARD, FinishOrder
 from unilog.delivery.workers import Worker, start_worker
 from unilog.journal.entries import Target
 from unilog.journal.folder import journal_size

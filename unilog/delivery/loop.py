@@ -15,11 +15,11 @@ from unilog.backends import (
     Supervised,
 )
 from unilog.backends.base import traits_of
-from unilog.delivery.cursor import Bookmark, Cursor, claim
+from unilog.delivery.connection import DISCARD, Connection, FinishOrder
+from unilog.delivery.cursor import Cursor, CursorFile, claim
 from unilog.delivery.destinations import Destination
 from unilog.delivery.health import Health
-from unilog.delivery.lanes import Lane, Pace, Stopped
-from unilog.delivery.visit import DISCARD, FinishOrder, Visit
+from unilog.delivery.retries import Pace, Retrier, Stopped
 from unilog.util.notices import Notices
 
 _OPEN_DELAY = 1.0  # a checkpoint loaded right after `start` replaces the run before any tracker has seen it
@@ -35,10 +35,10 @@ class Delivery:
         self.destination = destination
         self.health = Health()
         self._order: FinishOrder | None = None
-        self.lane = Lane(destination.label, info.dir, self.health, Pace(caught_up), notices)
+        self.lane = Retrier(destination.label, info.dir, self.health, Pace(caught_up), notices)
         self._info = info
         self._traits = traits_of(destination.backend)
-        self._bookmark = Bookmark(info.dir, None, Cursor(offset=begin_at))
+        self._bookmark = CursorFile(info.dir, None, Cursor(offset=begin_at))
         self._vain_visits = 0
         self._gauged = 0  # the backend's own count of progress
 
@@ -87,7 +87,7 @@ class Delivery:
         folder = self._info.dir
         key = self.destination.key
         if self._traits.live_only:
-            self._bookmark = Bookmark(folder, None, self._bookmark.saved)
+            self._bookmark = CursorFile(folder, None, self._bookmark.saved)
             return
         theirs = None
         moved = time.monotonic()
@@ -100,7 +100,7 @@ class Delivery:
             if self.lane.pace.gives_up or time.monotonic() - moved > _CLAIM_PATIENCE:
                 raise BlockingIOError("another process is delivering this run to it")
         stack.callback(lock.release)
-        self._bookmark = Bookmark(folder, key, Cursor.load(folder, key))
+        self._bookmark = CursorFile(folder, key, Cursor.load(folder, key))
 
     def _is_delivered(self) -> bool:
         """Whether another process has done all that was ordered."""
@@ -117,11 +117,11 @@ class Delivery:
             self._visit()
         except StartOver:
             key = None if self._traits.live_only else self.destination.key
-            self._bookmark = Bookmark(self._info.dir, key, Cursor())
+            self._bookmark = CursorFile(self._info.dir, key, Cursor())
             self._visit()
 
     def _visit(self) -> None:
-        visit = Visit(self.destination.backend, self._info, self.lane, self._bookmark)
+        visit = Connection(self.destination.backend, self._info, self.lane, self._bookmark)
         visit.open()
         reached = self._bookmark.saved.offset
         try:

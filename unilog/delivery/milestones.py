@@ -10,7 +10,7 @@ from typing import Any
 
 from unilog.backends import Backend, Truncatable
 from unilog.delivery.cursor import Cursor
-from unilog.delivery.marked import MarkedReader, digest
+from unilog.journal.curves.marked import MarkedReader, digest
 from unilog.journal.marks import Marks, is_due
 from unilog.journal.rewinds import Rewind
 
@@ -21,7 +21,7 @@ class _Sent:
     state: dict[str, Any]
 
 
-class Milestones:
+class SentMarks:
     """They count only within an edition: while the backend holds what one set of settings gave from the first line."""
 
     def __init__(self, folder: Path, key: str, backend: Backend, cursor: Cursor) -> None:

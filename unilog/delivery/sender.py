@@ -8,7 +8,7 @@ from dataclasses import replace
 from unilog.backends import Backend, Monitored, QuotaError, Uploading
 from unilog.backends.base import traits_of
 from unilog.delivery.gauge import gauging
-from unilog.delivery.lanes import Lane
+from unilog.delivery.retries import Retrier
 from unilog.loggables import Artifact, Blob, HParams, Record, Scalar, Value
 from unilog.loggables.artifact import is_replaced
 from unilog.loggables.base import settle
@@ -24,7 +24,9 @@ _REFUSALS = (ValueError, TypeError, OverflowError)
 class Sender:
     """Sends through `write`, or through the `upload` that it is given."""
 
-    def __init__(self, backend: Backend, lane: Lane, upload: Callable[[Sequence[Record]], None] | None = None) -> None:
+    def __init__(
+        self, backend: Backend, lane: Retrier, upload: Callable[[Sequence[Record]], None] | None = None
+    ) -> None:
         self._backend = backend
         self._lane = lane
         self._write = upload or backend.write

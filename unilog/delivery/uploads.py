@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from unilog.backends import Backend
-from unilog.delivery.cursor import Bookmark
-from unilog.delivery.lanes import Lane, Stopped, UploadLane
-from unilog.delivery.marked import MarkedReader
-from unilog.delivery.outbox import RECORDS_PER_LINE
-from unilog.delivery.records import RecordReader
+from unilog.delivery.cursor import CursorFile
+from unilog.delivery.retries import Retrier, Stopped, UploadLane
 from unilog.delivery.sender import Sender
+from unilog.journal.curves.marked import MarkedReader
+from unilog.journal.curves.outbox import RECORDS_PER_LINE
+from unilog.journal.curves.records import RecordReader
 from unilog.journal.summary import Summary
 from unilog.loggables import Histogram, Record
 from unilog.loggables.record import Values, split
@@ -29,7 +29,7 @@ class Uploader:
     """
 
     def __init__(
-        self, backend: Backend, upload: Callable[[Sequence[Record]], None], writes: Lane, bookmark: Bookmark
+        self, backend: Backend, upload: Callable[[Sequence[Record]], None], writes: Retrier, bookmark: CursorFile
     ) -> None:
         self._backend = backend
         self._lane = UploadLane.beside(writes)

@@ -11,12 +11,12 @@ from typing import Protocol
 
 from unilog.backends import Backend, RunInfo
 from unilog.backends.base import traits_of
-from unilog.delivery import helper_pool
+from unilog.delivery.connection import FinishOrder
 from unilog.delivery.destinations import Destination, assign_keys, prepare
 from unilog.delivery.health import Health, Trouble
-from unilog.delivery.helper_messages import Begin, Finish, News, Surroundings, Wake
+from unilog.delivery.helper import pool
+from unilog.delivery.helper.messages import Begin, Finish, News, Surroundings, Wake
 from unilog.delivery.loop import Delivery
-from unilog.delivery.visit import FinishOrder
 from unilog.util.notices import Notices, describe
 from unilog.util.threads import start_thread
 
@@ -60,7 +60,7 @@ def warm_up(backends: Sequence[Backend], project: str | None, name: str | None) 
     prepared = [prepare(backend, project, name) for backend in backends if _wants_helper(backend)]
     for destination in assign_keys(prepared, recorded={}):
         if _wants_helper(destination.backend) and type(destination.backend).__module__ != "__main__":
-            helper_pool.warm_up(destination)
+            pool.warm_up(destination)
 
 
 def _wants_helper(backend: Backend) -> bool:
@@ -125,7 +125,7 @@ class ProcessWorker:
         self._was_restarted = False
         self._reported = 0  # the progress of the present helper
         self._stand_in: ThreadWorker | None = None
-        self._helper = helper_pool.begin(self._request, destination, self._take)
+        self._helper = pool.begin(self._request, destination, self._take)
         self._thread = start_thread(destination.key, self._supervise)
 
     def _supervise(self) -> None:
@@ -149,7 +149,7 @@ class ProcessWorker:
     def _begin_again(self) -> None:
         self._reported = 0
         self._was_restarted = True
-        self._helper = helper_pool.begin(self._request, self.destination, self._take)
+        self._helper = pool.begin(self._request, self.destination, self._take)
         if self._stopped.is_set():
             self._release(went_well=False)
         elif self._order is not None:

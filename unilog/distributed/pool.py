@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from unilog.journal.accumulator import Accumulator
 from unilog.journal.calls import Call, Scope
+from unilog.journal.curves.accumulator import Accumulator
 from unilog.loggables.shares import Share
 
 ReducerOf = Callable[[Scope, str], str]

@@ -13,10 +13,10 @@ from typing import Literal
 from unilog.journal import artifacts
 from unilog.journal.artifacts import Finder, Logged, Score
 from unilog.journal.calls import PassEnd, Scope
+from unilog.journal.names import split_key
 from unilog.journal.rewinds import surviving
 from unilog.journal.summary import Summary
 from unilog.loggables import Artifact
-from unilog.run.keys import split_key
 from unilog.run.lifecycle import Lifecycle
 
 Which = Literal["best", "last", "all"]

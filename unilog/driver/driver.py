@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unilog.api import Run
 from unilog.backends.registry import name_of
 from unilog.distributed import launch
 from unilog.driver import torch_facts
@@ -22,14 +21,16 @@ from unilog.journal.identity import Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import flatten
 from unilog.loggables.lists import per_class
-from unilog.parts import Parts
-from unilog.run import exits, snapshot
-from unilog.run.clock import Clock
-from unilog.run.outcome import Ending
+from unilog.recording import snapshot
+from unilog.recording.clock import Clock
+from unilog.recording.snapshot import Snapshot
+from unilog.run.api import Run
+from unilog.run.ending import exits
+from unilog.run.ending.outcome import Ending
+from unilog.run.parts import Parts
 from unilog.run.resume import Checkpoint
-from unilog.run.rules import mode_of
-from unilog.run.snapshot import Snapshot
 from unilog.util.notices import Notices
+from unilog.writing.rules import mode_of
 
 _FAILURE_WAIT = 10.0
 

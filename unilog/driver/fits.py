@@ -32,7 +32,7 @@ class _Family:
         return driver
 
 
-class Fits:
+class RunPerFit:
     """The runs of one model or callback.
 
     The original's first fit takes the run that the user holds, and its latest run stays open. A copy has a run only
@@ -52,15 +52,15 @@ class Fits:
         self._lock = threading.RLock()
 
     @classmethod
-    def attached_to(cls, first: Driver) -> Fits:
+    def attached_to(cls, first: Driver) -> RunPerFit:
         fits = cls(_family_of(first), first, is_copy=False, attached=True)
         first.on_close(fits._close_current)
         return fits
 
     @classmethod
-    def of(cls, backends: object, options: Mapping[str, Any]) -> Fits:
+    def of(cls, backends: object, options: Mapping[str, Any]) -> RunPerFit:
         """For a callback that takes the arguments of `attach`, and that `attach` itself gives its fits."""
-        if isinstance(backends, Fits):
+        if isinstance(backends, RunPerFit):
             return backends
         first = Driver.of(backends, options)
         return cls(_family_of(first), first, is_copy=False)
@@ -76,13 +76,13 @@ class Fits:
     def is_detached(self) -> bool:
         return self._attached and self._first is not None and not self._first.is_active
 
-    def copy(self) -> Fits:
+    def copy(self) -> RunPerFit:
         self._give_way()
-        return Fits(self._family, self._first, is_copy=True, attached=self._attached)
+        return RunPerFit(self._family, self._first, is_copy=True, attached=self._attached)
 
     def __reduce__(self) -> tuple[object, ...]:
         self._give_way()
-        return Fits, (self._family, None, True)
+        return RunPerFit, (self._family, None, True)
 
     def _give_way(self) -> None:
         """If only copies are fitted, the original leaves no empty run among theirs."""

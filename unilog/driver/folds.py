@@ -9,7 +9,7 @@ from unilog.driver.driver import Driver
 from unilog.driver.setup import Setup
 
 
-class Folds:
+class RunPerFold:
     """`current` drives the fold in progress. Only one is open at a time, since they share their backends.
 
     `prepare` is called on each new driver. Models and trainers are held weakly.
@@ -26,7 +26,7 @@ class Folds:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A worker process trains the current run."""
-        return Folds, (self.current, self._prepare)
+        return RunPerFold, (self.current, self._prepare)
 
     def train(self, model: object, *others: object) -> None:
         """Training begins from no checkpoint. It is the next fold unless `model` and the `others` are the same."""

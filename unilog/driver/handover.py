@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from unilog.parts import Parts
+from unilog.run.ending.outcome import Ending
 from unilog.run.handover import Receipt
-from unilog.run.outcome import Ending
+from unilog.run.parts import Parts
 
 
 class Handover:

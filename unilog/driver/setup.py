@@ -8,8 +8,8 @@ from typing import Any
 
 from unilog.backends.base import check_options
 from unilog.driver.checkpoints import Which, which_of
-from unilog.probes.traces import Trace
-from unilog.probes.watch import WatchSettings
+from unilog.recording.probes.traces import Trace
+from unilog.recording.probes.watch import WatchSettings
 from unilog.run.options import Options
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unilog.probes.rates import Optimizer, optimizer_labels
+from unilog.recording.probes.rates import Optimizer, optimizer_labels
 
 _SWITCHES = ("foreach", "fused", "capturable", "differentiable", "params")  # they say how, not what
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unilog.api import Run
 from unilog.capture.settings import DEFAULT
 from unilog.driver import Driver, Setup
+from unilog.run.api import Run
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from accelerate import Accelerator, tracking
 
-from unilog.api import Run
-from unilog.compat import wandb_media
+from unilog.compat.wandb import media
 from unilog.driver import Driver, Setup, State, callers_in, guarded, hook_forwards
+from unilog.run.api import Run
 
 _FILE = "unilog.json"
 _ARGUMENTS = ("gradient_accumulation_steps", "mixed_precision", "num_processes")
@@ -164,8 +164,8 @@ class UnilogTracker(tracking.GeneralTracker):  # type: ignore[misc]
     def log_images(self, values: Mapping[str, Iterable[object]], step: int | None = None, **_: object) -> None:
         """Log lists or batches of pictures, as ``<name>/0``, ``<name>/1`` and so on."""
         with self._driver.notices.guard("A call to log_images"):
-            pictures = {name: list(map(wandb_media.Image, images)) for name, images in values.items()}
-            self.log(wandb_media.translate(pictures, self._driver.notices), step)
+            pictures = {name: list(map(media.Image, images)) for name, images in values.items()}
+            self.log(media.translate(pictures, self._driver.notices), step)
 
     def finish(self) -> None:
         self.tracker.close()

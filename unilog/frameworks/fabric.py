@@ -2,7 +2,7 @@
 
 from lightning.fabric.loggers import TensorBoardLogger
 
-from unilog.frameworks.fabric_logger import LoggerBase
+from unilog.frameworks.lightning_common.fabric_logger import LoggerBase
 
 
 class UnilogLogger(LoggerBase, TensorBoardLogger):  # type: ignore[misc]

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unilog.driver import Driver
-from unilog.frameworks.boosting import BoostingCallback, Score, Training, call_in_progress
-from unilog.frameworks.estimators import Fit, Library
+from unilog.frameworks.boosting.estimators import Fit, Library
+from unilog.frameworks.boosting.rounds import BoostingCallback, Score, Training, call_in_progress
 
 
 class UnilogCallback(BoostingCallback):

@@ -6,8 +6,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from unilog.driver import Driver
-from unilog.frameworks.lightning_callback import CallbackBase
-from unilog.frameworks.lightning_logger import TrainerLoggerBase
+from unilog.frameworks.lightning_common.callback import CallbackBase
+from unilog.frameworks.lightning_common.logger import TrainerLoggerBase
 
 
 class UnilogCallback(CallbackBase, Callback):  # type: ignore[misc]

@@ -9,8 +9,8 @@ import xgboost
 from xgboost.callback import EarlyStopping, TrainingCallback
 
 from unilog.driver import Driver, callers_in
-from unilog.frameworks.boosting import BoostingCallback, Score, Training, call_in_progress
-from unilog.frameworks.estimators import Fit, Library, is_sent_to_fit
+from unilog.frameworks.boosting.estimators import Fit, Library, is_sent_to_fit
+from unilog.frameworks.boosting.rounds import BoostingCallback, Score, Training, call_in_progress
 
 _History = Mapping[str, Mapping[str, Sequence[float | tuple[float, float]]]]
 _MAXIMIZED = ("auc", "pre", "map", "ndcg")

@@ -9,9 +9,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from unilog.importers import csv_logs, mlflow, tensorboard, trainer_state, wandb_files, wandb_service
-from unilog.importers.event_files import is_event_file
+from unilog.importers import csv_logs, trainer_state
 from unilog.importers.items import SourceRun
+from unilog.importers.mlflow import runs as mlflow_runs
+from unilog.importers.tensorboard import folders as tensorboard_folders
+from unilog.importers.tensorboard.event_files import is_event_file
+from unilog.importers.wandb import files as wandb_files
+from unilog.importers.wandb import service as wandb_service
 from unilog.journal.folder import JOURNAL, is_run
 from unilog.util.masking import mask_text
 
@@ -26,7 +30,7 @@ def find_runs(source: str, stack: ExitStack) -> list[SourceRun]:
     """They can be read until `stack` is closed. Raises if there are none."""
     tracker, colon, rest = source.partition(":")
     if colon and tracker.strip().lower() == "mlflow":
-        runs = mlflow.find_runs(rest, stack)
+        runs = mlflow_runs.find_runs(rest, stack)
     elif colon and tracker.strip().lower() in ("wandb", "w&b"):
         runs = wandb_service.find_runs(rest)
     else:
@@ -100,7 +104,7 @@ def _among(paths: Sequence[Path], root: Path) -> list[SourceRun]:
             states.append(path)
         else:
             tables.append(path)
-    placed = [*tensorboard.find_runs(events, root).items(), *trainer_state.find_runs(states).items()]
+    placed = [*tensorboard_folders.find_runs(events, root).items(), *trainer_state.find_runs(states).items()]
     for path in tables:
         home = path.parent if path.name.lower() == csv_logs.LIGHTNING else path.with_suffix("")
         placed.append((home, csv_logs.run_of(path)))

@@ -13,6 +13,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from unilog.journal.attempts import Attempt, AttemptSoFar
+from unilog.journal.curves.latest import Latest
+from unilog.journal.curves.recall import Recall, Recalled
+from unilog.journal.curves.tally import Tally
 from unilog.journal.entries import (
     CAPTURED,
     Entry,
@@ -28,12 +31,9 @@ from unilog.journal.entries import (
 )
 from unilog.journal.folder import Stamp, is_locked, is_run
 from unilog.journal.identity import Parent, Place, Progress
-from unilog.journal.latest import Latest
 from unilog.journal.reader import Located, Reader, first_start
-from unilog.journal.recall import Recall, Recalled
 from unilog.journal.rewinds import Rewind
 from unilog.journal.standing import Axis, Label, Settings
-from unilog.journal.tally import Tally
 from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
 

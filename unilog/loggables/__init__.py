@@ -2,7 +2,7 @@
 
 from unilog.loggables.artifact import Artifact
 from unilog.loggables.base import Blob, Value
-from unilog.loggables.histogram import Histogram
+from unilog.loggables.histograms.kind import Histogram
 from unilog.loggables.hparams import HParams
 from unilog.loggables.kinds import KINDS, Loggable
 from unilog.loggables.media import Audio, File, Image, Video

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from unilog.loggables.artifact import Artifact
-from unilog.loggables.base import Value
-from unilog.loggables.histogram import Histogram
+from unilog.loggables.base import Value, pending
+from unilog.loggables.histograms.kind import Histogram
 from unilog.loggables.hparams import HParams
 from unilog.loggables.media import Audio, File, Image, Video
 from unilog.loggables.simple import Scalar, Text
@@ -21,3 +21,10 @@ KINDS: dict[str, type[Value]] = {
     kind.__name__.lower(): kind
     for kind in (Scalar, Text, Histogram, Image, HParams, Audio, Video, Table, File, Artifact)
 }
+
+
+def size_of(value: Value) -> int:
+    """Roughly how many bytes a value holds on to."""
+    if (later := pending(value)) is not None:
+        return later.nbytes
+    return len(value.text) if isinstance(value, Text) else len(getattr(value, "data", b""))

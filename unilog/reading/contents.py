@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.backends import Backend
-from unilog.delivery.axes import Axis, axis_for
-from unilog.delivery.marked import MarkedReader
 from unilog.journal import media
+from unilog.journal.curves.axes import Axis, axis_for
+from unilog.journal.curves.marked import MarkedReader
 from unilog.journal.summary import Summary
 from unilog.loggables import Artifact, Loggable, Record
 from unilog.loggables.artifact import is_replaced
-from unilog.reading.cache import Points
-from unilog.reading.segments import Column
 from unilog.reading.spelling import find_series
+from unilog.reading.store.points import Points
+from unilog.reading.store.segments import Column
 from unilog.util.notices import Notices
 
 _OUTLINE_PARTS = 40

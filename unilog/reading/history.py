@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from unilog.delivery.axes import axis_for
 from unilog.journal.attempts import Attempt
+from unilog.journal.curves.axes import axis_for
 from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
 from unilog.reading import tables
 from unilog.reading.contents import Contents
-from unilog.run.rules import mode_of
 from unilog.util.paths import ENVIRONMENT, attempt_file
 from unilog.util.text import suggest
+from unilog.writing.rules import mode_of
 
 if TYPE_CHECKING:
     import pandas as pd

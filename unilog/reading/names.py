@@ -6,7 +6,7 @@ import difflib
 import logging
 from collections.abc import Collection, Iterable, Sequence
 
-from unilog.delivery.axes import SeriesAxis, axis_for
+from unilog.journal.curves.axes import SeriesAxis, axis_for
 from unilog.reading.history import History
 from unilog.reading.spelling import find_series
 from unilog.util.notices import tell

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, cast, overload
 
 import numpy as np
 
-from unilog.delivery.axes import axis_for
+from unilog.journal.curves.axes import axis_for
 from unilog.journal.locate import root_folder
-from unilog.reading.columns import Catalogue, Row, project_of
-from unilog.reading.conditions import Query
 from unilog.reading.contrast import labels
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names, with_axis
-from unilog.reading.selection import histories_in
-from unilog.run.rules import mode_of
+from unilog.reading.query.columns import Catalogue, Row, project_of
+from unilog.reading.query.conditions import Query
+from unilog.reading.query.selection import histories_in
 from unilog.util.notices import tell
+from unilog.writing.rules import mode_of
 
 if TYPE_CHECKING:
     import pandas as pd

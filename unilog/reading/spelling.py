@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from unilog.journal.entries import Series
-from unilog.run.keys import split_key
+from unilog.journal.names import split_key
 from unilog.util.text import spellings
 
 

@@ -13,9 +13,9 @@ from rich.progress import track
 
 from unilog.loggables import Histogram, Image, Text, Value
 from unilog.loggables.base import settle
-from unilog.reading.columns import project_of
 from unilog.reading.history import History
 from unilog.reading.names import choose_series
+from unilog.reading.query.columns import project_of
 from unilog.report import curves, histograms
 from unilog.report.data import Frames, Kind, Passage, Picture, Report
 from unilog.report.frames import Packed, pack_pictures, pack_texts

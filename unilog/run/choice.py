@@ -11,11 +11,11 @@ from unilog.distributed import launch
 from unilog.journal.folder import check_writable, is_locked, is_run, lock_journal
 from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import HEARTBEAT, Summary
-from unilog.run import exits
-from unilog.run.local import Local
+from unilog.run.ending import exits
 from unilog.run.options import Options, new_id
 from unilog.run.resume import Checkpoint, Decision, Found, Request, decide
-from unilog.run.sinks import Opening, Sink
+from unilog.run.sinks.base import Opening, Sink
+from unilog.run.sinks.journal import JournalSink
 from unilog.util.notices import Notices
 
 
@@ -39,7 +39,7 @@ class Chooser:
         folder = theirs.folder(options.root)
         if options.fork and not is_run(folder):  # a fork may go to another project than its parent's
             folder = checkpoint.identity.folder(options.root)
-        held = self.sink if isinstance(self.sink, Local) and folder == self.current.folder(options.root) else None
+        held = self.sink if isinstance(self.sink, JournalSink) and folder == self.current.folder(options.root) else None
         own_id = None if self.current.borrowed and not self.trained else self.current.identity.id
         step = checkpoint.place.step
         try:

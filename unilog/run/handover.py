@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from unilog.run.ending.outcome import Ending
 from unilog.run.hparams import KeptHParams
 from unilog.run.options import Options
-from unilog.run.outcome import Ending
 from unilog.run.resume import Checkpoint
-from unilog.run.sinks import Opening
+from unilog.run.sinks.base import Opening
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from unilog.journal.calls import HParamsChange
 from unilog.loggables.hparams import Leaf
-from unilog.run.recorder import Recorder
+from unilog.recording.recorder import Recorder
 
 
 @dataclass

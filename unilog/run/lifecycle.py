@@ -18,20 +18,21 @@ from unilog.journal.folder import remove_if_empty
 from unilog.journal.identity import Identity, Parent, Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
-from unilog.run import exits, hparams
+from unilog.recording.recorder import Recorder
+from unilog.run import hparams
 from unilog.run.choice import Chooser
 from unilog.run.cleanups import Cleanups
+from unilog.run.ending import exits
+from unilog.run.ending.outcome import Ending, Outcome
 from unilog.run.handover import Receipt, Ticket
 from unilog.run.hparams import KeptHParams
+from unilog.run.open_run import OpenRun
 from unilog.run.opener import Opener, fresh
 from unilog.run.options import Options
-from unilog.run.outcome import Ending, Outcome
-from unilog.run.provisional import Provisional
-from unilog.run.recorder import Recorder
 from unilog.run.resume import Checkpoint
-from unilog.run.sinks import Opening, Sink
+from unilog.run.sinks.base import Opening, Sink
+from unilog.run.sinks.provisional import Provisional
 from unilog.run.states import TRANSITIONS, Refusal, State
-from unilog.run.stay import Stay
 from unilog.util.notices import Notices, switched_on
 from unilog.util.threads import is_our_thread
 
@@ -54,7 +55,7 @@ class Lifecycle:
         self._lock = threading.RLock()
         self._state = State.PREPARED
         self._refusal = Refusal.DISABLED  # while it is inert
-        self._stay: Stay | None = None
+        self._stay: OpenRun | None = None
         self._provisional: Provisional | None = None
         self._hparams = kept or KeptHParams()
         self._cleanups = Cleanups(self.notices)
@@ -156,7 +157,7 @@ class Lifecycle:
                 self._begin_provisional()
             return True
 
-    def open(self, at: Place | None = None) -> Stay | None:
+    def open(self, at: Place | None = None) -> OpenRun | None:
         """Open the run unless it is open, and go on from `at`. None if the run takes no more calls."""
         stay = self._stay
         if stay is not None and at is None and self.is_open:
@@ -174,7 +175,7 @@ class Lifecycle:
     def _open(self, at: Place | None) -> None:
         self.undo_provisional()
         options = self.opener.options
-        stay = Stay(self.opener, self.recorder, lambda: self.outcome, options, self.notices)
+        stay = OpenRun(self.opener, self.recorder, lambda: self.outcome, options, self.notices)
         self.recorder.restart()
         with self._inert_on_error():
             stay.router.settle(min(options.timeout, GRACE))

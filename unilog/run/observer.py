@@ -10,9 +10,9 @@ from collections.abc import Callable
 from unilog.capture import stalls
 from unilog.capture.system import Feed
 from unilog.journal.calls import Alert, Note, Sample
+from unilog.recording.recorder import Recorder
+from unilog.run.ending.outcome import Outcome
 from unilog.run.options import Options
-from unilog.run.outcome import Outcome
-from unilog.run.recorder import Recorder
 from unilog.util.masking import mask_text
 from unilog.util.notices import Notices, describe
 

@@ -14,13 +14,13 @@ from unilog.journal import locate
 from unilog.journal.entries import Target
 from unilog.journal.folder import AlreadyOpenError, is_run, remove_if_empty
 from unilog.journal.identity import Identity, Place, Progress
-from unilog.run import exits
+from unilog.recording.recorder import Recorder
 from unilog.run.choice import Chooser, check_free
-from unilog.run.guest import Guest
-from unilog.run.local import Local
+from unilog.run.ending import exits
 from unilog.run.options import Options, new_id
-from unilog.run.recorder import Recorder
-from unilog.run.sinks import Opening, Sink
+from unilog.run.sinks.base import Opening, Sink
+from unilog.run.sinks.guest import GuestSink
+from unilog.run.sinks.journal import JournalSink
 from unilog.util.notices import Notices
 
 
@@ -106,8 +106,8 @@ class Opener:
 
     def _sink_for(self, opening: Opening) -> Sink:
         if opening.joins is not None:
-            return Guest(opening.joins, opening.identity, self.options, self._notices)
-        sink = Local(opening, self.options, self._notices, self._flush, self.printed)
+            return GuestSink(opening.joins, opening.identity, self.options, self._notices)
+        sink = JournalSink(opening, self.options, self._notices, self._flush, self.printed)
         exits.go_first()  # opening may have imported an SDK
         return sink
 

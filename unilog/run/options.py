@@ -19,10 +19,10 @@ from unilog.backends.registry import build
 from unilog.capture.settings import DEFAULT, Capture
 from unilog.journal.locate import launch_folder, root_folder
 from unilog.loggables.hparams import flatten
-from unilog.run.rules import Rules
 from unilog.util import limits
 from unilog.util.masking import mask_arguments
 from unilog.util.text import encodable, shorten
+from unilog.writing.rules import Rules
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from unilog.journal.calls import Scope
 from unilog.journal.guests import GuestCall, GuestFile
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import flatten
-from unilog.run.guest import take_in_leftovers
+from unilog.run.sinks.guest import take_in_leftovers
 
 _POLL = 0.05
 

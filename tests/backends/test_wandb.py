@@ -1,0 +1,357 @@
+"""W&B's real SDK against the stand-in: losses, exits, and which W&B run gets the rows."""
+
+import shutil
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from support import stores
+from support.processes import expect, only_run, script, started, until, write_script
+from support.servers import WandBStandIn
+
+import unilog
+from unilog.backends import RunInfo, StartOver, WandB
+from unilog.backends.wandb.account import CannotAskError, RemoteRun
+from unilog.backends.wandb.rows import Mark, Row
+from unilog.backends.wandb.target import choose
+from unilog.delivery.sync import sync
+
+KEY = "0123456789abcdef" * 2 + "secret42"
+
+
+class Service(WandBStandIn):
+    """`refusal(path, body)` may return a status to answer with."""
+
+    def __init__(self):
+        super().__init__()
+        self.refusal = lambda path, body: None
+
+    def answer(self, request, body):
+        if status := self.refusal(request.path, body):
+            return status, b'{"errors": [{"message": "no"}]}'
+        return super().answer(request, body)
+
+    def backend(self, **options):
+        return WandB(every=1, settings={"base_url": self.url, "api_key": KEY, **options.pop("settings", {})}, **options)
+
+    def curve(self, id):
+        return self.scalars(id).get("train/x")
+
+
+@pytest.fixture
+def service():
+    with Service() as server:
+        yield server
+
+
+@pytest.fixture
+def synced(service, monkeypatch):
+    """Runs `unilog sync` on a folder, in this process, and returns whether all was delivered."""
+    from wandb.sdk import wandb_setup
+
+    def run(folder):
+        with monkeypatch.context() as patch:
+            patch.setattr(wandb_setup.singleton().settings, "base_url", service.url)
+            patch.setenv("WANDB_API_KEY", KEY)
+            return sync([folder], [], None, 30)
+
+    return run
+
+
+def train(run, steps, offset=0):
+    for _ in range(steps):
+        run.log({"x": run.step + 1 + offset})
+
+
+def line(steps, offset=0):
+    return [(step, step + offset) for step in range(1, steps + 1)]
+
+
+def picture(shade):
+    return unilog.Image(np.full((4, 4, 3), shade, "uint8"))
+
+
+def uploaders(process=None):
+    found = []
+    for child in psutil.Process(process).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * (child.name() == "wandb-core")
+    return found
+
+
+def test_every_kind_arrives_with_what_was_printed_and_the_key_stays_out_of_the_folder(service):
+    Path("notes.txt").write_text("some notes")
+    Path("export").mkdir()
+    Path("export/weights.bin").write_text("weights")
+    backend = service.backend()
+    code = f"""
+        import unilog, numpy
+        with unilog.start(unilog.backends.WandB(settings={backend.settings!r}), id="a") as run:
+            print("epoch 1 begins")
+            image = unilog.Image(numpy.zeros((4, 4), "uint8"))
+            files = {{"f": unilog.File("notes.txt"), "export": unilog.Artifact("export")}}
+            run.log({{"x": 1, "i": image, "t": unilog.Table([{{"a": 1}}]), **files}})
+    """
+    done = script(code, "--api-key", KEY, env={"WANDB_MODE": "online"})
+    (row,) = service.history["a"].values()
+    assert service.files[f"a/{row['train/i']['path']}"].startswith(b"\x89PNG")
+    assert service.files["artifacts/notes.txt"] == b"some notes" and "artifacts/train/t.table.json" in service.files
+    assert service.files["artifacts/weights.bin"] == b"weights" and row["train/export"] == "export"
+    assert "epoch 1 begins" in service.output["a"] and service.exit_codes == {"a": 0}
+    assert KEY not in done.stdout + done.stderr
+    assert not [path for path in only_run().rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_rows_that_were_refused_once_are_sent_again_and_arrive_once(service, warnings):
+    refused = threading.Event()
+
+    def refuse_once(path, body):
+        if b"wandb-history" in body and service.curve("a") and not refused.is_set():
+            refused.set()
+            return 400
+        return None
+
+    service.refusal = refuse_once
+    with unilog.start(service.backend(settings={"x_file_stream_transmit_interval": 1}), id="a") as run:
+        train(run, 5)
+        run.flush()
+        until(lambda: service.curve("a"))
+        train(run, 5)
+        run.flush()
+        until(lambda: len(service.curve("a")) >= 10)
+        train(run, 5)
+    assert service.curve("a") == line(15) and service.exit_codes == {"a": 0}
+    (warning,) = warnings()
+    assert "refused rows: 400" in warning
+
+
+def test_rows_that_are_always_refused_stay_unsent_until_a_sync(service, synced, warnings):
+    service.refusal = lambda path, body: b"wandb-history" in body and 400
+    with unilog.start(service.backend(), id="a", timeout=1e6) as run:
+        train(run, 5)
+    assert sum("cannot go on: it refused rows" in warning for warning in warnings()) == 1
+    service.refusal = lambda path, body: None
+    assert synced(run.dir) and service.curve("a") == line(5)
+
+
+def test_stuck_storage_holds_up_neither_scalars_nor_exit_and_a_sync_fills_in_the_media(service, synced, warnings):
+    before = uploaders()
+    service.refusal = lambda path, body: path.startswith("/upload") and 503
+    with unilog.start(service.backend(), id="a", timeout=3, dir="runs [1]") as run:
+        for step in range(1, 41):  # more tables than the SDK saves at once
+            run.log({"x": step, "picture": picture(step), "table": unilog.Table([{"a": step}])})
+        run.flush()
+        until(lambda: service.curve("a") == line(40))
+    assert "unilog sync" in warnings()[-1] and uploaders() == before
+    service.refusal = lambda path, body: None
+    assert synced(run.dir) and service.curve("a") == line(40)
+    paths = [row["train/picture"]["path"] for row in service.history["a"].values() if "train/picture" in row]
+    assert len(paths) == 40 and all(f"a/{path}" in service.files for path in paths)
+    assert {row["step"] for row in service.history["a"].values() if "train/table" in row} == set(range(1, 41))
+    assert "artifacts/train/table.table.json" in service.files
+
+
+def test_close_waits_past_the_timeout_for_uploads_that_advance(service, warnings):
+    one_at_a_time = threading.Lock()
+    closing = threading.Event()
+
+    def slowly(path, body):
+        if "/media/" in path:
+            with one_at_a_time:
+                closing.wait(60)
+                time.sleep(0.5)
+
+    service.refusal = slowly
+    with unilog.start(service.backend(), id="a", timeout=4) as run:
+        for step in range(12):
+            run.log({"x": step, "picture": picture(step)})
+        run.flush()
+        until(lambda: service.curve("a"))
+        closing.set()
+    assert sum("/media/" in name for name in service.files) == 12 and not warnings()
+
+
+@pytest.mark.parametrize(("status", "words"), [(409, "was deleted"), (403, "Check its entity")])
+def test_a_run_that_wandb_will_never_create_is_named_once_and_not_awaited(status, words, service, warnings):
+    service.refusal = lambda path, body: b"upsertBucket" in body and status
+    with unilog.start(service.backend(), id="a", timeout=1e6) as run:
+        train(run, 1)
+    assert words in warnings()[0] and not any("is failing" in warning for warning in warnings())
+
+
+def test_bad_settings_are_refused_at_the_start_without_their_values():
+    with pytest.raises(ValueError, match="W&B refuses its settings") as raised:
+        unilog.start(WandB(resume="must", fork_from="other?_step=3", settings={"api_key": KEY}))
+    assert KEY[:8] not in str(raised.value)
+
+
+def test_an_uploader_that_is_killed_is_started_again(service):
+    before = uploaders()
+    with unilog.start(service.backend(), id="a") as run:
+        train(run, 5)
+        run.flush()
+        (uploader,) = set(uploaders()) - set(before)
+        uploader.kill()
+        train(run, 5)
+    assert service.curve("a") == line(10) and service.exit_codes == {"a": 0}
+
+
+def test_a_killed_trainer_leaves_no_process_although_wandb_does_not_answer(service):
+    asked = threading.Event()
+    service.refusal = lambda path, body: b"upsertBucket" in body and not asked.set() and 503
+    code = "import unilog; unilog.start('wandb').log({'x': 1}); print('started'); input()"
+    with started(write_script(code), env=service.environment) as trainer:
+        expect(trainer, "started")
+        assert asked.wait(60) and uploaders(trainer.pid)
+        family = psutil.Process(trainer.pid).children(recursive=True)
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    until(lambda: not any(map(is_alive, family)), 20)
+
+
+def test_the_users_own_init_neither_gets_nor_ends_our_run():
+    script("""
+        import unilog, wandb
+        with unilog.start("wandb", id="ours") as run:
+            run.log({"x": 1})
+            run.flush()
+            assert wandb.init(id="mine", mode="offline").id == "mine"
+            wandb.init(mode="offline", reinit="finish_previous")  # the default in a notebook
+            wandb.teardown()
+            run.log({"x": 2})
+    """)
+    assert stores.wandb_scalars(only_run())["train/x"] == line(2)
+
+
+def test_a_joined_run_that_lost_rows_is_completed_in_its_own_project_and_a_fork_keeps_out(service, synced):
+    code = """
+        import time, unilog, wandb
+        from unilog.backends import WandB
+        theirs = wandb.init(id="theirs", project="elsewhere", settings={"x_file_stream_transmit_interval": 1})
+        with unilog.start(WandB(join=True), id="a") as run:
+            run.log({"x": 1})
+            run.flush()
+            while "fatal error" not in open(theirs.settings.log_internal).read():
+                time.sleep(0.05)
+        with unilog.start(WandB(join=True), id="fork", dir="forks", tags={"parent": "a"}) as run:
+            run.log({"x": 101})
+    """
+    service.refusal = lambda path, body: "/theirs/" in path and b"wandb-history" in body and 400
+    assert "unilog sync" in script(code, env=service.environment).stderr
+    service.refusal = lambda path, body: None
+    assert synced(only_run()) and service.runs["theirs"]["project"] == "elsewhere"
+    assert service.curve("theirs") == line(1) and service.curve("fork") == line(1, offset=100)
+
+
+def test_a_resumed_offline_run_says_how_to_upload_it(capsys):
+    for resumed in (False, True):
+        with unilog.start("wandb", id="a") as run:
+            train(run, 1)
+        assert ("`wandb sync` keeps only the last" in capsys.readouterr().err) == resumed
+
+
+def test_a_new_run_keeps_out_of_an_old_one_of_its_id_and_finds_its_own_again(service, synced):
+    with unilog.start(service.backend(), id="a") as old:
+        train(old, 3)
+    shutil.rmtree(old.dir)
+    with unilog.start(service.backend(), id="a") as new:
+        train(new, 2, offset=100)
+    (other,) = set(service.runs) - {"a"}
+    shutil.rmtree(new.dir / "delivery")
+    assert synced(new.dir) and set(service.runs) == {"a", other}
+    assert service.curve("a") == line(3) and service.curve(other) == line(2, offset=100)
+
+
+def test_a_discarded_run_leaves_its_id_to_the_next(service, tmp_path):
+    info = RunInfo("a", "a", tmp_path.name, tmp_path, start_time=1.0)
+    backend = service.backend(project="p").for_run(None, None)
+    backend.enter(info, lambda: None)
+    backend.open(info)
+    backend.discard()
+    backend.abandon()
+    with unilog.start(service.backend(project="p"), id="a") as run:
+        train(run, 2)
+    assert list(service.runs) == ["a"] and service.curve("a") == line(2)
+
+
+def test_tags_follow_the_run_and_those_added_in_wandb_stay(service):
+    with unilog.start(service.backend(tags=["mine"]), id="a", tags={"group": "folds", "stage": "one"}) as run:
+        train(run, 1)
+    assert service.runs["a"]["groupName"] == "folds"
+    service.runs["a"]["tags"].append("best")
+    with unilog.start(service.backend(tags=["mine"]), id="a", tags={"stage": "two"}) as run:
+        train(run, 1)
+    tags = set(service.runs["a"]["tags"])
+    assert {"mine", "best", "stage=two"} <= tags and "stage=one" not in tags
+
+
+def test_a_changed_tag_reaches_an_open_run(service, tmp_path):
+    info = RunInfo("a", "a", "p", tmp_path, {"stage": "one"}, start_time=1.0)
+    backend = service.backend().for_run(None, None)
+    backend.enter(info, lambda: None)
+    backend.open(info)
+    info.tags = {"stage": "two", "pruned": "", "command": "python train.py " + "-v " * 30}
+    backend.update(info)
+    backend.close("finished")
+    backend.abandon()
+    assert service.runs["a"]["tags"][:2] == ["stage=two", "pruned"]
+    assert service.runs["a"]["notes"] == f"command={info.tags['command']}"
+
+
+OURS = RemoteRun(5, Mark(9, 150.0), start_time=100.0)
+ANOTHER = RemoteRun(5, Mark(9, 50.0), start_time=10.0)
+THE_USERS = RemoteRun(5)
+
+
+@pytest.mark.parametrize(
+    ("found", "given", "continued"),
+    [
+        (None, {}, True),
+        (OURS, {}, True),
+        (OURS, {"tags": {"parent": "p"}}, True),
+        (RemoteRun(), {}, True),
+        (RemoteRun(5, Mark(9, 150.0)), {}, True),  # sent before runs had a start time
+        (RemoteRun(5, Mark(9, 50.0)), {}, False),
+        (RemoteRun(5, Mark(9, 50.0)), {"state": {"opened": True}}, True),
+        (RemoteRun(start_time=10.0), {}, False),
+        (ANOTHER, {}, False),
+        (ANOTHER, {"adopted": True}, True),
+        (ANOTHER, {"named": "a"}, False),
+        (ANOTHER, {"named": "a", "resume": True}, True),
+        (ANOTHER, {"named": "a", "resume": True, "tags": {"parent": "p"}}, False),
+        (THE_USERS, {}, False),
+        (THE_USERS, {"named": "a"}, True),
+        (THE_USERS, {"named": "a", "tags": {"parent": "p"}}, False),
+        (CannotAskError(), {}, False),
+        (CannotAskError(), {"adopted": True}, True),
+        (CannotAskError(), {"state": {"id": "a"}}, True),
+    ],
+)
+def test_which_wandb_run_is_continued(found, given, continued):
+    def look_up(id):
+        if isinstance(found, Exception):
+            raise found
+        return found if id == "a" else None
+
+    fields = {key: value for key, value in given.items() if key not in ("named", "resume")}
+    info = RunInfo("a", "a", "p", Path(), start_time=100.0, **fields)
+    assert (choose(info, given.get("named"), given.get("resume", False), look_up).id == "a") == continued
+
+
+@pytest.mark.parametrize(("named", "found"), [("b", OURS), (None, None)])
+def test_a_run_that_is_gone_or_given_another_id_is_sent_whole(named, found):
+    with pytest.raises(StartOver):
+        choose(RunInfo("a", "a", "p", Path(), state={"id": "a", "opened": True}), named, False, lambda id: found)
+
+
+def test_rows_logged_after_the_journal_lost_its_tail_do_not_pass_for_sent():
+    mark = Mark.of({"_unilog": 900, "_timestamp": 40.0, "_unilog_time": 50.0})
+    assert mark.covers(Row(1, 50.0, 800, {}))
+    assert not mark.covers(Row(1, 60.0, 800, {})) and not mark.covers(Row(1, 45.0, 901, {}))

@@ -1,0 +1,152 @@
+"""The user's W&B settings and login, and what the service says. The SDK would prompt, or retry in silence."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from unilog.backends.errors import CredentialsError
+from unilog.backends.wandb.rows import START, Mark
+from unilog.util.masking import without_credentials
+
+if TYPE_CHECKING:
+    import wandb
+
+LOGIN_ADVICE = "check WANDB_API_KEY, or run: wandb login --relogin"
+
+_VIEWER = "query Viewer { viewer { id } }"
+# A part of what the SDK itself asks before it resumes a run.
+_RUN = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
+  model(name: $project, entityName: $entity) {
+    bucket(name: $name, missingOk: true) { id summaryMetrics historyLineCount historyTail tags }
+  }
+}"""
+
+
+class CannotAskError(Exception):
+    """Only the SDK knows how to get through to this service."""
+
+
+@dataclass(frozen=True)
+class RemoteRun:
+    """A run as W&B has it."""
+
+    rows: int = 0
+    mark: Mark = field(default_factory=Mark)
+    start_time: float | None = None  # of the unilog run that writes there
+    tags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Account:
+    """The SDK's settings for one backend, with the key that the SDK would use."""
+
+    settings: wandb.Settings
+    key: str | None
+    logged_in: bool
+
+    @classmethod
+    def load(cls, options: Mapping[str, Any]) -> Account:
+        """The settings that `wandb.init(**options)` would have. Raises `ValueError` for any that it would refuse."""
+        from wandb.errors import AuthenticationError
+        from wandb.sdk.lib.wbauth import read_netrc_auth
+
+        settings = _settings(options)
+        try:
+            key = settings.api_key or os.environ.get("WANDB_API_KEY") or read_netrc_auth(host=settings.base_url)
+        except AuthenticationError:  # a malformed key, which is reported when the run is opened
+            return cls(settings, None, logged_in=True)
+        return cls(settings, key, logged_in=bool(key or settings.identity_token_file))
+
+    @property
+    def lacks_key(self) -> bool:
+        """Whether a run that was meant to be online has to be offline."""
+        return self.settings.mode == "online" and not self.logged_in
+
+    @property
+    def mode(self) -> str:
+        """The SDK's mode, as it will be."""
+        return "offline" if self.lacks_key else str(self.settings.mode)
+
+    @property
+    def online(self) -> bool:
+        """Whether runs go to the service."""
+        return self.mode not in ("offline", "dryrun", "disabled")
+
+    def check(self) -> None:
+        """Raise if the service is down or refuses the key."""
+        try:
+            self._ask(_VIEWER, {})
+        except CannotAskError:
+            return
+
+    def look_up(self, entity: str | None, project: str, id: str) -> RemoteRun | None:
+        """The run of that id, if there is one. Raises as `check` does, or `CannotAskError`."""
+        data = self._ask(_RUN, {"entity": entity, "project": project, "name": id})
+        bucket = (data.get("model") or {}).get("bucket")
+        if not bucket:
+            return None
+        summary = json.loads(bucket.get("summaryMetrics") or "{}")
+        tail = json.loads(bucket.get("historyTail") or "[]")
+        rows = bucket.get("historyLineCount") or 0
+        mark = Mark.of(json.loads(tail[-1])) if tail else Mark()
+        if rows and mark == Mark():  # the last row is the user's; the summary can be a little ahead of the rows
+            mark = Mark.of(summary)
+        return RemoteRun(rows, mark, summary.get(START) or None, tuple(bucket.get("tags") or ()))
+
+    def _ask(self, query: str, variables: Mapping[str, str | None]) -> dict[str, Any]:
+        import ssl
+        import urllib.error
+        import urllib.request
+
+        settings = self.settings
+        has_user = without_credentials(settings.base_url) != settings.base_url  # urllib takes it for the host's name
+        if not self.key or has_user or settings.https_proxy or settings.http_proxy:
+            raise CannotAskError
+        headers = {
+            "Content-Type": "application/json",
+            "Authorization": f"Basic {base64.b64encode(f'api:{self.key}'.encode()).decode()}",
+            **(settings.x_extra_http_headers or {}),
+        }
+        body = json.dumps({"query": query, "variables": variables}).encode()
+        try:
+            request = urllib.request.Request(f"{settings.base_url}/graphql", body, headers)
+            with urllib.request.urlopen(request, timeout=10) as response:
+                answer = json.load(response)
+        except urllib.error.HTTPError as error:
+            if error.code == 401:
+                raise CredentialsError(LOGIN_ADVICE) from None
+            if error.code in (408, 429) or error.code >= 500:
+                raise
+            raise CannotAskError from None
+        except urllib.error.URLError as error:
+            if isinstance(error.reason, ssl.SSLCertVerificationError):  # the SDK has its own trust store
+                raise CannotAskError from None
+            raise
+        except ValueError:  # a gateway's page, or a header that this client will not send
+            raise CannotAskError from None
+        if answer.get("errors"):
+            raise CannotAskError
+        return dict(answer.get("data") or {})
+
+
+def _settings(options: Mapping[str, Any]) -> wandb.Settings:
+    import wandb
+    from wandb.sdk import wandb_setup
+
+    given = options.get("settings") or {}
+    checked = {name: options[name] for name in ("mode", "resume", "fork_from", "resume_from") if options.get(name)}
+    try:
+        settings = wandb_setup.singleton().settings.model_copy()  # `wandb.setup()` would start the SDK's service
+        settings.update_from_settings(wandb.Settings(**given) if isinstance(given, Mapping) else given)
+        settings.update_from_settings(wandb.Settings(**checked))
+    except ValidationError as error:  # its own text quotes the values, keys among them
+        faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
+        raise ValueError(f"W&B refuses its settings. {'; '.join(faults)}") from None
+    return settings

@@ -1,0 +1,207 @@
+"""Weights & Biases, with our step as a custom x axis, so that no row is dropped for its order."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ConfigDict
+from typing_extensions import Self
+
+from unilog.backends.base import ALL_KINDS, CADENCES, Backend, RunInfo, Traits, check_options
+from unilog.backends.errors import PermanentError, Resend, StartOver
+from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
+from unilog.backends.settings import Every
+from unilog.backends.wandb import process
+from unilog.backends.wandb.account import Account
+from unilog.backends.wandb.opening import Opener
+from unilog.backends.wandb.process import Console, OwnRun
+from unilog.backends.wandb.rows import Row, to_row
+from unilog.backends.wandb.session import Writer
+from unilog.backends.wandb.shared import SharedRun, holds_parent
+from unilog.loggables import Record
+from unilog.util import notices
+from unilog.util.masking import without_credentials
+from unilog.util.paths import environment_files
+
+_STORED = CADENCES | {"entity", "project", "name", "id", "group", "job_type", "notes", "tags"}
+_EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
+_CHECK_EVERY = 5.0
+_RESENDS = 3  # within one rest, after which a loss counts as lasting
+_REST = 300.0
+
+
+@dataclass
+class _Setbacks:
+    """Keeps a fault that lasts from starting the SDK over and over."""
+
+    times: list[float] = field(default_factory=list)
+    lasting: PermanentError | None = None
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        self.times = [when for when in self.times if time.monotonic() - when < _REST]
+        if self.lasting and self.times:
+            raise self.lasting.with_traceback(None)
+        self.lasting = None
+        try:
+            yield
+        except (Resend, PermanentError) as error:
+            self.times.append(time.monotonic())
+            if isinstance(error, Resend) and len(self.times) < _RESENDS:
+                raise
+            self.lasting = error if isinstance(error, PermanentError) else PermanentError(str(error))
+            raise self.lasting from None
+
+
+class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discardable, Supervised):
+    """Sends the run to Weights & Biases, as in ``WandB(entity="team")``. With no API key, it logs offline.
+
+    Keywords that are not a backend's settings go to `wandb.init`. With ``join=True`` it logs into your own
+    `wandb.run`, as it does by default in a W&B sweep.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    every: Every = "auto"
+    join: bool | None = None
+
+    kinds = ALL_KINDS
+    traits = Traits(sdk="wandb", remote=True, confirms_at_close=True)
+    _opener: Opener
+    _entered: Account | None = None  # fixed once the run begins, whatever the environment says later
+    _run: OwnRun | SharedRun | None = None
+    _setbacks: _Setbacks
+    _checked: float = 0.0
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        assert self.model_extra is not None
+        return self.model_extra
+
+    @property
+    def _account(self) -> Account:
+        return self._entered or Account.load(self._options)
+
+    @property
+    def _writer(self) -> Writer:
+        assert self._run is not None
+        return self._run
+
+    def for_run(self, project: str | None, name: str | None) -> Self:
+        import wandb
+
+        check_options("WandB", self._options, [*type(self).model_fields, *inspect.signature(wandb.init).parameters])
+        settings = Account.load(self._options).settings
+        taken = wandb.run is not None and wandb.run.id == settings.run_id
+        found = {
+            "project": project or settings.project,
+            "name": name or settings.run_name,
+            "entity": settings.entity,
+            "id": None if taken else settings.run_id,
+        }
+        filled_in = {key: value for key, value in found.items() if value and key not in self._options}
+        return self.model_copy(update=filled_in)
+
+    def destination(self) -> str:
+        account = self._account
+        if not account.online:
+            return account.mode
+        path = (
+            without_credentials(account.settings.base_url),
+            self._options.get("entity"),
+            self._options.get("project"),
+        )
+        return "/".join(filter(None, path))
+
+    def stored(self) -> dict[str, Any]:
+        stored = {option: value for option, value in super().stored().items() if option in _STORED}
+        return stored | ({"id": self._run.run.id} if isinstance(self._run, SharedRun) else {})
+
+    @classmethod
+    def restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
+        redirected = {"id"} if named and os.environ.get("WANDB_RUN_ID") else set()
+        return cls(**{option: value for option, value in settings.items() if option in _STORED - redirected})
+
+    def advice(self) -> str:
+        return " To upload the run, log in with `wandb login` and sync again." * (self._account.mode == "offline")
+
+    def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
+        account = self._account
+        self._entered = account
+        self._setbacks = _Setbacks()
+        if account.mode == "disabled":
+            notices.show("W&B is disabled by its mode, and stores nothing of this run.")
+        elif account.lacks_key:
+            notices.show(f"W&B has no API key, so it is offline. After `wandb login`, run: unilog sync {run_info.dir}")
+        if account.settings.run_group and "group" not in run_info.tags:
+            self._options.setdefault("group", account.settings.run_group)
+        self._opener = Opener(account, self._options, run_info)
+        self._run = self._shared_run(run_info, flush)
+        if self._run is None and account.mode != "disabled":
+            self._run = OwnRun(Console() if account.settings.console != "off" else None)
+            process.warm_up()
+
+    def _shared_run(self, run_info: RunInfo, flush: Callable[[], None]) -> SharedRun | None:
+        import wandb
+
+        in_sweep = bool(os.environ.get("WANDB_SWEEP_ID"))
+        theirs = wandb.run
+        if holds_parent(run_info, theirs.id if theirs else os.environ.get("WANDB_RUN_ID"), theirs):
+            return None
+        if theirs is not None and (in_sweep if self.join is None else self.join):
+            return SharedRun(theirs, run_info, flush, owned=False)
+        if theirs is None and in_sweep:  # now, since the trial will want wandb.config
+            return SharedRun(self._opener.open_trial(), run_info, flush, owned=True)
+        return None
+
+    def open(self, run_info: RunInfo) -> None:
+        with self._setbacks.counted():
+            self._opener.open(run_info, self._run)
+
+    def write(self, records: Sequence[Record]) -> None:
+        if self._run is not None:
+            with self._setbacks.counted():
+                self._writer.write([to_row(record, self._opener.info.dir) for record in records])
+
+    def update(self, run_info: RunInfo) -> None:
+        if self._opener.is_in_wrong_run(run_info):
+            self.discard()
+            raise StartOver("a checkpoint has named the run to continue")
+        if self._run is not None:
+            with self._setbacks.counted():
+                self._writer.relabel(self._opener.labels(run_info.tags))
+
+    def poll(self) -> None:
+        self.write([])
+        if time.monotonic() - self._checked >= _CHECK_EVERY:
+            if self._account.online:
+                self._account.check()
+            self._checked = time.monotonic()
+
+    def close(self, status: str) -> None:
+        if self._run is not None:
+            with self._setbacks.counted():
+                if isinstance(self._run, OwnRun):
+                    files = tuple(environment_files(self._opener.info.dir))
+                    self._writer.write([Row(step=0, time=0.0, position=0, numbers={}, environments=files)])
+                self._writer.finish(_EXIT_CODES[status])
+            self._opener.confirm()
+
+    def discard(self) -> None:
+        """Leave the run empty, for the next one of its id: W&B never gives out the id of a deleted run again."""
+        if self._run is not None:
+            self._writer.disown()
+        self.close("finished")
+
+    def progress(self) -> int:
+        return self._run.progress if isinstance(self._run, OwnRun) else 0
+
+    def abandon(self) -> None:
+        if isinstance(self._run, OwnRun):
+            self._run.abandon()

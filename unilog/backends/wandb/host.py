@@ -1,0 +1,281 @@
+"""The process that holds W&B's SDK for `wandb_process`, and the messages between the two.
+
+One thread serves the requests. The main thread watches it, and ends everything when the trainer is gone.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from unilog.backends.errors import CredentialsError, PermanentError, Resend
+from unilog.backends.wandb.account import LOGIN_ADVICE
+from unilog.backends.wandb.core_log import CoreLog
+from unilog.backends.wandb.rows import Row
+from unilog.backends.wandb.session import Past, Session
+from unilog.backends.wandb.target import Labels
+from unilog.util.masking import mask_text
+from unilog.util.processes import give_way, import_sdk
+
+if TYPE_CHECKING:
+    import wandb
+
+GREETING = b"unilog's W&B host\n"  # whatever a site hook has printed comes before it
+_TICK = 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class Open:
+    """Call `wandb.init`, as the trainer would have."""
+
+    arguments: Mapping[str, Any]
+    past: Past
+    start_time: float
+    environment: Mapping[str, str]
+    cwd: str
+    argv: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Write:
+    """Log rows, and what the trainer has printed."""
+
+    rows: Sequence[Row]
+    printed: str
+
+
+@dataclass(frozen=True)
+class Relabel:
+    """Replace the tags and notes."""
+
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Disown:
+    """Leave the run free for another."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """End the run and the SDK's service. The process can then open another run."""
+
+    exit_code: int
+
+
+Request = Open | Write | Relabel | Disown | Finish
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The answer to `Open`. Other requests are answered with None, and any may be with an exception."""
+
+    id: str
+    url: str | None
+    file: Path
+    """Where the SDK records the session. Its folder holds the media, under ``files``."""
+
+
+@dataclass(frozen=True)
+class Busy:
+    """Sent while a request is being served."""
+
+    advanced: bool
+
+
+@dataclass
+class _Uploads:
+    """Measures how far `finish` has got. A retry of the same bytes does not count."""
+
+    most_bytes: int = 0
+    seen: set[str] = field(default_factory=set)
+    done: set[str] = field(default_factory=set)
+
+    def measure(self, session: Session) -> int:
+        with suppress(Exception):  # the run may end at any moment
+            # The SDK shows its uploads only on a terminal. Older ones keep the interface one level down.
+            interface = getattr(session.run, "_interface", None) or session.run._backend.interface  # noqa: SLF001
+            state = interface.deliver_poll_exit().wait_or(timeout=1).response.poll_exit_response
+            self.most_bytes = max(self.most_bytes, state.pusher_stats.uploaded_bytes)
+            running = {one.desc for one in state.operation_stats.operations if one.desc.startswith("uploading")}
+            self.done |= self.seen - running
+            self.seen |= running
+        return self.most_bytes + len(self.done)
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._requests = os.fdopen(os.dup(0), "rb")
+        self._answers = os.fdopen(os.dup(1), "wb")
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        self._answers.write(GREETING)
+        self._lock = threading.Lock()  # over the answers
+        self._starting = True
+        self._request: Request | None = None
+        self._session: Session | None = None
+        self._old_logs: set[Path] = set()
+        self._uploads = _Uploads()
+        self._measure = 0
+
+    def serve(self) -> None:
+        import_sdk("wandb")
+        self._starting = False
+        while True:
+            self._request = request = pickle.load(self._requests)
+            try:
+                answer = self._handle(request)
+            except Exception as error:
+                answer = self._explain(error, request)
+            with self._lock:
+                self._request = None
+                self._send(answer)
+
+    def _handle(self, request: Request) -> object:
+        import wandb
+
+        if isinstance(request, Open):
+            return self._open(request)
+        assert self._session is not None
+        match request:
+            case Write():
+                print(request.printed, end="")
+                self._session.write(request.rows)
+            case Relabel():
+                self._session.relabel(request.labels)
+            case Disown():
+                self._session.disown()
+            case Finish():
+                self._session.finish(request.exit_code)
+                wandb.teardown()
+                self._session = None
+        return None
+
+    def _open(self, request: Open) -> Opened:
+        import wandb
+
+        self._old_logs = _logs(request)
+        self._uploads = _Uploads()
+        os.environ.clear()
+        os.environ.update(request.environment)
+        os.chdir(request.cwd)
+        sys.argv = list(request.argv)
+        run: wandb.Run = wandb.init(**request.arguments)
+        self._session = Session(run, request.past, shared=False)
+        self._session.claim(request.start_time)
+        return Opened(run.id, None if run.offline else run.url, Path(run.settings.sync_file))
+
+    def _explain(self, error: Exception, request: Request) -> Exception:
+        """The error as delivery understands it, made of built-in parts and free of secrets."""
+        from wandb.errors import AuthenticationError, UsageError
+
+        said = mask_text(str(error)).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        if isinstance(error, Resend):
+            return error
+        if not isinstance(request, Open):
+            refused = isinstance(request, Write) and isinstance(error, ValueError | TypeError | OverflowError)
+            return ValueError(said) if refused else Resend(said)
+        refusal = self._opening_log(request).refusal
+        if isinstance(error, AuthenticationError) or refusal == 401:
+            return CredentialsError(LOGIN_ADVICE)
+        if isinstance(error, UsageError | ValueError | TypeError) or refusal in (400, 403, 404, 410):
+            return PermanentError(f"{said}. Check its entity, project and other settings")
+        return ConnectionError(said)
+
+    def _opening_log(self, request: Open) -> CoreLog:
+        log = CoreLog(max(_logs(request) - self._old_logs, default=Path(os.devnull)))
+        log.read()
+        return log
+
+    def watch(self) -> None:
+        """Tell the trainer how the request in hand is getting on."""
+        request = self._request
+        if request is None and not self._starting:
+            return
+        measure = self._progress(request)
+        with self._lock:
+            if request is not self._request:
+                return
+            if isinstance(request, Open) and self._opening_log(request).conflicts > 1:  # the SDK would go on trying
+                self._send(_deleted(request.arguments["id"]))
+            elif request is not None or measure != self._measure:
+                self._send(Busy(advanced=measure != self._measure))
+            self._measure = measure
+
+    def _progress(self, request: Request | None) -> int:
+        """A number that changes when something was achieved."""
+        session = self._session
+        if self._starting:
+            return int(time.process_time() * 50)
+        if not isinstance(request, Finish) or session is None:
+            return self._measure
+        session.log.read()
+        recorded = 0
+        with suppress(OSError):
+            recorded = os.path.getsize(session.run.settings.sync_file)
+        hashed = int(time.process_time()) if session.shipper.is_hashing else 0
+        return self._uploads.measure(session) + session.log.batches + recorded + hashed
+
+    def _send(self, message: object) -> None:
+        pickle.dump(message, self._answers)
+        self._answers.flush()
+
+
+def _logs(request: Open) -> set[Path]:
+    return set(Path(request.arguments["dir"]).glob("wandb/run-*/logs/debug-internal.log"))
+
+
+def _deleted(id: str) -> PermanentError:
+    return PermanentError(
+        f"it answers 409 to the id {id!r}, as it does for a run that was deleted, whose id cannot be used again. "
+        "Give another, as in: WANDB_RUN_ID=new-id unilog sync --to wandb"
+    )
+
+
+_started: list[subprocess.Popen[bytes]] = []
+
+
+class _Tracked(subprocess.Popen[bytes]):
+    """The SDK would start its service in a session of its own, where it outlives us while it waits for W&B."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "start_new_session": False})
+        _started[:] = [self, *(process for process in _started if process.returncode is None)]
+
+
+def _leave(*_: object) -> NoReturn:
+    for process in _started:
+        process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(0.5)
+    os._exit(0)
+
+
+def main(trainer: int) -> None:
+    """Serve the process `trainer` until it ends."""
+    subprocess.Popen = _Tracked  # type: ignore[misc,assignment]
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, _leave)
+        signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals the whole job; we end after the trainer
+    give_way()
+    host = _Host()
+    server = threading.Thread(target=host.serve, daemon=True)
+    server.start()
+    try:
+        # Forked workers can hold our stdin open after the trainer's death, so its id is watched too.
+        while server.is_alive() and (sys.platform == "win32" or os.getppid() == trainer):
+            host.watch()
+            server.join(_TICK)
+    finally:
+        _leave()

@@ -1,0 +1,197 @@
+"""Opens the W&B run: the arguments of `wandb.init`, and what the cursor remembers between sessions.
+
+That state says whether the run was ever ``opened``, under which W&B ``id`` or in which ``joined`` run; the ``name``,
+``notes`` and names of ``tags`` that were last sent; the row that it was last ``rewound`` to; the offline file that is
+``unfinished``; and the folders whose uploads are ``unconfirmed``.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unilog.backends.base import RunInfo
+from unilog.backends.errors import StartOver
+from unilog.backends.wandb import host, target
+from unilog.backends.wandb.account import Account
+from unilog.backends.wandb.process import OwnRun
+from unilog.backends.wandb.rows import Mark
+from unilog.backends.wandb.session import Past
+from unilog.backends.wandb.shared import SharedRun
+from unilog.util.masking import mask_arguments, mask_text
+from unilog.util.paths import inside
+from unilog.util.text import rename
+
+if TYPE_CHECKING:
+    import wandb
+
+_ID_SETTINGS = ("run_id", "resume", "fork_from", "resume_from", "sweep_id", "sweep_param_path")
+_NOT_INHERITED = {f"WANDB_{name.upper()}" for name in (*_ID_SETTINGS, "service", "name", "notes")}
+
+
+class Opener:
+    """`options` are the user's keywords for `wandb.init`."""
+
+    def __init__(self, account: Account, options: Mapping[str, Any], info: RunInfo) -> None:
+        self.info = info
+        self._account = account
+        self._options = options
+        self._other_tags = list(options.get("tags") or account.settings.run_tags or ())
+        self._environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        self._environment["WANDB_BASE_URL"] = account.settings.base_url  # parts of the SDK ignore the run's own
+        self._cwd = os.getcwd()
+        self._kept_apart = False  # from an older W&B run of the same id
+
+    def labels(self, tags: Mapping[str, str]) -> target.Labels:
+        """What to send for `tags`. Notes go only when they have changed, so that an edit in W&B stays."""
+        labels = target.labels(tags, self._other_tags)
+        notes = self._options.get("notes") or self._account.settings.run_notes or labels.notes
+        self.info.state["tags"] = list(tags)
+        return target.Labels(labels.tags, self._if_changed("notes", notes))
+
+    def _if_changed(self, key: str, value: str | None) -> str | None:
+        unchanged = self._account.online and self.info.state.get(key) == value
+        self.info.state[key] = value
+        return None if unchanged else value
+
+    def open_trial(self) -> wandb.Run:
+        """Open, in this process, the run that a sweep has named."""
+        import wandb
+
+        limits = {"finish_timeout": max(self.info.timeout, 5), "finish_timeout_raises": True}
+        settings = self._settings(
+            {name: value for name, value in limits.items() if name in wandb.Settings.model_fields}
+        )
+        arguments = {key: value for key, value in self._arguments().items() if key not in ("id", "project", "entity")}
+        return wandb.init(**arguments, settings=settings, reinit="default")
+
+    def open(self, info: RunInfo, run: OwnRun | SharedRun | None) -> None:
+        """Begin a session of `run`, which is None if W&B is disabled."""
+        self.info = info
+        info.link = f"{self._account.mode}, in {info.dir / 'wandb'}"
+        if run is None:
+            info.link = "disabled"
+        elif isinstance(run, SharedRun):
+            self._open_shared(run)
+        elif self._account.online:
+            self._open_online(run)
+        else:
+            self._open_offline(run)
+        info.link = mask_text(info.link or "")
+        info.state["opened"] = True
+
+    def is_in_wrong_run(self, info: RunInfo) -> bool:
+        """Whether the run has been adopted since it was opened, so that the older W&B run is its own after all."""
+        return self._kept_apart and info.adopted and "parent" not in info.tags
+
+    def confirm(self) -> None:
+        """The session has finished cleanly."""
+        self.info.state.update(unfinished=None, unconfirmed=[])
+
+    def _open_shared(self, run: SharedRun) -> None:
+        info = self.info
+        info.link = run.open(continued=bool(info.state.get("opened")))
+        info.state["joined"] = run.address()
+        info.state["name"] = self._options.get("name") or info.name  # so that a sync leaves its own name alone
+
+    def _open_online(self, run: OwnRun) -> None:
+        info = self.info
+        settings = self._account.settings
+        named = self._options.get("id") or (settings.resume_from and settings.resume_from.run)
+        if joined := info.state.get("joined"):
+            if joined["id"] != named:
+                raise StartOver("it was sent to a run of the user's before")
+            self._options = {**self._options, "entity": joined["entity"], "project": joined["project"]}
+        look_up = functools.partial(self._account.look_up, self._options.get("entity"), self._project())
+        resume = bool(settings.resume_from) or settings.resume not in (None, "never")
+        chosen = target.choose(info, named, resume, look_up)
+        if chosen.found:
+            ours = [*info.tags, *info.state.get("tags", ())]
+            self._other_tags = target.added_by_hand([*chosen.found.tags, *self._other_tags], ours)
+        unconfirmed = info.state.get("unconfirmed", [])
+        mark = chosen.found.mark if chosen.found else Mark()
+        only_sdk_knows = info.state.get("opened") and not chosen.known
+        past = Past(None if only_sdk_knows else mark, tuple(inside(info.dir, path) for path in unconfirmed))
+        opened = run.open(self._request(chosen.id, self._beginning(chosen), past))
+        info.link = opened.url
+        info.state["id"] = opened.id
+        self._kept_apart = not info.adopted and chosen.id != (named or target.plain_id(info))
+        if opened.file.is_relative_to(info.dir):
+            info.state["unconfirmed"] = [*unconfirmed, os.path.relpath(opened.file.parent / "files", info.dir)]
+
+    def _beginning(self, chosen: target.Target) -> dict[str, object]:
+        """One of the SDK's three ways to begin, which exclude each other. The user's holds once, not for a resend."""
+        settings = self._account.settings
+        rewind = settings.resume_from
+        if rewind and rewind.run == chosen.id and self._if_changed("rewound", str(rewind.value)):
+            return {"resume_from": rewind}
+        if chosen.found or self.info.state.get("opened"):
+            return {"resume": "allow"}
+        if settings.fork_from:
+            return {"fork_from": settings.fork_from}
+        return {"resume": "allow" if "parent" in self.info.tags else settings.resume or "allow"}
+
+    def _open_offline(self, run: OwnRun) -> None:
+        info = self.info
+        # A crash leaves a file without its tail. Its rows are written again, so it must not be uploaded.
+        crashed = info.dir / (info.state.get("unfinished") or "")
+        if crashed.suffix == ".wandb" and crashed.exists() and crashed.resolve().is_relative_to(info.dir.resolve()):
+            crashed.rename(crashed.with_suffix(".unfinished"))
+        if any(info.dir.glob("wandb/offline-run-*/*.wandb")):
+            info.link = (
+                f"{info.link}. Upload it with `unilog sync`: it is in parts, and `wandb sync` keeps only the last."
+            )
+        settings = self._account.settings
+        how = {} if info.state.get("opened") else {"fork_from": settings.fork_from, "resume_from": settings.resume_from}
+        opened = run.open(self._request(self._options.get("id") or target.plain_id(info), how, Past(Mark())))
+        info.state["unfinished"] = os.path.relpath(opened.file, info.dir)
+
+    def _request(self, id: str, how: Mapping[str, object], past: Past) -> host.Open:
+        import wandb
+
+        # The SDK would send rows every 15 s and the last ones after all files, and wait minutes between retries.
+        pace = {
+            "x_file_stream_transmit_interval": min(max(self.info.timeout / 3, 1), 15),
+            "x_file_stream_retry_wait_max_seconds": 8,
+            "x_file_transfer_retry_wait_max_seconds": 8,
+            "x_graphql_retry_wait_min_seconds": 0.5,
+            "x_graphql_retry_wait_max_seconds": 8,
+        }
+        settings = self._settings(pace).model_copy(
+            update={**dict.fromkeys((*_ID_SETTINGS, "run_name", "run_notes")), **how, "api_key": self._account.key}
+        )
+        arguments = {**self._arguments(), "id": id, "settings": settings}
+        if "config" in arguments:  # its class may be one that only the trainer can import
+            config = wandb.Config()
+            config.update(arguments["config"])
+            arguments["config"] = config.as_dict()
+        return host.Open(arguments, past, self.info.start_time, self._environment, self._cwd, mask_arguments(sys.argv))
+
+    def _settings(self, defaults: Mapping[str, object]) -> wandb.Settings:
+        """The account's settings, with `defaults` for those that the user has not set."""
+        settings = self._account.settings
+        unset = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
+        return settings.model_copy(update={"silent": True, **unset})
+
+    def _arguments(self) -> dict[str, Any]:
+        info = self.info
+        inside(info.dir, "wandb")
+        labels = self.labels(info.tags)
+        taken_care_of = ("settings", "reinit", "resume", "fork_from", "resume_from")
+        return {
+            "group": info.tags.get("group"),
+            **{option: value for option, value in self._options.items() if option not in taken_care_of},
+            "dir": Path(self._options.get("dir") or info.dir).absolute(),
+            "project": self._project(),
+            "name": self._if_changed("name", self._options.get("name") or info.name),
+            "notes": labels.notes,
+            "tags": labels.tags,
+            "mode": self._account.mode,
+        }
+
+    def _project(self) -> str:
+        return rename(self._options.get("project") or self.info.project, r"[/\\#?%:]", 128)

@@ -1,0 +1,5 @@
+"""The stand-in for torch's `SummaryWriter`."""
+
+from unilog.compat.summary_writer.writer import SummaryWriter
+
+__all__ = ["SummaryWriter"]

@@ -1,0 +1,186 @@
+"""W&B's media classes, and what else ``wandb.log`` takes, as unilog's values."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unilog import loggables
+from unilog.compat import torch_media
+from unilog.loggables import Value, device
+from unilog.loggables.device import Array
+from unilog.loggables.histograms import binning
+from unilog.loggables.histograms.kind import counted
+from unilog.loggables.media import derived
+from unilog.util import limits
+from unilog.util.notices import Notices
+
+
+class Media:
+    """What the media classes share. A caption becomes the text series ``<name>/caption``."""
+
+    def __init__(self, value: Value, caption: str | None = None, **unkept: object) -> None:
+        self.value = value
+        self.caption = caption
+        self.unkept = [name for name, given in unkept.items() if given is not None]
+
+
+class Image(Media):
+    """A picture from an array, a tensor, a PIL image, a figure or a file."""
+
+    def __init__(
+        self, data_or_path: object, mode: str | None = None, caption: str | None = None, grouping: object = None,
+        classes: object = None, boxes: object = None, masks: object = None, file_type: str | None = None,
+        normalize: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(_picture(data_or_path), caption, classes=classes, boxes=boxes, masks=masks)
+
+
+def _picture(source: Any) -> Value:
+    if isinstance(source, Media):
+        return source.value
+    if not hasattr(source, "shape"):
+        return loggables.Image(source.figure if hasattr(source, "get_figure") else source)
+    layout = {3: "CHW", 4: "NCHW"}.get(len(source.shape)) if device.is_torch(source) else None
+    return derived(loggables.Image, source, lambda array: loggables.Image(layout=layout, **_pixels(array, "image")))
+
+
+def _pixels(array: Array, keyword: str) -> dict[str, Any]:
+    """W&B casts to bytes. Where that would give black or noise, as for 0..1, unilog chooses the range."""
+    if array.size and array.min() >= 0 and array.max() < 256 and (array.dtype == np.uint8 or array.max() >= 2):
+        return {keyword: array.astype(np.uint8), "value_range": (0, 255)}
+    return {keyword: array}
+
+
+class Video(Media):
+    """A file, or frames in the layout TCHW or NTCHW."""
+
+    def __init__(
+        self, data_or_path: object, caption: str | None = None, fps: float | None = None, format: str | None = None,
+        audio: object = None,
+    ) -> None:  # fmt: skip
+        def build(array: Array) -> loggables.Video:
+            frames = torch_media.side_by_side(array.reshape(-1, *array.shape[-4:]))
+            return loggables.Video(fps=fps or 4, layout="THWC", **_pixels(frames, "frames"))
+
+        value: Value
+        if isinstance(data_or_path, io.BytesIO):
+            value = loggables.Video(data=data_or_path.getvalue(), suffix=f".{format or 'gif'}")
+        elif isinstance(data_or_path, str | os.PathLike):
+            value = loggables.Video(data_or_path)
+        else:
+            value = derived(loggables.Video, data_or_path, build)
+        super().__init__(value, caption, audio=audio)
+
+
+class Audio(Media):
+    """Samples with their rate, or a file. One that is no WAV file is kept as a plain file."""
+
+    def __init__(self, data_or_path: object, sample_rate: int | None = None, caption: str | None = None) -> None:
+        is_other_file = isinstance(data_or_path, str | os.PathLike) and Path(data_or_path).suffix.lower() != ".wav"
+        value = loggables.File(data_or_path) if is_other_file else loggables.Audio(data_or_path, sample_rate)
+        super().__init__(value, caption)
+
+
+class Histogram(Media):
+    """The distribution of `sequence`, or what ``numpy.histogram`` has returned."""
+
+    def __init__(
+        self, sequence: object = None, np_histogram: Sequence[object] | None = None, num_bins: int = 64
+    ) -> None:
+        if np_histogram is None:
+            super().__init__(loggables.Histogram(sequence, bins=min(num_bins, binning.MAX_BINS)))
+        else:
+            counts, edges = np_histogram
+            super().__init__(counted(edges, counts))
+
+
+class Html(Media):
+    """A page from text, an open file or the path of an ``.html`` file. It is kept as a file."""
+
+    def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
+        text = data.read() if hasattr(data, "read") else str(data)
+        is_path = not data_is_not_path and text.endswith(".html") and os.path.isfile(text)
+        super().__init__(loggables.File(text) if is_path else loggables.File(text.encode(), "page.html"))
+
+
+class Table:
+    """Rows with named columns. It is logged as it stands at each ``log`` call."""
+
+    def __init__(
+        self, columns: Sequence[object] | None = None, data: Any = None, rows: Any = None, dataframe: Any = None,
+        dtype: object = None, optional: object = True, allow_mixed_types: bool = False, log_mode: str | None = None,
+    ) -> None:  # fmt: skip
+        given: Any = next((one for one in (dataframe, data, rows) if one is not None), ())
+        if hasattr(given, "itertuples"):
+            columns = list(given.columns)
+            given = given.itertuples(index=False)
+        self.columns = ["Input", "Output", "Expected"] if columns is None else list(columns)
+        self.data = [list(row) for row in given]
+
+    def add_data(self, *cells: object) -> None:
+        """Add a row."""
+        self.data.append(list(cells))
+
+    def add_column(self, name: str, data: Iterable[object], optional: bool = False) -> None:
+        """Add a column."""
+        cells = list(data)
+        rows = self.data if self.columns else [[] for _ in cells]
+        self.data = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
+        self.columns.append(name)
+
+
+def translate(data: Mapping[Any, object], notices: Notices, prefix: str = "", depth: int = 0) -> dict[str, object]:
+    """Flat values for `Run.log`. As in W&B, a dot joins the keys of nested dicts."""
+    values: dict[str, object] = {}
+    for key, value in data.items():
+        name = f"{prefix}{key}"
+        if type(value) in (float, int):
+            values[name] = value
+        elif isinstance(value, Mapping) and depth < limits.NESTING:
+            values |= translate(value, notices, f"{name}.", depth + 1)
+        elif isinstance(value, Table):
+            values |= _table(name, value, notices)
+        elif isinstance(value, Media):
+            values |= {name: _kept(value, notices), f"{name}/caption": value.caption}
+        elif isinstance(value, list | tuple) and value and all(isinstance(one, Media) for one in value):
+            captions = [f"{number}: {one.caption}" for number, one in enumerate(value) if one.caption]
+            values |= {name: [_kept(one, notices) for one in value], f"{name}/caption": "\n".join(captions) or None}
+        else:
+            values[name] = _bare(value)
+    return values
+
+
+def _kept(media: Media, notices: Notices) -> Value:
+    for option in media.unkept:
+        kind = type(media).__name__
+        notices.problem(("unkept", option), f"A wandb.{kind} is logged without its {option}=, which is not kept.")
+    return media.value
+
+
+def _table(name: str, table: Table, notices: Notices) -> dict[str, object]:
+    """Media in cells become series of their own, which the cells name."""
+    values: dict[str, object] = {}
+    rows = [list(row) for row in table.data]
+    for number, row in enumerate(rows):
+        for place, cell in enumerate(row[: len(table.columns)]):
+            if isinstance(cell, Media):
+                row[place] = f"{name}/{table.columns[place]}/{number}"
+                values[row[place]] = _kept(cell, notices)
+    return {name: loggables.Table(rows, list(map(str, table.columns))), **values}
+
+
+def _bare(value: Any) -> object:
+    if hasattr(value, "savefig"):
+        return loggables.Image(value)
+    if hasattr(value, "itertuples"):
+        return loggables.Table(value)
+    if math.prod(getattr(value, "shape", ())) > 1:
+        return loggables.Histogram(value)
+    return value

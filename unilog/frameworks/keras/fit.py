@@ -1,0 +1,181 @@
+"""One call of Keras's `fit`: which batches make a step, and what their values are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+
+from unilog.driver import Driver, State, make_readable
+from unilog.frameworks.keras.batches import Copies, groups_of
+from unilog.frameworks.keras.dispatch import Logs, as_floats
+from unilog.frameworks.keras.rates import Optimizer, optimizers_of
+from unilog.frameworks.keras.state import Meter, Variables
+
+
+class _Measured(NamedTuple):
+    steps: int
+    samples: float
+
+
+@dataclass
+class _Epoch:
+    """How far the epoch in progress has got."""
+
+    index: int = -1
+    """Of its latest batch."""
+    last_index: int = -1
+    """Of the batch that ends it, as far as that is known."""
+
+    def following(self) -> _Epoch:
+        return _Epoch(last_index=max(self.last_index, self.index))
+
+    @property
+    def is_before_first_or_last(self) -> bool:
+        return self.index < 0 or self.index + 1 == self.last_index
+
+
+class Fit:
+    """It keeps the model itself, since each use of a callback's `model` makes JAX copy its whole state back."""
+
+    def __init__(self, model: keras.Model, driver: Driver) -> None:
+        self.has_begun = False
+        self.is_tapped = False
+        """Whether batches end through the tap, with their logs unread, and not through the callbacks' hooks."""
+        self._model = model
+        self._driver = driver
+        self._variables = Variables(model)
+        self._meter = Meter(model, self._variables)
+        self._val_meter = self._meter
+        self._optimizers = optimizers_of(model, self._variables)
+        self._group = self._optimizers[0].group if self._optimizers else 1  # how many batches make an update
+        self._batches = self._optimizers[0].count() if self._optimizers else 0
+        self._ended = self._batches  # as of the last batch that has ended for the driver too
+        self._epoch = _Epoch()
+        self._noted: set[str] = set()
+        self._copies: Copies | None = None  # of the batch in progress, unless it is waited for
+        self._measured: _Measured | None = None
+        driver.watch(model)
+
+    def begin(self, epoch: int, params: Mapping[str, Any], may_resume: bool, saved: State | None) -> None:
+        """Unless it `may_resume` or is that of the `saved` weights, an `initial_epoch` takes nothing back."""
+        self.has_begun = True
+        driver = self._driver
+        per_epoch = params.get("steps") or 0
+        self._epoch.last_index = per_epoch - 1
+        resumed_at = 0
+        if epoch and may_resume:
+            by_count = (self._batches or epoch * per_epoch) // self._group
+            resumed_at = driver.end_of_epoch(epoch) or max(by_count, driver.run.step)
+        driver.begin(epoch, saved if saved and _goes_on_from(saved, epoch) else None, resumed_at)
+        driver.plan((params["epochs"] - epoch) * per_epoch // self._group)
+        config = {"fit": {"epochs": params.get("epochs")}}
+        if weights := getattr(getattr(self._model, "_compile_loss", None), "_user_loss_weights", None):
+            config["loss_weights"] = weights  # the outputs' losses are logged before these
+        driver.hparams(config)
+
+    def begin_epoch(self) -> None:
+        self._meter.reset()
+        self._epoch = self._epoch.following()
+
+    def begin_batch(self) -> None:
+        self._driver.begin_batch()
+        self._measured = None
+        self._copies = None
+        if not self._must_wait():
+            self._copies = Copies(self._driver, self._meter, self._optimizers)
+            return
+        self._meter.check_baseline()
+        for optimizer in self._optimizers:
+            optimizer.begin_batch()
+
+    def _must_wait(self) -> bool:
+        """A first batch shows which metrics and optimizers are in use. After a last one, Keras waits anyway.
+
+        With `steps_per_execution`, only the device knows how many steps a call has taken.
+        """
+        if not self.is_tapped or self._model.steps_per_execution > 1:
+            return True
+        return self._epoch.is_before_first_or_last
+
+    def measure(self, index: int, logs: Logs) -> _Measured:
+        """Read the batch, once."""
+        if self._measured is not None:
+            return self._measured
+        batches = index - self._epoch.index
+        self._epoch.index = index
+        if self._copies is None:
+            taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
+            batches = min(batches, taken) or batches  # with steps_per_execution, the last index can overshoot
+        steps = (self._batches + batches) // self._group - self._batches // self._group
+        self._batches += batches
+        self._measured = _Measured(steps, samples=0)  # the step counts even if its values cannot be read
+        self._driver.land_on(steps)
+        if self._copies is None:
+            for optimizer in self._optimizers if steps else ():
+                optimizer.note_update(self._driver)
+            self._measured = _Measured(steps, self._record(logs))
+        else:
+            self._copies.record(logs, has_updated=steps > 0)
+            for optimizer in self._optimizers:
+                if steps and optimizer.is_used:
+                    optimizer.note_settings(self._driver)
+        return self._measured
+
+    def _record(self, logs: Logs) -> float:
+        """Returns the batch's size."""
+        meter = self._meter
+        values = meter.step(logs)
+        for group in groups_of(values, _picked(logs, meter.raw), _picked(logs, meter.running)):
+            self._driver.record(*group)
+        return values.size
+
+    def _taken_by(self, optimizer: Optimizer) -> int:
+        optimizer.end_batch()
+        if optimizer.is_used and optimizer.suffix not in self._noted:  # a subclassed model has no weights until then
+            self._noted.add(optimizer.suffix)
+            make_readable(self._model)
+            name = "optimizer" + optimizer.suffix.replace("/", ".")
+            self._driver.hparams({name: optimizer.config(), "model": _counts(self._model)})
+        return optimizer.taken
+
+    def end_batch(self, index: int, logs: Logs) -> None:
+        if self.is_tapped and (self._copies is None or not self._meter.knows(logs) or self._driver.traces_due()):
+            logs = as_floats(logs)
+        measured = self.measure(index, logs)
+        self._driver.end_batch(measured.samples, measured.steps, outputs=logs)
+        self._ended = self._batches
+
+    def steps_unseen(self) -> int:
+        """Updates that the weights hold already. A callback before ours may save them as the batch ends."""
+        if not self._optimizers:
+            return 0
+        return max(self._optimizers[0].count() // self._group - self._ended // self._group, 0)
+
+    def is_cut_short(self, params: Mapping[str, Any]) -> bool:
+        """Whether training stops before the epoch's last batch."""
+        return bool(self._model.stop_training) and self._epoch.index + 1 < (params.get("steps") or 0)
+
+    def begin_validation(self) -> None:
+        self._val_meter = Meter(self._model, self._variables)
+
+    def end_val_batch(self, logs: Logs) -> None:
+        values = self._val_meter.step(logs)
+        self._driver.val_batch((part, 1) for part in (*values.means.values(), values.sums))
+
+
+def _picked(logs: Logs, keys: list[str]) -> dict[str, Any]:
+    return {key: logs[key] for key in keys if key in logs}
+
+
+def _goes_on_from(saved: State, initial_epoch: int) -> bool:
+    """Or else the weights are only a start for other training. They are saved just before their epoch is counted."""
+    return initial_epoch > 0 and initial_epoch - (saved["epoch"] - saved["first_epoch"]) in (0, 1)
+
+
+def _counts(model: keras.Model) -> dict[str, int]:
+    sizes = {"parameters": model.weights, "trainable_parameters": model.trainable_weights}
+    return {name: sum(math.prod(one.shape) for one in weights) for name, weights in sizes.items()}

@@ -1,0 +1,1 @@
+"""What the adapters of Lightning's two import namespaces and of Fabric share."""

@@ -1,0 +1,191 @@
+"""The steps, values and checkpoints of Hugging Face's `Trainer`."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from unilog.driver import TRAIN, Driver, Scope, State, batch_size, guarded, unless_compiling
+from unilog.frameworks import monitors
+from unilog.frameworks.transformers import facts
+from unilog.frameworks.transformers.tokens import record_tokens, tokens_in
+
+_HAD_ALREADY = ("loss", "learning_rate", "epoch", "step")  # each is logged on every step, and truer
+_LOGGED = Scope("train", "step", shared=True)
+_COUNTED = _LOGGED._replace(reduce="last")
+_TOTALS = Scope("summary", "point", shared=True)
+_COUNTER = re.compile(r"(.*/)?((num|total)_tokens|tokens/(total|trainable)|\w+_seen|total_flos|train_runtime|episode)")
+
+
+@dataclass
+class _Step:
+    """The micro-batches so far."""
+
+    loss: torch.Tensor | None = None
+    size: int = 0
+    tokens: int = 0
+    batch: object = None
+    outputs: object = None
+
+
+class Callback(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._training = False
+        self._beginning: State | None = None  # of the call of `train` that is in progress
+        self._restored: State | None = None  # of the checkpoint whose weights the model holds
+        self._terms: set[str] = set()  # of the model's output
+        self._step = _Step()
+        self._first_epoch = 0
+        self._summary: dict[str, object] = {}
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around `Trainer.train`."""
+        self._training = True
+        self._beginning = None
+        try:
+            yield
+        finally:
+            self._training = False
+
+    @guarded
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any, optimizer: object,
+        **_: object,
+    ) -> None:  # fmt: skip
+        self._first_epoch = int((state.epoch or 0) + 1e-9)
+        self._step = _Step()
+        self._restored = None
+        if self._beginning is not None:  # `auto_find_batch_size` tries a smaller batch
+            self.driver.begin_again(self._beginning)
+        else:
+            if state.trial_name:
+                self.driver.rename(state.trial_name)
+            self.driver.begin(self._first_epoch, facts.state_to_resume(args, state), state.global_step)
+            self._beginning = self.driver.state(on_disk=False)
+        self.driver.hparams(facts.describe(args, state, model))
+        self.driver.follow(model, optimizer, joins_equal_groups=True)
+        monitors.follow_hugging_face(self.driver, args)
+        self.driver.plan(state.max_steps - state.global_step)
+
+    def training_step(
+        self,
+        original: Callable[..., torch.Tensor],
+        model: torch.nn.Module,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> torch.Tensor:
+        """Callbacks get no loss, and `on_log` gets a mean in which NaN has been replaced."""
+        size = batch_size(inputs)
+        self._begin_batch()
+        with model.register_forward_hook(unless_compiling(functools.partial(self._forward, size))):
+            loss = original(model, inputs, *args, **kwargs)
+        self._end_batch(loss, inputs, size)
+        return loss
+
+    @guarded
+    def _begin_batch(self) -> None:
+        self.driver.begin_batch(self._first_epoch)
+
+    @guarded
+    def _forward(self, size: int, module: object, inputs: object, outputs: object) -> None:
+        if self.driver.traces_due():  # else logits would stay alive through the backward pass
+            self._step.outputs = outputs
+        if isinstance(outputs, Mapping):
+            terms = {
+                key: one for key, one in outputs.items() if key != "loss" and torch.is_tensor(one) and not one.ndim
+            }
+            self._terms.update(terms)
+            self.driver.record(terms, TRAIN, size or 1)
+
+    @guarded
+    def _end_batch(self, loss: torch.Tensor, inputs: object, size: int) -> None:
+        step = self._step
+        share = loss.detach().float()  # the micro-batches' losses are scaled so that they sum to the step's
+        step.loss = share if step.loss is None else step.loss + share
+        step.size += size
+        step.tokens += tokens_in(inputs)
+        step.batch = inputs
+
+    @guarded
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        step = self._step
+        self._step = _Step()
+        self.driver.begin_batch()
+        self.driver.record({"loss": step.loss}, TRAIN, step.size or 1)
+        record_tokens(self.driver, args, state, step.tokens)
+        self.driver.end_batch(step.size, 1, step.batch, step.outputs)
+        facts.keep_state(self.driver.state(on_disk=False), args, state)
+
+    @guarded
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        within_epoch = abs((state.epoch or 0) - round(state.epoch or 0)) > 1e-9
+        self.driver.end_epoch(cut_short=within_epoch and control.should_training_stop)
+
+    @guarded
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if args.load_best_model_at_end:
+            self.note_weights(state.best_model_checkpoint)
+
+    def save_model(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """It writes the first file of each checkpoint. `on_save` comes only after the last."""
+        self._secure()
+        return original(*args, **kwargs)
+
+    @guarded
+    def _secure(self) -> None:
+        self.driver.state()
+
+    def load_checkpoint(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        self.note_weights(args[0] if args else kwargs.get("resume_from_checkpoint"))
+        return result
+
+    @guarded
+    def note_weights(self, checkpoint: object) -> None:
+        """Until training begins, evaluations are of the checkpoint in this folder."""
+        self._restored = facts.state_in(checkpoint)
+
+    @guarded
+    def on_log(self, *_: object, logs: Mapping[str, object], **__: object) -> None:
+        values = {key: value for key, value in logs.items() if key not in _HAD_ALREADY}
+        if "loss" in logs or not any(key.endswith("_samples_per_second") for key in values):
+            self._logged(values)
+        elif "total_flos" in values:  # training's last words
+            self.driver.record(values, _TOTALS)
+        else:
+            self._summary = values  # an evaluation's
+
+    def _logged(self, values: Mapping[str, object]) -> None:
+        """A term of the model's output keeps its name, so the trainer's value of that name gets another."""
+        named = {f"trainer/{key}" if key in self._terms else key: value for key, value in values.items()}
+        counters = {key: named.pop(key) for key in list(named) if _COUNTER.fullmatch(key)}
+        self.driver.record(named, _LOGGED)
+        self.driver.record(counters, _COUNTED)
+
+    @guarded
+    def on_evaluate(self, *_: object, metrics: Mapping[str, object], **__: object) -> None:
+        values = {**self._summary, **metrics}
+        self._summary = {}
+        self._evaluated(values, "test" if "test_runtime" in values else "val")
+
+    @guarded
+    def on_predict(self, *_: object, metrics: Mapping[str, object], **__: object) -> None:
+        self._evaluated(metrics, "test")
+
+    def _evaluated(self, metrics: Mapping[str, object], phase: str) -> None:
+        values = {key: value for key, value in metrics.items() if key not in _HAD_ALREADY}
+        self.driver.begin_evaluation(self._restored)
+        self.driver.evaluated(values, Scope(phase, "point", shared=True))
+        self.driver.end_evaluation()
+        if not self._training:
+            self.driver.finish()

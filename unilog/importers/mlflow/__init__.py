@@ -1,0 +1,1 @@
+"""Reads runs from an MLflow store or server."""

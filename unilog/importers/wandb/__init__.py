@@ -1,0 +1,1 @@
+"""Reads runs of Weights & Biases, from their files or from the service."""

@@ -1,0 +1,1 @@
+"""What the journal's lines add up to: steps, totals, best values and windows."""

@@ -1,0 +1,1 @@
+"""The Histogram kind, and the counting of values into bins."""

@@ -1,0 +1,1 @@
+"""Chooses and sorts runs by their fields, hyperparameters and last values."""

@@ -1,0 +1,1 @@
+"""A run's points as columns, cached in its folder."""

@@ -1,0 +1,199 @@
+"""A run's points at one cadence: from the segments under ``cache/`` as far as they hold, and then from the journal.
+
+A segment follows from the journal alone and is replaced in one move, so readers need no lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unilog.backends import Backend
+from unilog.journal.cached import cache_folder, make_cache_folder
+from unilog.journal.curves.records import RecordReader
+from unilog.journal.folder import journal_path, journal_size
+from unilog.journal.reader import tell_of_damage
+from unilog.journal.summary import Summary
+from unilog.reading.store.segments import TYPES, BrokenSegmentError, Column, Draft, MediaBlock, Segment, Stored, Stretch
+from unilog.util.notices import Notices
+from unilog.util.paths import inside, write_whole
+from unilog.util.text import folder_name
+
+T = TypeVar("T")
+SEGMENT_BYTES = 2**23
+"""Of the journal: some 20,000 steps of ten series. After a rewind, up to so much is read beyond what it took back."""
+WORTH_STORING = 2**15
+"""Fewer bytes of the journal are read about as fast as a segment."""
+
+
+class Points:
+    """Series are in the order of their first points, and points in the order in which a backend gets them."""
+
+    def __init__(self, folder: Path, summary: Summary, settings: Backend, notices: Notices) -> None:
+        self._folder = folder
+        self._summary = summary
+        self._settings = settings
+        self._notices = notices
+        self._name = folder_name(f"columns-{settings.every}")
+        self._uses_files = True
+        self._segments: list[Segment] = []
+        self._assemble(self._stored())
+
+    def curve_names(self) -> list[str]:
+        return list({name: None for segment in self._segments for name in segment.header.curves})
+
+    def count(self, name: str) -> int:
+        return sum(segment.count(name) for segment in self._segments if name in segment.header.curves)
+
+    def lie_together(self, name: str, other: str) -> bool:
+        """Whether two curves' points have the same steps, epochs and times."""
+        return all(segment.moment_blocks(name) == segment.moment_blocks(other) for segment in self._segments)
+
+    def column(self, name: str, column: Column) -> NDArray[Any]:
+        """A new array."""
+
+        def read() -> NDArray[Any]:
+            whole = np.empty(self.count(name), TYPES[column])
+            rest = whole
+            for segment in self._segments:
+                if name in segment.header.curves:
+                    segment.read_into(name, column, rest[: segment.count(name)])
+                    rest = rest[segment.count(name) :]
+            return whole
+
+        return self._mending(read)
+
+    def media_blocks(self) -> dict[str, list[MediaBlock]]:
+        blocks: dict[str, list[MediaBlock]] = {}
+        for segment in self._segments:
+            for name, block in segment.header.media.items():
+                blocks.setdefault(name, []).append(block)
+        return blocks
+
+    def media(self, name: str) -> list[Stored]:
+        def read() -> list[Stored]:
+            return [one for segment in self._segments if name in segment.header.media for one in segment.media(name)]
+
+        return self._mending(read)
+
+    def _mending(self, read: Callable[[], T]) -> T:
+        """If the files fail a second time, all is kept in memory."""
+        try:
+            return read()
+        except BrokenSegmentError as error:
+            self._assemble(self._segments[: self._segments.index(error.segment)])
+        try:
+            return read()
+        except BrokenSegmentError:
+            self._uses_files = False
+            self._assemble([])
+        return read()
+
+    def _stored(self) -> list[Segment]:
+        segments: list[Segment] = []
+        offset = 0
+        with suppress(OSError, ValueError):
+            folder = cache_folder(self._folder, self._name)
+            while offset < self._summary.offset and (not segments or _is_full(segments[-1].stretch)):
+                segment = Segment(inside(folder, f"{len(segments)}.bin"))
+                if self._was_edited_since(segment.stretch):
+                    return []
+                if segment.stretch.start != offset or not self._holds(segment.stretch):
+                    break
+                segments.append(segment)
+                offset = segment.stretch.mark.offset
+        return segments
+
+    def _was_edited_since(self, stretch: Stretch) -> bool:
+        """A journal that has changed without growing was not just appended to."""
+        then = stretch.stamp
+        now = self._summary.coverage.stamp
+        return then is not None and now is not None and then.size == now.size and then != now
+
+    def _holds(self, stretch: Stretch) -> bool:
+        mark = stretch.mark
+        return mark.offset <= self._summary.offset and mark.outlasts(self._summary.rewinds) and mark.is_in(self._folder)
+
+    def _assemble(self, trusted: list[Segment]) -> None:
+        self._segments = trusted
+        while True:
+            try:
+                self._complete()
+                break
+            except BrokenSegmentError as error:
+                del self._segments[self._segments.index(error.segment) :]
+        for segment in self._segments:
+            for offset in segment.stretch.damaged:
+                tell_of_damage(journal_path(self._folder), offset, self._notices)
+
+    def _complete(self) -> None:
+        """Add the lines that the segments lack. What is still open after them comes last, and is never stored."""
+        segments = self._segments
+        limit = self._summary.offset
+        if segments and segments[-1].stretch.mark.offset == limit and segments[-1].stretch.is_settled:
+            return
+        reader = RecordReader(self._folder, self._settings, self._summary.rewinds, self._notices, load=dict)
+        if segments:
+            reader.restore(segments[-1].stretch.mark, segments[-1].state())
+        while reader.offset < limit:
+            if not self._advance(reader):
+                break
+        if records := reader.flush():
+            draft = Draft()
+            draft.add(records)
+            segments.append(Segment(draft.encoded(self._stretch(reader.offset, reader, []), reader.state())))
+
+    def _advance(self, reader: RecordReader) -> bool:
+        """Fill the last segment, or a new one. False if the journal has been cut since the summary was taken."""
+        segments = self._segments
+        begun = segments[-1] if segments and not _is_full(segments[-1].stretch) else None
+        began_at = reader.offset
+        start = begun.stretch.start if begun else began_at
+        draft = Draft(begun)
+        for records in reader.batches(min(start + SEGMENT_BYTES, self._summary.offset), flush=False):
+            draft.add(records)
+        if reader.offset == began_at:
+            return False
+        stretch = self._stretch(start, reader, begun.stretch.damaged if begun else [])
+        data = draft.encoded(stretch, reader.state())
+        number = len(segments) - (begun is not None)
+        is_news = begun is None or _is_full(stretch) or stretch.is_settled or reader.offset - began_at >= WORTH_STORING
+        path = self._store(number, data) if is_news and reader.offset >= WORTH_STORING else None
+        segment = Segment(data)
+        if path is not None and _is_full(stretch):  # the last file changes while the run goes on
+            segment.source = path
+        segments[number:] = [segment]
+        return True
+
+    def _stretch(self, start: int, reader: RecordReader, damaged: Sequence[int]) -> Stretch:
+        skipped = sorted({offset for offset in (*damaged, *reader.damaged) if offset >= start})
+        coverage = self._summary.coverage
+        return Stretch(start, reader.mark(), reader.is_settled, skipped, coverage.offset, coverage.stamp)
+
+    def _store(self, number: int, data: bytes) -> Path | None:
+        if not self._uses_files:
+            return None
+        try:
+            path = inside(make_cache_folder(self._folder, self._name), f"{number}.bin")
+            if self._is_ahead(path):
+                return None
+            write_whole(path, data)
+        except OSError:
+            return None
+        return path
+
+    def _is_ahead(self, path: Path) -> bool:
+        """Whether the file was made from more of the journal. Reading an earlier attempt must not undo it."""
+        try:
+            return self._summary.offset < Segment(path).stretch.seen <= journal_size(self._folder)
+        except (OSError, ValueError):
+            return False
+
+
+def _is_full(stretch: Stretch) -> bool:
+    return stretch.mark.offset - stretch.start >= SEGMENT_BYTES

@@ -1,0 +1,1 @@
+"""How a run ends when nobody closes it, and with which status."""

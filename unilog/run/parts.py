@@ -1,0 +1,115 @@
+"""What a `Run` and its `Driver` share, and how that is copied."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from unilog.backends import Backend
+from unilog.capture.printing import Tap
+from unilog.loggables.hparams import flatten
+from unilog.recording.probes.schedule import PortableProbes, Probes, travels
+from unilog.recording.recorder import Evaluation
+from unilog.run.cleanups import Cleanups
+from unilog.run.ending import exits
+from unilog.run.handover import Ticket
+from unilog.run.lifecycle import Lifecycle
+from unilog.run.options import Options
+from unilog.run.resume import Checkpoint
+from unilog.run.sinks.base import Opening
+from unilog.util.alerts import Listener, OnAlert
+
+
+@dataclass(frozen=True)
+class _ForWorker:
+    """What the user has hung on a run, and a worker gets with it."""
+
+    probes: PortableProbes
+    listeners: list[Backend]
+    evaluation: Evaluation | None
+    on_alert: OnAlert | None
+
+
+class Parts:
+    """The exit hooks hold the life cycle, which therefore must not lead here: the probes hold the user's model."""
+
+    def __init__(self, life: Lifecycle) -> None:
+        self.life = life
+        self.probes = Probes(life.recorder, life.notices)
+        self._listener: Listener | None = None
+        self._travels = False
+        self._cleanups = Cleanups(life.notices)
+        life.on_close(_weakly(self._cleanups.run))
+        life.on_close(_weakly(self.probes.release))
+        if life.is_active and "output" in life.opener.options.capture.words:  # from now on, not only once it opens
+            life.opener.printed = Tap()
+            life.on_close(life.opener.printed.remove)
+
+    @classmethod
+    def checked(cls, options: Options, hparams: object = None, opening: Opening | None = None) -> Parts:
+        """Of a run that is not open yet. Raises for what would keep it from opening."""
+        life = Lifecycle(replace(options, capture=options.capture.without_function()), opening)
+        if hparams is not None:
+            life.note_hparams(flatten(hparams), auto=False)
+        life.check()
+        parts = cls(life)
+        parts._listen(options.capture.on_alert)
+        return parts
+
+    def _listen(self, on_alert: OnAlert | None) -> None:
+        if on_alert is not None:
+            self._listener = Listener(on_alert, self.life.notices.alerts)
+
+    def on_close(self, undo: Callable[[], object]) -> None:
+        """For what refers to the user's trainer. If that is garbage, there is nothing to undo."""
+        self._cleanups.add(undo)
+
+    def let_travel(self) -> None:
+        """From now on, a copy that is made before the run opens can train it in a worker process."""
+        self._travels = True
+        exits.let_travel(self.life)
+
+    def __deepcopy__(self, memo: object) -> Parts:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Any other pickled run is inert."""
+        life = self.life
+        ticket = life.ticket() if self._travels else None
+        if ticket is None:
+            return _inert_copy, (Options.parse((), dir=life.opener.options.root), life.checkpoint())
+        listeners = [one for one in life.opener.listeners if travels("A subscriber", one, life.notices)]
+        on_alert = None if self._listener is None else self._listener.function
+        if on_alert is not None and not travels("on_alert", on_alert, life.notices):
+            on_alert = None
+        return _arrive, (ticket,), _ForWorker(self.probes.portable(), listeners, life.recorder.evaluation, on_alert)
+
+    def __setstate__(self, luggage: _ForWorker) -> None:
+        self.probes.restore(luggage.probes)
+        self.life.opener.listeners = luggage.listeners
+        self.life.recorder.set_evaluation(luggage.evaluation)
+        self._listen(luggage.on_alert)
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    reference = weakref.WeakMethod(method)
+
+    def call_if_alive() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call_if_alive
+
+
+def _inert_copy(options: Options, checkpoint: Checkpoint) -> Parts:
+    life = Lifecycle(options, Opening(checkpoint.identity))
+    life.recorder.clock.seek(checkpoint.place, time=0)
+    life.disown()
+    return Parts(life)
+
+
+def _arrive(ticket: Ticket) -> Parts:
+    life = Lifecycle(ticket.options, ticket.opening, ticket.hparams)
+    life.recorder.driven = ticket.driven
+    return Parts(life)

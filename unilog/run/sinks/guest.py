@@ -1,0 +1,156 @@
+"""A guest: it adds values to a run that another process may be writing."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from unilog.backends import Backend
+from unilog.delivery import sync
+from unilog.delivery.cursor import pull_back
+from unilog.journal.calls import Alert, Barrier, Call, End, Flush, HParamsChange, Item, PassEnd, Scope
+from unilog.journal.folder import AlreadyOpenError
+from unilog.journal.guests import GuestCall, GuestFile, waiting
+from unilog.journal.identity import Identity
+from unilog.journal.summary import Summary
+from unilog.journal.writer import Writer
+from unilog.loggables import HParams, Text
+from unilog.run.options import Options
+from unilog.util.alerts import ALERTS
+from unilog.util.notices import Notices
+from unilog.writing.appender import Appender
+from unilog.writing.encoder import Encoding
+from unilog.writing.rules import Rules
+
+_POLL = 0.05
+
+
+class GuestSink:
+    """Appends to a file of its own. Whoever holds the journal copies from that; if nobody does, the guest itself."""
+
+    is_new = False
+    backlog = 0
+
+    def __init__(self, folder: Path, identity: Identity, options: Options, notices: Notices) -> None:
+        self.identity = identity
+        self._folder = folder
+        self._options = options
+        self._notices = notices
+        self._file = GuestFile(folder)
+        self._copied = 0  # how much of the file is known to be in the journal
+        self._delivered = 0
+        self._complete = True  # no value has come since the guest last said that all is complete
+        self.found = self.summary.progress()
+
+    @property
+    def summary(self) -> Summary:
+        return Summary.load(self._folder)
+
+    def write(self, items: Sequence[Item]) -> bool:
+        lines: list[GuestCall] = []
+        for item in items:
+            if isinstance(item, Call):
+                self._add_call(item, lines)
+            elif isinstance(item, Alert):
+                lines.append(GuestCall(item.time, Scope(None, "point"), media={ALERTS: Text(item.text).model_dump()}))
+                self._complete = False
+            elif isinstance(item, PassEnd | Flush | End) and not self._complete:
+                lines.append(GuestCall(item.time, Scope(None, "point"), done=True))
+                self._complete = True
+            elif isinstance(item, HParamsChange) and not item.auto:
+                self._refuse_hparams()
+        self._append(lines)
+        self._copy_if_free()
+        for item in items:
+            if isinstance(item, Barrier):
+                item.reached()
+        return False
+
+    def _add_call(self, call: Call, lines: list[GuestCall]) -> None:
+        step = call.step if call.scope.explicit else None
+        if call.numbers:
+            lines.append(GuestCall(call.time, call.scope, step, call.weight, call.pass_number, call.numbers))
+        for key, value in call.pending.objects.items() if call.pending else ():
+            if isinstance(value, HParams):
+                self._refuse_hparams()
+                continue
+            self._append(lines)  # they must not wait for the encoding
+            encoding = Encoding(call, key, value, nbytes=0)
+            encoding.run(self._folder, self._notices)
+            if encoding.stored is not None:
+                lines.append(GuestCall(call.time, call.scope, step, media={key: encoding.stored}))
+            elif encoding.disk_error is not None:
+                self._notices.skipped(key, encoding.disk_error)
+        self._complete = False
+
+    def _refuse_hparams(self) -> None:
+        self._notices.problem("joined", "A guest (from unilog.join) adds values only, not hyperparameters.")
+
+    def _append(self, lines: list[GuestCall]) -> None:
+        try:
+            if lines:
+                self._file.append(lines)
+        except OSError as error:
+            self._notices.problem("disk", f"Cannot write to {self._folder}: {error}. Values are lost until that works.")
+        lines.clear()
+
+    def _copy_if_free(self) -> None:
+        if self._copied < self._file.size and (summary := _take_in_guests(self._folder, self._notices)) is not None:
+            self._copied = summary.guests.get(self._file.writer, 0)
+
+    def subscribe(self, listener: Backend) -> None:
+        self._notices.problem("subscribe", "A guest (from unilog.join) has no windows, so its subscribers get nothing.")
+
+    def deliver(self, at_most: float | None, patient: bool) -> None:
+        """A process that holds the run delivers what it has copied. Otherwise that falls to the guest."""
+        size = self._file.size
+        if self._delivered == size:
+            return
+        timeout = self._options.timeout if at_most is None else min(self._options.timeout, at_most)
+        summary = self._wait_until_copied(size, time.monotonic() + max(timeout, 1))
+        if self._copied < size:
+            message = (
+                f"The process that holds the run has not taken this guest's values. They wait in {self._folder}. "
+                f"Once it has ended, run: unilog sync {shlex.quote(str(self._folder))}"
+            )
+            self._notices.emit(logging.WARNING, message)
+        elif summary.is_alive(self._folder) or sync.deliver(self._folder, timeout):
+            self._delivered = size
+
+    def _wait_until_copied(self, size: int, deadline: float) -> Summary:
+        summary = self.summary
+        while summary.guests.get(self._file.writer, 0) < size and time.monotonic() < deadline:
+            time.sleep(_POLL)
+            self._copy_if_free()
+            summary.catch_up(self._folder)
+        self._copied = summary.guests.get(self._file.writer, 0)
+        return summary
+
+    def close(self, at_most: float | None, discard: bool = False) -> None:
+        self.deliver(at_most, patient=False)
+        if self._copied == self._file.size:
+            self._file.remove()
+
+
+def take_in_leftovers(folder: Path) -> None:
+    """Of guests that died before anybody had copied all their values."""
+    notices = Notices()
+    with notices.guard(f"Reading what guests left in {folder}"):
+        if waiting(folder, {}) and waiting(folder, Summary.load(folder).guests):
+            _take_in_guests(folder, notices)
+
+
+def _take_in_guests(folder: Path, notices: Notices) -> Summary | None:
+    """Copy the guests' values into a journal that nobody holds. None if somebody does."""
+    try:
+        writer = Writer(folder, notices, wait=0)
+    except AlreadyOpenError:
+        return None
+    with closing(writer):
+        pull_back(folder, writer.summary.offset)
+        Appender(writer, Rules(), notices).take_in_guests()
+    return writer.summary

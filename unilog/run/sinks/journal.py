@@ -1,0 +1,149 @@
+"""One attempt at a run: this process holds the journal's lock, and feeds the backends."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from unilog.backends import Backend, RunInfo
+from unilog.capture.printing import Tap
+from unilog.delivery.connection import DISCARD, FinishOrder
+from unilog.delivery.cursor import pull_back
+from unilog.delivery.deliveries import Deliveries
+from unilog.journal import fork
+from unilog.journal.calls import End, Item
+from unilog.journal.entries import FORMAT, Start, Target
+from unilog.journal.folder import remove_run
+from unilog.journal.identity import Identity, Parent
+from unilog.journal.summary import Summary
+from unilog.journal.writer import Writer
+from unilog.run.options import Options, provenance
+from unilog.run.sinks.attempt_files import AttemptFiles
+from unilog.run.sinks.base import Opening
+from unilog.util import trees
+from unilog.util.notices import Notices
+from unilog.writing.appender import Appender
+
+
+class JournalSink:
+    def __init__(
+        self, opening: Opening, options: Options, notices: Notices, flush: Callable[[], None], printed: Tap | None
+    ) -> None:
+        folder = opening.identity.folder(options.root)
+        with ExitStack() as undo:
+            self._writer = Writer(folder, notices)
+            summary = self._writer.summary
+            self._is_new = summary.start is None
+            if self._is_new:
+                undo.callback(remove_run, folder)
+            undo.callback(self._writer.close)
+            pull_back(folder, summary.offset)
+            trees.sweep(folder)
+
+            start = start_line(opening, options, summary)
+            self.identity = Identity(start["id"], start["project"], start["name"])
+            info = RunInfo(
+                start["id"], start["name"], start["project"], folder, start["tags"],
+                start_time=summary.created or start["time"], timeout=options.timeout,
+                adopted=opening.adopted or summary.adopted,
+            )  # fmt: skip
+            self._deliveries = Deliveries(
+                options.backends, notices, project=options.project, name=options.name, recorded=summary.backends
+            )
+            self._deliveries.enter(info, flush)
+            start["backends"] = self._deliveries.targets()
+            self._writer.append([start])
+
+            if opening.parent is not None and opening.copies is not None:
+                fork.copy_history(opening.copies, opening.parent.step, self._writer, notices)
+            self.found = summary.progress()
+            if opening.parent is not None:
+                self._note_parent(opening.parent)
+            self._writer.save_summary()
+            self._appender = Appender(self._writer, options.rules, notices)
+            self._dossier = AttemptFiles(self._writer, options.capture, printed, notices)
+            self._deliveries.start(info)
+            undo.pop_all()
+
+    def _note_parent(self, parent: Parent) -> None:
+        epoch = self.summary.epoch
+        self._writer.append([{"t": "seek", "step": parent.step, "epoch": epoch, "time": time.time(), "parent": parent}])
+
+    @property
+    def summary(self) -> Summary:
+        return self._writer.summary
+
+    @property
+    def is_new(self) -> bool:
+        return self._is_new
+
+    @property
+    def backlog(self) -> int:
+        return self._appender.backlog
+
+    def write(self, items: Sequence[Item]) -> bool:
+        before = self._appender.progress
+        if not self.summary.ended:
+            ending = next((index for index, item in enumerate(items) if isinstance(item, End)), len(items))
+            self._appender.write(items[:ending])
+            self._appender.take_in_guests()
+            if additions := self._dossier.additions(items[:ending], ending < len(items)):
+                self._appender.write(additions)
+            items = items[ending:]
+        if items:
+            self._appender.write(items)
+        self._deliveries.look_after()
+        if self.summary.series:  # until then a checkpoint may replace this run, and the links would lead nowhere
+            self._deliveries.show_links()
+        return self._appender.progress != before
+
+    def subscribe(self, listener: Backend) -> None:
+        self._deliveries.subscribe(listener, self.summary.offset)
+
+    def deliver(self, at_most: float | None, patient: bool) -> None:
+        self._deliveries.wait(self.summary.offset, self.summary.step, at_most, patient)
+
+    def close(self, at_most: float | None, discard: bool = False) -> None:
+        summary = self.summary
+        try:
+            self._appender.close()
+        finally:
+            self._dossier.close()
+            self._writer.close()
+            status = DISCARD if discard else summary.marked or "killed"
+            self._deliveries.finish(FinishOrder(summary.offset, status), summary.step, at_most)
+        if discard:
+            remove_run(self._writer.folder)
+
+
+def start_line(opening: Opening, options: Options, summary: Summary, backends: Sequence[Target] = ()) -> Start:
+    """Until it has trained a step, a later attempt leaves the run's command and commit, and a borrower all its tags."""
+    identity = opening.identity
+    origin = {name: value for name, value in provenance().items() if name not in options.tags}
+    if summary.start is None:
+        tags = {**origin, **options.tags}
+    elif opening.borrowed:
+        tags = summary.tags
+        origin |= options.tags
+    else:
+        tags = {**summary.tags, **options.tags}
+    line: Start = {
+        "t": "start",
+        "format": FORMAT,
+        "id": identity.id,
+        "project": identity.project,
+        "name": identity.name if summary.start is None or options.name else summary.start["name"],
+        "tags": tags if opening.parent is None else {**tags, **opening.parent.tags()},
+        "step": summary.step,
+        "epoch": summary.epoch,
+        "time": time.time(),
+        "host": socket.gethostname(),
+        "backends": list(backends),
+    }
+    if summary.start is not None:
+        line["origin"] = origin
+    if opening.adopted:
+        line["adopted"] = True
+    return line

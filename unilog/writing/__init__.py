@@ -1,0 +1,1 @@
+"""From calls and events to the journal's lines."""

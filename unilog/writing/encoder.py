@@ -1,0 +1,72 @@
+"""Encodes pictures, sounds and videos on a thread of its own, so that no scalar waits behind them."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from unilog.journal import media
+from unilog.journal.calls import Call
+from unilog.loggables import Blob, Value
+from unilog.loggables.base import settle
+from unilog.loggables.kinds import size_of
+from unilog.util.notices import Notices
+from unilog.util.threads import start_thread
+
+
+@dataclass
+class Encoding:
+    """One value on its way into the run's folder. Once `done`, it has `stored` or `disk_error`, unless it was bad."""
+
+    call: Call
+    key: str
+    value: Value
+    nbytes: int
+    stored: dict[str, object] | None = None
+    disk_error: OSError | None = None
+    done: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, folder: Path, notices: Notices) -> None:
+        try:
+            settle(self.value)
+            try:
+                self.stored = media.store(folder, self.value)
+            except OSError as error:
+                self.disk_error = error
+        except Exception as error:
+            notices.skipped(self.key, " ".join(str(error).split())[:300])
+        finally:
+            self.done.set()
+
+
+class Encoder:
+    def __init__(self, folder: Path, notices: Notices) -> None:
+        self._folder = folder
+        self._notices = notices
+        self._queue: queue.SimpleQueue[Encoding | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._stopping = False
+
+    def begin(self, call: Call, key: str, value: Value) -> Encoding:
+        """Values that are no files take no time, and are done on return."""
+        encoding = Encoding(call, key, value, size_of(value))
+        if isinstance(value, Blob):
+            self._thread = self._thread or start_thread("encoder", self._run)
+        if isinstance(value, Blob) and self._thread is not None:
+            self._queue.put(encoding)
+        else:
+            encoding.run(self._folder, self._notices)
+        return encoding
+
+    def _run(self) -> None:
+        while (encoding := self._queue.get()) is not None and not self._stopping:
+            encoding.run(self._folder, self._notices)
+            del encoding  # or the last picture would stay in memory
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._queue.put(None)
+        if self._thread is not None:
+            self._thread.join(0.2)

@@ -1,0 +1,328 @@
+"""Turns calls and events into the journal's lines."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from unilog.journal.calls import (
+    Alert,
+    Call,
+    End,
+    EpochEnd,
+    Event,
+    Flush,
+    HParamsChange,
+    Monitor,
+    Note,
+    PassEnd,
+    Plan,
+    Scope,
+    Seek,
+)
+from unilog.journal.entries import Entry, FlushLine, HParamsLine, Media, Scalars, SeekLine, ValueLine
+from unilog.journal.guests import Arrival
+from unilog.journal.media import readable_by_all
+from unilog.journal.rewinds import EPOCH
+from unilog.journal.writer import Writer
+from unilog.util.notices import Notices
+from unilog.writing.notes import NoteLines
+from unilog.writing.replacements import Replacements
+from unilog.writing.rules import Rules
+from unilog.writing.series import Names
+from unilog.writing.speed import QuietWatch, Speedometer
+
+
+class _Shape(NamedTuple):
+    """What calls with the same scope and keys have in common."""
+
+    names: list[str | None]
+    repeated: list[str]  # the keys whose values come again after the others, for their further reducers
+    has_points: bool
+    only_points: bool  # none of them is throttled
+    weightless: bool  # all are like learning rates: only the last value counts
+
+
+class LineBuilder:
+    """Lines gather until `commit` appends them."""
+
+    def __init__(self, writer: Writer, rules: Rules, notices: Notices) -> None:
+        self._writer = writer
+        self._notices = notices
+        self._names = Names(writer.summary.series, rules, notices)
+        self._shapes: dict[tuple[Scope, tuple[str, ...]], _Shape] = {}
+        self._speed = Speedometer()
+        self._quiet = QuietWatch()
+        self._retakes = Replacements(writer.summary)
+        self._notes = NoteLines(writer, notices)
+        self._loss_was_finite = True
+        self._lines: list[Entry] = []
+
+    def commit(self) -> None:
+        lines = self._lines
+        self._lines = []
+        self._writer.append(lines)
+
+    # Values
+
+    def add_numbers(self, call: Call) -> None:
+        if call.numbers:
+            self._add_scalars(call)
+        if call.samples is not None:
+            self._quiet.tick(call)
+            if call.scope.repeats is None and self._speed.tick(call):  # steps as given may count anything
+                self._read_speed()
+
+    def _add_scalars(self, call: Call) -> None:
+        shape = self._shape(call.scope, tuple(call.numbers))
+        values = self._named(shape, call)
+        line: Scalars = {"t": "scalars", "step": call.step, "epoch": call.epoch, "time": call.time, "values": values}
+        if call.weight != 1:
+            line["weight"] = call.weight
+        if shape.only_points:
+            self._speed.pause()
+        if shape.has_points and call.pass_number:
+            line["evaluation"] = call.pass_number
+        if shape.only_points or call.step != call.at:
+            _mark_if_off_axis(line, call)
+        if self._retakes.concern(call.at):
+            self._retake(values, call)
+        if not (shape.weightless and self._joins_last_line(line)):
+            self._lines.append(line)
+
+    def _named(self, shape: _Shape, call: Call) -> dict[str, float]:
+        numbers: Iterable[float] = call.numbers.values()
+        if shape.repeated:
+            numbers = [*numbers, *(call.numbers[key] for key in shape.repeated)]
+        values: dict[Any, float] = dict(zip(shape.names, numbers, strict=True))
+        values.pop(None, None)  # past the limit of series
+        if not math.isfinite(sum(values.values())):
+            for name, value in values.items():
+                if not math.isfinite(value):
+                    self._report_nonfinite(name, value, call)
+        return values
+
+    def _report_nonfinite(self, name: str, value: float, call: Call) -> None:
+        message = f"{name!r} is {value} at step {call.step}."
+        self._notices.warn(("nonfinite", name), message)
+        if self._loss_was_finite and "loss" in name.lower():
+            self._loss_was_finite = False
+            self._lines += self._notes.of(Alert(call.at, call.epoch, call.time, message))
+
+    def _joins_last_line(self, line: Scalars) -> bool:
+        """Put a step's learning rates on the line of its losses, since every line costs each backend time."""
+        last = self._lines[-1] if self._lines else None
+        if last is None or last["t"] != "scalars" or "at" in last or "at" in line:
+            return False
+        same_place = last["step"] == line["step"] and last["epoch"] == line["epoch"]
+        if not same_place or not last["values"].keys().isdisjoint(line["values"]):
+            return False
+        last["values"].update(line["values"])
+        return True
+
+    def add_media(self, call: Call, key: str, stored: dict[str, object], late: bool = False) -> None:
+        """It is `late` if its encoding took so long that later calls have been written."""
+        line = self._media_line(call, key, stored)
+        if line is None:
+            return
+        _mark_if_off_axis(line, call)
+        if late:
+            line.setdefault("at", call.at)
+            line["late"] = True
+        if self._retakes.concern(call.at) and stored["kind"] != "text" and not late:
+            self._retake([line["name"]], call)
+        self._lines.append(line)
+
+    def _media_line(self, call: Call, key: str, stored: dict[str, object]) -> Media | None:
+        name = self._shape(call.scope, (key,)).names[0]
+        if name is None:
+            return None
+        return readable_by_all(
+            {"t": "media", "step": call.step, "epoch": call.epoch, "time": call.time, "name": name, "value": stored}
+        )
+
+    def add_guest(self, arrival: Arrival) -> None:
+        """Nothing of a guest's moves the run's step, or takes a point back. Commit before this."""
+        guest = arrival.call
+        summary = self._writer.summary
+        if guest.tags:
+            self._add_tags(arrival)
+            return
+        step = summary.step if guest.step is None else guest.step
+        scope = guest.scope._replace(joined=True)
+        call = Call(step, min(step, summary.step), summary.epoch, guest.time, scope, guest.weight, guest.numbers)
+        lines: list[Scalars | Media] = []
+        if guest.numbers:
+            values = self._named(self._shape(call.scope, tuple(call.numbers)), call)
+            lines.append({**_empty_line(call.step, call.epoch, call.time), "values": values, "weight": call.weight})
+        lines += filter(None, (self._media_line(call, key, stored) for key, stored in guest.media.items()))
+        if not lines:
+            lines.append({**_empty_line(call.step, call.epoch, call.time), "done": True})
+        for line in lines:
+            line["at"] = call.at
+            line["writer"] = arrival.writer
+            line["evaluation"] = guest.pass_number
+        lines[-1]["offset"] = arrival.offset
+        self._lines += lines
+
+    def _add_tags(self, arrival: Arrival) -> None:
+        """They go on a line of hyperparameters, which no rewind takes back and no fork inherits."""
+        summary = self._writer.summary
+        line: HParamsLine = {
+            "t": "hparams",
+            "step": summary.step,
+            "epoch": summary.epoch,
+            "time": arrival.call.time,
+            "values": {},
+            "tags": arrival.call.tags,
+            "writer": arrival.writer,
+            "offset": arrival.offset,
+        }
+        self._lines.append(line)
+
+    def _shape(self, scope: Scope, keys: tuple[str, ...]) -> _Shape:
+        if (shape := self._shapes.get((scope, keys))) is not None:
+            return shape
+        if len(self._shapes) > 1_000:
+            self._shapes.clear()
+        copies = self._names.copies(scope, keys)
+        names = self._names.of(scope, [*keys, *copies])
+        self._lines += self._names.take_declared()
+        series = [self._names.series(name) for name in names if name]
+        shape = _Shape(
+            names,
+            repeated=list(copies.values()),
+            has_points=any(one["role"] == "point" for one in series),
+            only_points=all(one["role"] == "point" for one in series),
+            weightless=all(one["role"] == "step" and one["reduce"] == "last" for one in series),
+        )
+        self._shapes[scope, keys] = shape
+        return shape
+
+    def _read_speed(self) -> None:
+        if (reading := self._speed.read()) is not None:
+            self._add_scalars(reading)
+
+    def note_pause(self) -> None:
+        """Let the backends have the last step, if no other has come for a while."""
+        if (last := self._quiet.due(time.monotonic())) is not None:
+            self._lines.append({"t": "flush", "step": last.at, "epoch": last.epoch, "time": time.time(), "quiet": True})
+
+    # Going back
+
+    def _retake(self, names: Iterable[str], call: Call) -> None:
+        if call.scope.on_axis and call.step != call.at:  # an evaluation of an earlier checkpoint only adds
+            return
+        here = Event(call.at, call.epoch, call.time)
+        if replaced := self._retakes.replaced(names, call.step, call.at):
+            self._lines.append(
+                {"t": "rewind", "step": here.step, "epoch": here.epoch, "time": here.time, "names": replaced}
+            )
+        self._take_back(self._retakes.logged_again(names, call.step, call.at), here)
+
+    def _take_back(self, again: dict[str, int], here: Event) -> None:
+        if again:
+            self._lines.append({**_seek_line(here), "again": again, "before": self._retakes.began_at})
+
+    def _add_seek(self, seek: Seek) -> None:
+        self.commit()
+        self._quiet.forget()
+        summary = self._writer.summary
+        going_back = f"The run goes back from step {summary.axis.reach:,} to step {seek.step:,}"
+        if seek.inferred:
+            self._notices.emit(
+                logging.INFO, f"{going_back} in the series that are logged again. The others stay whole."
+            )
+            self._lines.append(_seek_line(seek))
+            self._take_back(self._retakes.go_back(seek.step), seek)
+            return
+        if summary.axis.reach > seek.step:
+            self._notices.emit(logging.INFO, f"{going_back}, where its checkpoint was saved.")
+            self._lines.append({"t": "rewind", "step": seek.step, "epoch": seek.epoch, "time": seek.time})
+        line = _seek_line(seek)
+        if seek.parent is not None:
+            line["parent"] = seek.parent
+        if seek.parent is not None or not self._lines:
+            self._lines.append(line)
+        self.commit()
+        self._retakes.resume(seek.step, summary.latest.reached)
+
+    # Other events
+
+    def add_event(self, event: Event) -> None:
+        step = event.step
+        if isinstance(event, HParamsChange):
+            self._add_hparams(event)
+        elif isinstance(event, Note):
+            self._lines += self._notes.of(event)
+        elif isinstance(event, Plan):
+            self._lines.append(
+                {"t": "plan", "step": step, "epoch": event.epoch, "time": event.time, "count": event.last_step}
+            )
+        elif isinstance(event, Monitor):
+            self._names.monitor(event.name, event.mode)
+            self._lines += self._names.take_declared()
+        elif isinstance(event, PassEnd):
+            self._lines.append({**_empty_line(step, event.epoch, event.time), "at": step, "writer": "", "done": True})
+        else:
+            self._read_speed()
+            self._speed.pause()
+            if isinstance(event, Seek):
+                self._add_seek(event)
+            elif isinstance(event, EpochEnd):
+                self._add_epoch_end(event)
+            elif isinstance(event, Flush | End):
+                self._add_flush(event)
+
+    def _add_epoch_end(self, end: EpochEnd) -> None:
+        if self._retakes.concern(end.step):
+            self._take_back(self._retakes.logged_again([EPOCH], end.step, end.step), end)
+        self._lines.append({"t": "epoch", "step": end.step, "epoch": end.epoch, "time": end.time})
+
+    def _add_flush(self, event: Flush | End) -> None:
+        self._quiet.forget()
+        line: FlushLine = {"t": "flush", "step": event.step, "epoch": event.epoch, "time": event.time}
+        if event.status is not None:
+            line["status"] = event.status
+        if isinstance(event, End):
+            line["t"] = "end"
+            if event.status == "finished" and event.step:
+                self._names.check_bests()
+            if event.tags:
+                line["tags"] = event.tags
+        self._lines.append(line)
+
+    def _add_hparams(self, change: HParamsChange) -> None:
+        self.commit()
+        is_news = self._writer.summary.settings.is_news
+        if values := {name: value for name, value in change.values.items() if is_news(name, value, change.auto)}:
+            line: HParamsLine = {
+                "t": "hparams",
+                "step": change.step,
+                "epoch": change.epoch,
+                "time": change.time,
+                "values": values,
+            }
+            if change.auto:
+                line["auto"] = True
+            self._lines.append(line)
+
+
+def _mark_if_off_axis(line: ValueLine, call: Call) -> None:
+    """The coming step is on the axis, since its values may be logged in any order."""
+    if call.scope.on_axis and call.step != call.at:
+        line["at"] = min(call.step, call.at)
+        line["writer"] = ""
+    elif not 0 <= call.step - call.at <= 1 or call.scope.phase == "val_batch":
+        line["at"] = call.at
+
+
+def _empty_line(step: int, epoch: int, time: float) -> Scalars:
+    return {"t": "scalars", "step": step, "epoch": epoch, "time": time, "values": {}}
+
+
+def _seek_line(event: Event) -> SeekLine:
+    return {"t": "seek", "step": event.step, "epoch": event.epoch, "time": event.time}

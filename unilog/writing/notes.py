@@ -1,0 +1,80 @@
+"""Turns notes into the journal's lines. These stand apart from the training: no window, step or status knows them."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterable
+
+from unilog.journal import media
+from unilog.journal.calls import Alert, Document, Note, Sample
+from unilog.journal.entries import CAPTURED, Entry, Media, Scalars
+from unilog.journal.writer import Writer
+from unilog.loggables import File, Text, Value
+from unilog.util import limits
+from unilog.util.alerts import ALERTS
+from unilog.util.notices import Notices
+from unilog.writing.hosts import Hosts
+
+_REMEMBERED = 1_000
+
+
+class NoteLines:
+    def __init__(self, writer: Writer, notices: Notices) -> None:
+        self._writer = writer
+        self._notices = notices
+        self._declared = set(writer.summary.series)
+        self._hosts = Hosts(socket.gethostname())
+        self._first_ranks: dict[tuple[str, int], int] = {}  # that raised each text on each step
+
+    def of(self, note: Note) -> list[Entry]:
+        if isinstance(note, Sample):
+            return self._numbers(note, self._hosts.add(note))
+        if isinstance(note, Document):
+            return self._file(note, note.name, note.file_name, note.text, at=0)  # no rewind takes it back
+        assert isinstance(note, Alert)
+        return self._alert(note)
+
+    def _alert(self, alert: Alert) -> list[Entry]:
+        lines: list[Entry] = []
+        if alert.stacks and (not self._is_echo(alert, alert.stacks) or alert.rank == 0):
+            name = "stacks" if alert.rank == 0 else f"rank{alert.rank}/stacks"
+            lines += self._file(alert, name, "stacks.txt", alert.stacks, alert.step)
+        if alert.text and not self._is_echo(alert, alert.text):
+            lines += self._value(alert, ALERTS, Text(alert.text), alert.step)
+            self._notices.alerts.post(alert.text)
+        return lines
+
+    def _is_echo(self, alert: Alert, text: str) -> bool:
+        """Whether another rank has said the same, as all do that run the same code."""
+        if len(self._first_ranks) > _REMEMBERED:
+            self._first_ranks.clear()
+        return self._first_ranks.setdefault((text, alert.step), alert.rank) != alert.rank
+
+    def _numbers(self, note: Note, values: dict[str, float]) -> list[Entry]:
+        if len(self._declared) > limits.SERIES // 2 and not self._declared.issuperset(values):
+            self._notices.warn("hosts", "The run has too many series, so further system metrics are left out.")
+            values = {name: value for name, value in values.items() if name in self._declared}
+        line: Scalars = {
+            "t": "scalars", "step": note.step, "epoch": note.epoch, "time": note.time, "values": values,
+            "at": note.step, "writer": CAPTURED,
+        }  # fmt: skip
+        return [*self._declare(values), line] if values else []
+
+    def _file(self, note: Note, name: str, file_name: str, text: str, at: int) -> list[Entry]:
+        try:
+            return self._value(note, name, File(text.encode(errors="replace"), file_name), at)
+        except OSError as error:
+            self._writer.fail(error, 1)
+            return []
+
+    def _value(self, note: Note, name: str, value: Value, at: int) -> list[Entry]:
+        line: Media = {
+            "t": "media", "step": note.step, "epoch": note.epoch, "time": note.time, "name": name,
+            "value": media.store(self._writer.folder, value), "at": at, "writer": CAPTURED,
+        }  # fmt: skip
+        return [*self._declare([name]), line]
+
+    def _declare(self, names: Iterable[str]) -> list[Entry]:
+        new = [name for name in names if name not in self._declared and name not in self._writer.summary.series]
+        self._declared.update(new)
+        return [{"t": "series", "name": name, "key": "", "role": "point", "reduce": "last"} for name in new]
