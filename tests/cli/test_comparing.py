@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,17 @@ def test_where(conditions, expected):
         ("val/los<1", "Near names: val/loss"),
         ("optim.rl<1", "Near names: optim.lr"),
         ("lr<0,01", "with a number"),
+        *((f"lr!={text}", "with a number") for text in ("0,01", "1e-", "O.1", "0.1;", "1 000", "0,*")),
+        *((text, "with a number") for text in ("lr=0,1", "lr=!0.1", "batch_size=8k", "step!=1,000", "lr<nan")),
+        ("bias!=ture", "true or false"),
+        ("name!=", "needs a value"),
+        ("name!=t-1,t-2", "one value, such as t-1"),
+        ("name!=t-1 or pruned", "one value"),
+        ("name!=\u201ct-1\u201d", "one value"),
+        ("status!=finishd*", "is never"),
+        ("created!=2025-*", "a date"),
+        ("age>1M", "s, m, h or d"),
+        ("age!=2h", "by < or >"),
         ("lr=>1", "is no condition"),
         ("status=finished and lr<1", "each condition by itself"),
         ("status=finishd", "Near names: finished"),
@@ -193,3 +205,34 @@ def test_show_takes_metrics_as_users_write_them():
     ]
     with pytest.raises(ValueError, match="Near names: val/loss"):
         printed("show", "t-1", "-m", "val/lss")
+
+
+def test_a_date_stands_for_its_whole_day_and_a_time_for_its_minute():
+    run = unilog.runs()[:1]
+    created = datetime.fromtimestamp(run.table()["created"][0].timestamp())
+    for text in (f"{created:%Y-%m-%d}", f"{created:%Y-%m-%d %H:%M}"):
+        chosen = {sign: len(run.where(f"created{sign}{text}")) for sign in ("=", "<=", ">=", "!=", "<", ">")}
+        assert list(chosen.values()) == [1, 1, 1, 0, 0, 0]
+
+
+def test_a_list_is_compared_by_its_items():
+    unilog.start([], dir="lists", hparams={"layers": [64, 32], "acts": ("relu", "tanh")}).close()
+    runs = unilog.runs("lists")
+    assert len(runs.where("layers=[64,32]", "layers=(64.0, 32)", "acts=[relu,'tanh']", "layers!=[32,64]")) == 1
+    with pytest.raises(ValueError, match="with a list"):
+        runs.where("layers!=64,32")
+
+
+def test_an_exact_name_wins_over_one_in_another_letter_case():
+    for name, hparams in {
+        "vit": {"LR": 1, "optim": {"lr": 2}, "t": 1, "T": 2, "Loss": 5},
+        "ViT": {"Ab": 1, "AB": 2},
+    }.items():
+        with unilog.start([], dir="cases", name=name, hparams=hparams, tags={"kind": name}) as run:
+            run.log({"loss": 1})
+    runs = unilog.runs("cases")
+    assert names(runs.where("lr=2", "LR=1", "hparams.T=2", "hparams.t=1", "loss=1", "Loss=5")) == ["vit"]
+    assert names(runs.where("name=ViT")) == names(runs.where("kind!=vit")) == ["ViT"]
+    assert names(runs.where("name=VIT")) == ["vit", "ViT"]
+    with pytest.raises(ValueError, match="can mean Ab or AB"):
+        runs.where("ab=1")

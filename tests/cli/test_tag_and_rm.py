@@ -141,3 +141,29 @@ def test_rm_chooses_among_a_folder_by_a_condition():
         make(f"lr-{rate}", hparams={"lr": rate})
     assert "these 2 runs" in call("rm", "runs", "--where", "lr>1", typed="y\n").stdout
     assert [history.name for history in unilog.runs()] == ["lr-1"]
+
+
+def test_rm_takes_only_exact_names():
+    for name in ("vit-b", "ViT-B"):
+        make(name, hparams={"optimizer": "Adam"})
+    printed("rm", "vit-b", "--yes")
+    with pytest.raises(FileNotFoundError, match="Near names: ViT-B"):
+        printed("rm", "vit-b", "--yes")
+    for condition in ("name=vit-b", "name=vit*", "name!=vit-b", "optimizer=adam", "optimizer!=adam"):
+        assert printed("rm", "runs", "--where", condition, "--yes") == "No run matches.\n"
+    for condition, message in {"LOSS>0": "Near names", "optimizer!=adma": "would choose them all"}.items():
+        with pytest.raises(ValueError, match=message):
+            printed("rm", "runs", "--where", condition, "--yes")
+    with pytest.raises(ValueError, match="empty argument"):
+        printed("rm", "", "--where", "loss>0", "--yes")
+    assert [history.name for history in unilog.runs()] == ["ViT-B"]
+
+
+def test_rm_needs_force_for_a_run_with_unsent_values():
+    make("sent", "csv")
+    shutil.rmtree(make("behind", "csv").dir / "delivery")
+    with pytest.raises(ValueError, match=r"behind has values that have not reached csv.*unilog sync.*--force"):
+        printed("rm", "sent", "behind", "--yes")
+    assert len(unilog.runs()) == 2
+    printed("rm", "sent", "behind", "--yes", "--force")
+    assert len(unilog.runs()) == 0

@@ -140,6 +140,7 @@ def test_other_forms(text, masked):
         "['user', 'password', 'email']", "ssh://git@example.org/a.git", "http://localhost:5000/#/runs/a@b",
         '{"url":"http://a:80/b","by":"ada@example.org"}', "python -u train.py", "docker run -u 1000:1000 image",
         "load(name, token=token)", "vocab[token] = index", "    token: bool | None = None",
+        "image:tag@sha256/a", "http://localhost:80 by ada@example.org", "mysql -p$PASSWORD",
         "mAP@0.5:0.95 val:acc@5", "for token in tokens:\n    print(token)", "if not api_key:\n    raise Error",
     ],
 )  # fmt: skip
@@ -152,6 +153,7 @@ def test_prose_output_and_code_stay(text):
     [
         "a", "a.", "a:", "a://", "://a:", "a@", "?a", "\\", " ", "token=<", "token=1,", "token ", 'token="\\', "auth=[",
         'token=\\"\\\\', "token:\n ", "password>", "'token',", "eyJ-", "Bearer ", "-----BEGIN PRIVATE KEY-----", "-u a",
+        "mysql ", "curl -u", "mysql -p'", "%3A%2F%2F%40", "a:b@", "sshpass -p ",
     ],
 )  # fmt: skip
 def test_the_work_grows_linearly_with_hostile_text(piece):
@@ -193,3 +195,41 @@ def test_credentials_are_taken_out_of_a_uri(uri, bare):
 )  # fmt: skip
 def test_a_uri_with_no_credentials_is_unchanged(uri):
     assert without_credentials(uri) == uri
+
+
+@pytest.mark.parametrize(
+    ("command", "masked"),
+    [
+        ("mysql -u ada -pZq7pw -h db -P 3306", "mysql -u ada -p*** -h db -P 3306"),
+        ("/usr/bin/mysqldump -p'Zq7 pw' runs", "/usr/bin/mysqldump -p*** runs"),
+        ("sshpass -p Zq7pw ssh -p 22 host", "sshpass -p *** ssh -p 22 host"),
+        ("docker login -u ada -p Zq7pw example.org", "docker login -u ada -p *** example.org"),
+        ("redis-cli -p 6379 -a Zq7pw ping", "redis-cli -p 6379 -a *** ping"),
+        ("sqlcmd -U ada -P Zq7pw", "sqlcmd -U ada -P ***"),
+        ("7z x -pZq7pw data.7z", "7z x -p*** data.7z"),
+        ("curl -suada:Zq7pw host", "curl -suada:*** host"),
+        ("curl --user=ada:Zq7pw host", "curl --user=ada:*** host"),
+        ("smbclient -U ada%Zq7pw //host/data", "smbclient -U ada%*** //host/data"),
+        ("openssl rsa -passin pass:Zq7pw", "openssl rsa -passin ***"),
+        ("sqlplus ada/Zq7pw@db", "sqlplus ada/***"),
+        ("mysql -p runs ; mkdir -p out", "mysql -p runs ; mkdir -p out"),
+        ("docker run -p 80:80 image", "docker run -p 80:80 image"),
+        ("train.py -p0.5 -a resnet", "train.py -p0.5 -a resnet"),
+    ],
+)
+def test_a_password_that_only_its_program_gives_away(command, masked):
+    assert mask_text(command) == mask_text(masked) == masked
+    assert mask_arguments(shlex.split(command)) == shlex.split(masked)
+    assert json.loads(mask_text(json.dumps({"a": command, "b": command}))) == {"a": masked, "b": masked}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "next=postgresql%3A%2F%2Fada%3A{}%40db%2Fruns", r'"https:\/\/ada:{}@db\/runs"',
+        "jdbc:oracle:thin:ada/{}@db:1521",
+        "ada:{}@db.example.org/runs", "postgresql://ada:{0} {0}@db/runs", "jdbc:sqlserver://db;password={};a=1",
+    ],
+)  # fmt: skip
+def test_a_password_in_an_oddly_spelled_address(form):
+    assert mask_text(form.format("Zq7pw")) == form.replace("{0} {0}", "{}").format("***")

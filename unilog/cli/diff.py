@@ -11,9 +11,9 @@ from unilog.cli import facts, terminal
 from unilog.cli.arguments import Json, Root, Run
 from unilog.journal.locate import locate
 from unilog.loggables.hparams import Leaf, flatten
-from unilog.reading.contrast import labels
 from unilog.reading.history import History
 from unilog.reading.query.columns import Row, project_of
+from unilog.reading.runs import labels
 from unilog.util.text import for_stdout
 
 _HEADERS = {"run": "run", "hparams": "hyperparameter", "tags": "tag", "environment": "environment", "results": "result"}

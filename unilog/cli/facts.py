@@ -25,7 +25,7 @@ def of_all(root: Path, where: Sequence[str] = (), sort: Sequence[str] = ()) -> l
 def _of(row: Row) -> Facts:
     history = row.history
     summary = history.contents.summary
-    backends = backends_of(history)
+    backends = _backends_of(history)
     return {
         "id": history.id,
         "name": history.name,
@@ -43,16 +43,21 @@ def _of(row: Row) -> Facts:
         "metrics": row.metrics,
         "hparams": summary.hparams,
         "backends": backends,
-        "unsent": unsent(backends),
+        "unsent": _behind(backends),
         "lost": summary.lost,
     }
 
 
-def unsent(backends: Sequence[Facts]) -> list[str]:
+def unsent(history: History) -> list[str]:
+    """The types of the run's backends that `unilog sync` would still send something."""
+    return _behind(_backends_of(history))
+
+
+def _behind(backends: Sequence[Facts]) -> list[str]:
     return [backend["type"] for backend in backends if backend["state"] in ("unsent", "offline")]
 
 
-def backends_of(history: History) -> list[Facts]:
+def _backends_of(history: History) -> list[Facts]:
     summary = history.contents.summary
     status = history.status
     cursors = {key: Cursor() for key in summary.backends} | Cursor.load_all(history.dir)

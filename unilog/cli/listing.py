@@ -14,9 +14,9 @@ from rich.style import Style
 
 from unilog.cli import facts, terminal
 from unilog.loggables.hparams import Leaf
-from unilog.reading.contrast import differing, labels
 from unilog.reading.query.columns import AGE, CREATED, DURATION, GROUP, NAME, STATUS, STEP, Column, Row, project_of
 from unilog.reading.query.conditions import Query
+from unilog.reading.runs import differing, labels
 
 _PARENT = Column("tags", "parent")
 _RESULTS = ("val/", "test/", "train/")
@@ -133,7 +133,7 @@ def _cell(column: Column, value: Leaf, digits: int) -> str:
 
 
 def _unsent(rows: Sequence[Row]) -> list[_Cells]:
-    cells = [terminal.plain(",".join(facts.unsent(facts.backends_of(row.history)))) for row in rows]
+    cells = [terminal.plain(",".join(facts.unsent(row.history))) for row in rows]
     return [_Cells("unsent", cells, [terminal.colour_of("unsent")] * len(cells))] if any(cells) else []
 
 

@@ -1,6 +1,7 @@
 """``unilog rm``."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -23,18 +24,26 @@ def rm(
     runs: Annotated[list[str], typer.Argument(help=_RUNS, show_default=False)],
     where: Where = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also delete runs with unsent values.")] = False,
     root: Root = None,
 ) -> None:
     """Delete runs' folders, with all that is in them. Forks, and the runs on trackers, stay."""
     for run in () if where else runs:
         _refuse_folder_of_runs(run)
-    chosen = Query.of(histories_of(runs, root), where or ()).rows
+    if "" in runs:  # as a shell gives for a variable that is not set
+        raise ValueError("An empty argument names no run. For the working folder, write a dot.")
+    chosen = Query.of(histories_of(runs, root, exact=True), where or (), exact=True).rows
     histories = list({row.history.dir.resolve(): row.history for row in chosen}.values())
     if not histories:
         print("No run matches.")
         return
     for history in histories:
         removal.check_removable(history.dir)
+        if not force and (unsent := facts.unsent(history)):
+            raise ValueError(
+                f"{history.name} has values that have not reached {', '.join(unsent)}, so nothing is deleted. "
+                f"Send them with `unilog sync {shlex.quote(str(history.dir))}`, or give --force to lose them."
+            )
     if not yes:
         for history in histories:
             print(for_stdout(_describe(history)))
@@ -51,7 +60,7 @@ def _refuse_folder_of_runs(run: str) -> None:
 
 
 def _describe(history: History) -> str:
-    unsent = facts.unsent(facts.backends_of(history))
+    unsent = facts.unsent(history)
     warning = f", not yet sent to {', '.join(unsent)}" if unsent else ""
     size = decimal(removal.size_of(history.dir))
     return f"{history.name}: {history.status} at step {history.step:,}{warning}; {size} in {history.dir}"

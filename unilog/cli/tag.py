@@ -34,7 +34,7 @@ def tag(
         )
     print(for_stdout(f"Tagged {history.name}."))
     history = History(history.dir)
-    if history.status != "running" and (unsent := facts.unsent(facts.backends_of(history))):
+    if history.status != "running" and (unsent := facts.unsent(history)):
         print(for_stdout(f"To send the tags to {', '.join(unsent)}, run: {command}"))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from unilog.journal.entries import Media, decode
 from unilog.journal.folder import ARTIFACTS, journal_path, remove_if_empty
+from unilog.journal.reader import first_start
 from unilog.loggables import Artifact, Value
 from unilog.loggables.artifact import REPLACED
 from unilog.loggables.base import Fields
@@ -97,8 +99,7 @@ def stage(
         scratch = trees.Scratch(folder)
         token = os.urandom(8).hex()
         (scratch.path / token).mkdir()
-        ours = [(folder / ARTIFACTS).resolve()]  # the source may hold the run's folder
-        copied = trees.copy(source, scratch.path / token / artifact.name, skipping=ours)
+        copied = trees.copy(source, scratch.path / token / artifact.name, functools.partial(_is_ours, folder.resolve()))
     except (OSError, ValueError) as error:
         if scratch is not None:
             scratch.remove()
@@ -110,6 +111,21 @@ def stage(
         notices.warn(("left out", key), message)
     described = Copy(token=token, name=artifact.name, size=copied.size, replaceable=replaceable, score=score)
     return Staged(described=described, scratch=scratch)
+
+
+def _is_ours(run: Path, path: Path) -> bool:
+    """Whether `path` holds runs' own files, with which each artifact of a project would hold all before it."""
+    is_upload = path.parts[-2:] == ("artifacts", "artifact") and not {"mlruns", "mlartifacts"}.isdisjoint(path.parts)
+    owner = path.parent if path.name == ARTIFACTS else path
+    return is_upload or owner == run or _has_begun(owner)
+
+
+def _has_begun(folder: Path) -> bool:
+    """Whether it is a run, and no folder of the user's with a file that is called like a journal."""
+    try:
+        return first_start(folder) is not None
+    except (OSError, ValueError):
+        return False
 
 
 def share(copy: Copy, parent: Path, fork: Path) -> None:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import re
+import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from unilog.util.text import folder_name
+from unilog.journal.reader import first_start
+from unilog.util.text import folder_name, with_hash
+
+_DEVICES = re.compile(r"(?i)(?:con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]) *(?:\..*)?")  # Windows has no such folders
 
 
 @dataclass(frozen=True)
@@ -16,7 +24,39 @@ class Identity:
     name: str
 
     def folder(self, root: Path) -> Path:
-        return root / folder_name(self.project) / folder_name(self.id)
+        """``<root>/<project>/<id>``, in names that every system can make and tell apart. It is looked up once."""
+        if root not in self._folders:
+            plain = root / folder_name(self.project) / folder_name(self.id)
+            self._folders[root] = plain if self._lies_in(plain) else _child(_child(root, self.project), self.id)
+        return self._folders[root]
+
+    @functools.cached_property
+    def _folders(self) -> dict[Path, Path]:
+        return {}
+
+    def _lies_in(self, folder: Path) -> bool:
+        with suppress(OSError, ValueError):
+            start = first_start(folder)
+            return start is not None and (start["project"], start["id"]) == (self.project, self.id)
+        return False
+
+
+def _child(parent: Path, name: str) -> Path:
+    """The folder for `name`. It ends in a hash if Windows reserves it, or if only letter case sets it off."""
+    plain = folder_name(name)
+    marked = with_hash(plain.replace(".", "_"), name)
+    siblings = []
+    with suppress(OSError):
+        siblings = os.listdir(parent)
+    if marked not in siblings and plain in siblings:
+        return parent / plain
+    is_taken = marked in siblings or _DEVICES.fullmatch(plain) or _folded(plain) in map(_folded, siblings)
+    return parent / (marked if is_taken else plain)
+
+
+def _folded(name: str) -> str:
+    """`name` as macOS and Windows compare it."""
+    return unicodedata.normalize("NFD", name).casefold()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from unilog.journal.folder import find_runs, is_run
 from unilog.journal.reader import first_start
 from unilog.journal.summary import Summary
+from unilog.util.text import nearest
 
 
 def launch_folder() -> Path:
@@ -27,8 +27,11 @@ def root_folder(given: str | os.PathLike[str] | None = None) -> Path:
     return Path(given or os.environ.get("UNILOG_DIR") or launch_folder() / "runs").expanduser().absolute()
 
 
-def locate(run: str | os.PathLike[str], root: str | os.PathLike[str] | None = None) -> Path:
-    """The folder of the one run that is in the folder `run`, or has that id or name under `root`."""
+def locate(run: str | os.PathLike[str], root: str | os.PathLike[str] | None = None, exact: bool = False) -> Path:
+    """The folder of the one run that is in the folder `run`, or has that id or name under `root`.
+
+    If there is none, a name in another letter case will do, unless it must be `exact`.
+    """
     path = Path(run).expanduser()
     root = root_folder(root)
     if is_run(path):
@@ -36,11 +39,12 @@ def locate(run: str | os.PathLike[str], root: str | os.PathLike[str] | None = No
     found = list(find_runs(path))
     named = {} if found else dict(_named(root))
     found = found or [folder for folder, names in named.items() if str(run) in names]
-    found = found or [folder for folder, names in named.items() if str(run).lower() in map(str.lower, names)]
+    if not found and not exact:
+        found = [folder for folder, names in named.items() if str(run).lower() in map(str.lower, names)]
     if len(found) > 1:
         raise ValueError(f"{run} names {len(found)} runs. Give the folder of one, such as {found[-1]}")
     if not found:
-        near = difflib.get_close_matches(str(run), {name for names in named.values() for name in names})
+        near = nearest(str(run), {name for names in named.values() for name in names}, 3)
         hint = f" Near names: {', '.join(near)}." if near else ""
         raise FileNotFoundError(
             f"There is no run in the folder {run}, and none with that id or name under {root}.{hint}"

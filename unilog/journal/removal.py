@@ -16,6 +16,8 @@ def check_removable(folder: Path) -> None:
     """Raise ValueError unless `folder` is the very folder of one run, which no process is writing."""
     if folder.is_symlink():
         raise ValueError(f"{folder} is a link. To remove the run, give its folder: {folder.resolve()}")
+    if folder.resolve().name not in os.listdir(folder.resolve().parent):  # macOS finds it in any letter case
+        raise ValueError(f"The folder {folder} is spelled in another letter case. Give its exact name.")
     summary = Summary.load(folder)
     if summary.start is None:
         raise ValueError(f"The {JOURNAL} in {folder} is not that of a run, so the folder is left alone.")

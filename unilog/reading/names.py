@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 from collections.abc import Collection, Iterable, Sequence
 
@@ -10,7 +9,7 @@ from unilog.journal.curves.axes import SeriesAxis, axis_for
 from unilog.reading.history import History
 from unilog.reading.spelling import find_series
 from unilog.util.notices import tell
-from unilog.util.text import matches, spellings
+from unilog.util.text import candidates, likeness, matches, spellings
 
 _NEAR = 0.6
 _MAX_NEAR = 3
@@ -60,8 +59,8 @@ def near_names(word: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that lists the names like `word`, or else some of all."""
     names = sorted(set(known))
     lowered = word.strip().lower()
-    likeness = {name: _likeness(lowered, name) for name in names}
-    near = sorted((name for name in names if likeness[name] >= _NEAR), key=lambda name: (-likeness[name], len(name)))
+    scores = {name: _likeness(lowered, name) for name in candidates(lowered, names)}
+    near = sorted((name for name in scores if scores[name] >= _NEAR), key=lambda name: (-scores[name], len(name), name))
     if near:
         return f" Near names: {', '.join(near[:_MAX_NEAR])}."
     return f" There are: {_some(names)}." if names else ""
@@ -74,5 +73,5 @@ def _some(names: Sequence[str]) -> str:
 
 def _likeness(word: str, name: str) -> float:
     forms = {*spellings(name), name.lower().rsplit(".", 1)[-1]}
-    ratio = max(difflib.SequenceMatcher(None, word, form).ratio() for form in forms)
+    ratio = max(likeness(word, form) for form in forms)
     return max(ratio, _NEAR) if len(word) > 2 and word in name.lower() else ratio

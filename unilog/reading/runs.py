@@ -1,10 +1,11 @@
-"""`runs`, and the `Runs` that it returns."""
+"""Several runs together: `runs`, the `Runs` that it returns, and what tells runs apart."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, cast, overload
 
@@ -12,7 +13,6 @@ import numpy as np
 
 from unilog.journal.curves.axes import axis_for
 from unilog.journal.locate import root_folder
-from unilog.reading.contrast import labels
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names, with_axis
 from unilog.reading.query.columns import Catalogue, Row, project_of
@@ -164,3 +164,24 @@ def runs(dir: str | os.PathLike[str] | None = None, project: str | None = None) 
         hint = near_names(wanted, map(project_of, histories))
         tell(logging.WARNING, f"{root} has no runs of a project {wanted!r}.{hint}")
     return Runs(chosen)
+
+
+def labels(histories: Sequence[History], names: Sequence[str] | None = None) -> list[str]:
+    """A different label for each run: its name, with its id if names repeat, and else its folder."""
+    chosen = list(names or (history.name for history in histories))
+    with_ids = [f"{name} ({history.id})" for name, history in zip(chosen, histories, strict=True)]
+    for longer in (with_ids, [str(history.dir) for history in histories]):
+        counts = Counter(chosen)
+        chosen = [label if counts[label] == 1 else other for label, other in zip(chosen, longer, strict=True)]
+    return chosen
+
+
+def differing(settings: Sequence[Mapping[str, object]]) -> list[str]:
+    """Names that two runs both have and disagree on, the user's own first; then those that only some runs have."""
+    values: dict[str, list[str]] = {}
+    for one in settings:
+        for name, value in one.items():
+            values.setdefault(name, []).append(repr(value))
+    disputed = {name for name, seen in values.items() if len(set(seen)) > 1}
+    found = [name for name, seen in values.items() if name in disputed or len(seen) < len(settings)]
+    return sorted(found, key=lambda name: (name not in disputed, "." in name))

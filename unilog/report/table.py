@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from unilog.loggables.hparams import Leaf
-from unilog.reading.contrast import differing, labels
 from unilog.reading.history import History
+from unilog.reading.runs import differing, labels
 from unilog.report.data import Column, RunRow
 from unilog.util.text import encodable, shorten
 

@@ -21,7 +21,9 @@ def mask_text(text: str) -> str:
     """`text` with every secret that its form or its name gives away replaced by ``***``."""
     text = _KNOWN_FORM.sub(MASK, text)
     text = _AFTER_MARKER.sub(rf"\1{MASK}", text)
-    text = _URI.sub(_mask_uri, text) if "@" in text else text
+    if "@" in text or "%40" in text:
+        text = _URI.sub(_mask_uri, _ODD_URI.sub(lambda match: match[match.lastindex or 0] + MASK, text))
+    text = _COMMAND.sub(_mask_command, text)
     return _mask_named(text)
 
 
@@ -29,7 +31,7 @@ def mask_arguments(arguments: Sequence[str]) -> list[str]:
     """A command line, or any list of words, with its secrets masked."""
     masked = []
     name = ""
-    for argument in arguments:
+    for argument in _without_passwords(arguments):
         key, equals, value = argument.partition("=")
         if _follows_as_secret(name, argument):
             masked.append(MASK)
@@ -76,6 +78,15 @@ _AFTER_MARKER = re.compile(
 _URI = re.compile(  # ends at a space, at the next URI, or at a quote that ends a JSON string
     r"""(?<![A-Za-z0-9])([A-Za-z0-9]+)://((?:(?![A-Za-z0-9]{1,20}://|["'][\]}]{0,8}[,:][\[{\\]{0,8}["'])\S)+)"""
 )
+_ODD_URI = re.compile(  # the beginning of an address, and then its password
+    r"""(?ix)
+    (%3A%2F%2F(?:(?!%2F|%3A)[\w.%+-]){0,100}%3A) [\w.%+~!*()-]{1,200}(?=%40)  # within a URI's query
+    | (:\\{1,4}/\\{1,4}/[^\s:/\\"]{0,100}:) [^\s"]{1,200}(?=@)  # with JSON's escaped slashes
+    | (oracle:(?:thin|oci):\w{1,100}/) [^\s@]{1,200}(?=@)
+    | (://[\w.-]{1,100}:(?!\d{1,5}(?!\w))) [^\s@/"']{1,100}(?:[ ][^\s@/"']{1,100}){1,8}(?=@\w)  # with spaces
+    | ((?<![\w.:/@-])[\w.-]{1,100}:) [^\s/:@]{1,200}(?=@(?!sha\d)[a-z][\w.-]{0,200}/\w)  # with no scheme
+    """
+)
 _HOST_NAME = r"(?:localhost|\[[0-9a-f:]+\]|\d+\.\d+\.\d+\.\d+|[\w.-]+\.[a-z]{2,})"
 _SERVER = re.compile(rf"{_HOST_NAME}(?::\d+)?(?![\w.:@-])", re.IGNORECASE)
 _PLAIN_AUTHORITY = re.compile(r"(?:[\w.-]*|\[[0-9a-f:]+\])(?::\d+)?", re.IGNORECASE)
@@ -108,6 +119,48 @@ def _host_start(scheme: str, rest: str) -> int:
     if scheme.lower().endswith(_WEB_SCHEMES) and _SERVER.match(rest, start) and not _SERVER.match(rest, last):
         return start
     return last
+
+
+# Secrets that only their program gives away: to one, -p is a password, and to the next a port
+
+_APART = r"(?:\s+|=)"
+_PASSWORD_OPTIONS = {  # each ends where the password begins
+    r"mysql\w{0,10}|mariadb[\w-]{0,10}|7z[ar]?|(?:un)?rar": r"-p",
+    r"sshpass": r"-p\s*",
+    r"(?:docker|podman|buildah|skopeo|oras|oc|az|registry)\s+login|twine|mongo\w{0,10}|cqlsh": rf"-p{_APART}?",
+    r"redis-cli|valkey-cli": r"-a\s+",
+    r"sqlcmd|bcp|(?:un)?zip|mosquitto_[ps]ub|ipmitool": r"-P\s*",
+    r"ldap(?:search|add|modify|delete|whoami)": r"-w\s*",
+    r"openssl": r"-(?:k|passin|passout)\s+",
+    r"curl": rf"(?:-[A-Za-z]{{0,5}}[uU]\s*|--(?:proxy-)?user{_APART})[^\s:'\"]{{0,100}}:",
+    r"smbclient|rpcclient|lftp": rf"(?:-[uU]\s*|--user{_APART})[^\s%,'\"]{{1,100}}[%,]",
+    r"sqlplus|expdp|impdp": r"\w{1,100}/(?=[^\s/]+(?:\s|$))",
+}
+_PROGRAMS = [re.compile(rf"(?<![\w.-])((?:{program})(?:\.exe)?)(?=\s)") for program in _PASSWORD_OPTIONS]
+_COMMAND = re.compile(  # ends with its line, unless that is continued, or at the next command
+    rf"""(?<![\w.-])(?:{"|".join(_PASSWORD_OPTIONS)})(?:\.exe)?[ \t](?:\\\n|(?![;|&]+\s)[^\n])*"""
+)
+_PASSWORDS = [
+    re.compile(rf"""(\s{option})(?!\$[A-Z_{{]|\s)(?:'[^'\n]*'|"[^"\n]*"|[^\s'"](?:(?!["'][,\]}})]|["']$)\S)*)""")
+    for option in _PASSWORD_OPTIONS.values()
+]
+
+
+def _mask_command(match: re.Match[str]) -> str:
+    """Each program's password lies after its name. One command may run another, as sshpass does."""
+    command = match[0]
+    for program, password in zip(_PROGRAMS, _PASSWORDS, strict=True):
+        pieces = program.split(command)
+        pieces[2::2] = [password.sub(rf"\1{MASK}", arguments, count=1) for arguments in pieces[2::2]]
+        command = "".join(pieces)
+    return command
+
+
+def _without_passwords(arguments: Sequence[str]) -> list[str]:
+    """As `_mask_command`, for a command that is split into words. Each word stays one while it is searched."""
+    words = [re.sub(r"""[\s'";|&]""", "_", argument) or "_" for argument in arguments]
+    masked = _COMMAND.sub(_mask_command, " ".join(words)).split()
+    return [given if word == new else new for given, word, new in zip(arguments, words, masked, strict=True)]
 
 
 # Secrets that their name gives away

@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import difflib
 import hashlib
+import heapq
+import itertools
 import re
 import sys
 from collections.abc import Iterable
@@ -12,6 +14,8 @@ from fnmatch import fnmatchcase
 from types import SimpleNamespace
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_COMPARED = 100  # characters of a name; difflib's work grows with their square, or faster
+_CANDIDATES = 50
 
 
 def encodable(text: str) -> str:
@@ -46,10 +50,15 @@ def rename(name: str, forbidden: str, length: int, filler: str = "_") -> str:
     cleaned = re.sub(forbidden, filler, name)
     if cleaned == name and 0 < len(name) <= length:
         return name
-    return f"{cleaned[: length - 9]}-{hashlib.sha256(encodable(name).encode()).hexdigest()[:8]}"
+    return with_hash(cleaned[: length - 9], name)
+
+
+def with_hash(changed: str, original: str) -> str:
+    return f"{changed}-{hashlib.sha256(encodable(original).encode()).hexdigest()[:8]}"
 
 
 def folder_name(name: str) -> str:
+    """`name` as one part of a path. Stored files and tags are found by it, so its rule must not change."""
     return rename(name, r'[\x00-\x1f\x7f/\\:*?"<>|]|^\.|[. ]$', 120 if name.isascii() else 60)
 
 
@@ -74,6 +83,27 @@ def matches(series: str, glob: str) -> bool:
     return selects(series, glob) or fnmatchcase(spellings(series)[2], glob.lower())
 
 
+def likeness(word: str, name: str) -> float:
+    """How alike two names are, from 0 to 1, in any letter case."""
+    return difflib.SequenceMatcher(None, name[-_COMPARED:].lower(), word[-_COMPARED:].lower()).ratio()
+
+
+def candidates(word: str, known: Iterable[str]) -> list[str]:
+    """The few names whose `likeness` to `word` is worth working out: those that share most pairs of letters with it."""
+
+    def pairs(text: str) -> set[tuple[str, str]]:
+        return set(itertools.pairwise(f" {text[-_COMPARED:].lower()} "))
+
+    wanted = pairs(word)
+    return heapq.nsmallest(_CANDIDATES, known, key=lambda name: (-len(wanted & pairs(name)), len(name), name))
+
+
+def nearest(word: str, known: Iterable[str], count: int) -> list[str]:
+    """Up to `count` names that `word` may be a mistake for, the likeliest first."""
+    scores = {name: likeness(word, name) for name in candidates(word, known)}
+    return heapq.nlargest(count, (name for name in scores if scores[name] >= 0.6), key=scores.__getitem__)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    close = nearest(word, known, 1)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,14 +62,17 @@ class Copied:
     """The first of the links that lead out or in a circle, and of what is neither file nor folder."""
 
 
-def copy(source: Path, target: Path, skipping: Collection[Path] = ()) -> Copied:
-    """A copy that no later change of `source` reaches. Links within a folder become what they lead to."""
+def copy(source: Path, target: Path, skips: Callable[[Path], bool]) -> Copied:
+    """Make a copy that no later change of `source` reaches. Links within a folder become what they lead to.
+
+    `skips` is asked of each folder below `source`, by its real path.
+    """
     root = source.resolve()
     copied = Copied()
 
     def visit(path: Path, into: Path, parents: tuple[Path, ...]) -> None:
         real = Path(os.path.realpath(path))
-        if real in skipping or path.name.startswith(_SCRATCH):
+        if (parents and real.is_dir() and skips(real)) or path.name.startswith(_SCRATCH):
             return
         if not real.is_relative_to(root) or real in parents or not (real.is_file() or real.is_dir()):
             copied.left_out = copied.left_out or path

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Literal
 from unilog.loggables.hparams import Leaf
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names
-from unilog.util.text import matches
+from unilog.util.text import matches, shorten
 
 Kind = Literal["fields", "hparams", "metrics", "tags"]
 
@@ -111,11 +112,18 @@ class Catalogue:
         """The shortest name that means this column."""
         return column.key if self._by_header.get(column.key, column) == column else str(column)
 
-    def find(self, name: str) -> Column:
-        """Raises ValueError, with near names, if no run has such a value."""
-        if (column := self._by_header.get(name) or self._guess(name.strip())) is None:
+    def find(self, name: str, exact: bool = False) -> Column:
+        """The column that `name` means. Another letter case will do if there is no other, unless it must be `exact`.
+
+        Raises ValueError, with near names, if no run has such a value.
+        """
+        column = self._by_header.get(name) or self._guess(name.strip(), _dashless)
+        if column is None and not exact:
+            column = self._guess(name.strip(), lambda text: _dashless(text.lower()))
+        if column is None:
             raise ValueError(
-                f"No run has a hyperparameter, series, tag or field {name!r}.{near_names(name, self._by_header)}"
+                f"No run has a hyperparameter, series, tag or field {shorten(name, 200)!r}."
+                + near_names(name, self._by_header)
             )
         return column
 
@@ -128,19 +136,24 @@ class Catalogue:
             chosen += found or [self.find(pattern)]
         return list(dict.fromkeys(chosen))
 
-    def _guess(self, name: str) -> Column | None:
-        wanted = _plain(name)
-        for column in self.columns:
-            if wanted in (_plain(column.key), _plain(str(column))):
-                return column
-        if wanted in _HEADERS_OF_LS:
+    def _guess(self, name: str, plain: Callable[[str], str]) -> Column | None:
+        """The column that `name` stands for, where spellings that `plain` makes equal count as one."""
+        wanted = plain(name)
+        found = [one for one in self.columns if wanted in (plain(one.key), plain(str(one)))]
+        if not found and wanted in _HEADERS_OF_LS:
             return _HEADERS_OF_LS[wanted]
-        if wanted.removeprefix("tags.") in _OWN_TAGS:
+        if not found and wanted.removeprefix("tags.") in _OWN_TAGS:
             return Column("tags", wanted.removeprefix("tags."))
-        nested = [one for one in self.columns if one.kind == "hparams" and _plain(one.key).endswith(f".{wanted}")]
-        if len(nested) > 1:
-            raise ValueError(f"{name!r} can mean {' or '.join(one.key for one in nested)}. Give the whole name.")
-        return nested[0] if nested else self._series(name.removeprefix("metrics."))
+        found = found or [
+            one for one in self.columns if one.kind == "hparams" and plain(one.key).endswith(f".{wanted}")
+        ]
+        if not found:
+            series = self._series(name.removeprefix("metrics."))
+            return None if series is None or _differ_in_case(wanted, plain(series.key)) else series
+        keys = list(dict.fromkeys(one.key for one in found if one.kind == found[0].kind))
+        if len(keys) > 1:
+            raise ValueError(f"{name!r} can mean {' or '.join(keys[:8])}. Give the whole name, as it is spelled.")
+        return found[0]
 
     def _series(self, name: str) -> Column | None:
         histories = [row.history for row in self.rows]
@@ -154,8 +167,15 @@ class Catalogue:
         return None
 
 
-def _plain(name: str) -> str:
-    return name.lower().replace("-", "_")
+def _dashless(name: str) -> str:
+    return name.replace("-", "_")
+
+
+def _differ_in_case(first: str, second: str) -> bool:
+    """Whether a word of `first` occurs in `second` only in another letter case."""
+    words = set(re.split(r"[\W_]", second))
+    lowered = set(map(str.lower, words))
+    return any(word not in words and word.lower() in lowered for word in re.split(r"[\W_]", first))
 
 
 def _fits(column: Column, glob: str) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import get_args
 
@@ -24,6 +25,9 @@ _PRESENCE = re.compile(rf"(?i)(not\s+)?{_TERM}")
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 _STATUSES = ("running", *get_args(Status))
 _NONE = ("none", "null")
+_TIMES = (CREATED, AGE, DURATION)
+_LIKE_A_NUMBER = re.compile(r"[!~]?[-+\u2212]?[\s.,]*\d[\d\s.,'_eE+\u2212-]*\S?")  # 0,01 or 1 000 or 10k or 5%
+_BETWEEN_VALUES = re.compile(r"""(?i)\s(?:and|or)\s|[,;|&'"`\u2018\u2019\u201c\u201d]""")
 _FLOAT32 = 1e-7  # a setting that has been through float32 still equals what the user wrote
 
 
@@ -43,12 +47,17 @@ class _Comparison:
     operator: str
     text: str
     number: float | None
+    until: float | None = None
+    """A date stands for all times from `number` to before this."""
+    is_literal: bool = False
+    """The text is some run's very name or tag, so it is no glob, and means none in another letter case."""
+    keeps_case: bool = False
 
     def holds(self, row: Row) -> bool:
         if not row.has(self.column):
             return self.operator == "!="
         value = row.get(self.column)
-        equal = self._equals(value)
+        equal = self.equals(value)
         if self.operator in ("=", "==", "!="):
             return equal != (self.operator == "!=")
         if equal:
@@ -58,17 +67,28 @@ class _Comparison:
             return False
         return number < self.number if self.operator.startswith("<") else number > self.number
 
-    def _equals(self, value: Leaf) -> bool:
-        written = str(value).lower()
-        wanted = self.text.lower()
+    def equals(self, value: Leaf) -> bool:
+        if self.is_literal:
+            return value == self.text
+        written, wanted = str(value), self.text
+        if not (self.keeps_case and isinstance(value, str)):
+            written, wanted = written.lower(), wanted.lower()
         if written == wanted or (value is None and wanted in _NONE):
             return True
-        number = None if self.column.kind == "fields" and isinstance(value, str) else _number(value)
+        if (items := _items(self.text)) is not None and items == _items(str(value)):
+            return True
+        number = self.number_of(value)
         if number is None or self.number is None:
             return _is_glob(wanted) and fnmatchcase(written, wanted.replace("[", "[[]"))
+        if self.until is not None:
+            return self.number <= number < self.until
         if self.column.kind == "fields" or number % 1 == 0:
             return number == self.number
         return math.isclose(number, self.number, rel_tol=_FLOAT32)
+
+    def number_of(self, value: Leaf) -> float | None:
+        """A run's name or id is text, even if it consists of digits."""
+        return None if self.column.kind == "fields" and isinstance(value, str) else _number(value)
 
 
 @dataclass(frozen=True)
@@ -88,13 +108,18 @@ class Query:
         where: Iterable[str] = (),
         sort: Iterable[str] = (),
         catalogue: Catalogue | None = None,
+        exact: bool = False,
     ) -> Query:
-        """Later orders settle the ties of earlier ones. Raises ValueError for a wrong name or condition."""
+        """The `histories` that meet all conditions. Later orders settle the ties of earlier ones.
+
+        `exact` is for what deletes: no run is chosen through another letter case, or by ``!=`` with a text that no
+        run has. Raises ValueError for a wrong name or condition.
+        """
         rows = [Row(history) for history in histories]
         catalogue = catalogue or Catalogue(rows)
         if not catalogue.rows:
             return cls([], catalogue, [])
-        conditions = [_parse(condition, catalogue) for condition in where]
+        conditions = [_parse(condition, catalogue, exact) for condition in where]
         orders = [_Order.parse(text, catalogue) for text in sort]
         rows = [row for row in rows if all(condition.holds(row) for condition in conditions)]
         for order in reversed(orders):
@@ -102,40 +127,79 @@ class Query:
         return cls(rows, catalogue, [one.column for one in orders] + [one.column for one in conditions])
 
 
-def _parse(condition: str, catalogue: Catalogue) -> _Presence | _Comparison:
+def _parse(condition: str, catalogue: Catalogue, exact: bool) -> _Presence | _Comparison:
     if not isinstance(condition, str):
         raise TypeError(f"A condition is a string such as 'lr<0.01', not a {type(condition).__name__}.")
     if len(condition) > _MAX_LENGTH:
         raise ValueError(f"A condition has {len(condition):,} characters, and the limit is {_MAX_LENGTH:,}.")
     if (parts := _COMPARISON.fullmatch(condition.strip())) and parts[1]:
-        column = catalogue.find(_unquoted(parts[1]))
-        text = _unquoted(parts[3])
-        comparison = _Comparison(column, parts[2], text, _amount(text, column))
-        _check(comparison, catalogue)
+        column = catalogue.find(_unquoted(parts[1]), exact)
+        values = [value for row in catalogue.rows if (value := row.get(column)) is not None]
+        comparison = _comparison(column, parts[2], _unquoted(parts[3]), values, exact)
+        if (mistake := _mistake(comparison, values, exact)) is not None:
+            raise ValueError(f"{catalogue.header(column)} {mistake}")
         return comparison
     if (parts := _PRESENCE.fullmatch(condition.strip())) and parts[2]:
-        return _Presence(catalogue.find(_unquoted(parts[2])), wanted=not parts[1])
+        return _Presence(catalogue.find(_unquoted(parts[2]), exact), wanted=not parts[1])
     raise ValueError(
         f"{condition!r} is no condition. Write a name, one of = != < <= > >=, and a value, as in 'lr<0.01'. "
         "Give each condition by itself, and put quotes around a name or value that holds one of those signs."
     )
 
 
-def _check(comparison: _Comparison, catalogue: Catalogue) -> None:
-    """Refuse what could match no run whatever its value, since an empty answer would hide the mistake."""
-    column = comparison.column
-    text = comparison.text.lower()
-    values = [value for row in catalogue.rows if (value := row.get(column)) is not None]
-    orders = comparison.operator[0] in "<>"
-    if orders and values and all(_number(value) is None for value in values):
-        raise ValueError(f"{column} holds text, such as {values[0]!r}, so it can only be compared by = or !=.")
-    if comparison.number is not None or (not orders and (text in _NONE or _is_glob(text))):
-        return
-    if column == STATUS and text not in _STATUSES:
-        raise ValueError(f"There is no status {comparison.text!r}.{near_names(text, _STATUSES)}")
-    if orders or column.kind == "metrics" or column in (CREATED, AGE, DURATION):
-        amount = "a date such as 2025-01-31" if column == CREATED else "a number"
-        raise ValueError(f"{catalogue.header(column)} is compared with {amount}, and {comparison.text!r} is none.")
+def _comparison(column: Column, operator: str, text: str, values: Sequence[Leaf], exact: bool) -> _Comparison:
+    if column == CREATED:
+        return _Comparison(column, operator, text, *_period(text))
+    number = _seconds(text) if column in _TIMES else _number(text)
+    is_literal = column.kind in ("fields", "tags") and number is None and text in values
+    keeps_case = exact and operator != "!=" and column != STATUS
+    return _Comparison(column, operator, text, number, is_literal=is_literal, keeps_case=keeps_case)
+
+
+def _mistake(comparison: _Comparison, values: Sequence[Leaf], exact: bool) -> str | None:
+    """Why a comparison cannot mean what was typed, to follow its column's name. It would choose all runs, or none."""
+    column, text, number = comparison.column, comparison.text, comparison.number
+    if column in _TIMES:
+        wanted = "a date such as 2025-01-31" if column == CREATED else "a number of seconds, or one with s, m, h or d"
+        if number is None:
+            return f"is compared with {wanted}, and {text!r} is none."
+        return "is compared by < or >." if column != CREATED and comparison.operator[0] not in "<>" else None
+    if comparison.operator[0] in "<>":
+        if values and all(_number(value) is None for value in values):
+            return f"holds text, such as {values[0]!r}, so it can only be compared by = or !=."
+        return f"is compared with a number, and {text!r} is none." if number is None or number != number else None
+    if column == STATUS:
+        is_known = any(map(comparison.equals, _STATUSES))
+        return None if is_known else f"is never {text!r}.{near_names(text, _STATUSES)}"
+    if text.lower() in _NONE or any(map(comparison.equals, values)):
+        return None
+    return _mistake_in_unmatched(comparison, values, exact)
+
+
+def _mistake_in_unmatched(comparison: _Comparison, values: Sequence[Leaf], exact: bool) -> str | None:
+    """As `_mistake`, for ``=`` or ``!=`` with a value that no run has."""
+    text = comparison.text
+    numbers = [value for value in values if comparison.number_of(value) is not None]
+    chooses_all = comparison.operator == "!="
+    if not text:
+        return f"needs a value after {comparison.operator}."
+    if values and all(isinstance(value, bool) for value in values):
+        return None if text.lower() in ("true", "false", "0", "1") else f"is true or false, and {text!r} is neither."
+    if comparison.number is not None and numbers:
+        return None
+    needs_number = comparison.column.kind == "metrics" or (chooses_all and len(numbers) == len(values))
+    if numbers and (needs_number or _LIKE_A_NUMBER.fullmatch(text)):
+        return f"is compared with a number, and {text!r} is none."
+    if _items(text) is None:
+        if values and all(_items(str(value)) is not None for value in values) and not _is_glob(text):
+            return f"is compared with a list such as {values[0]}, and {text!r} is none."
+        texts = {str(value).lower() for value in values}
+        parts = [part.strip() for part in _BETWEEN_VALUES.split(text)]
+        if len(parts) > 1 and (part := next((part for part in parts if part.lower() in texts), None)):
+            return f"is compared with one value, such as {part}, not {text!r}. Give each condition by itself."
+    if exact and chooses_all:
+        return f"is {text!r} in no run, so != would choose them all.{near_names(text, map(str, values))}"
+    return None
 
 
 def _unquoted(term: str) -> str:
@@ -146,15 +210,32 @@ def _is_glob(text: str) -> bool:
     return "*" in text or "?" in text
 
 
-def _amount(text: str, column: Column) -> float | None:
-    if column == CREATED:
-        try:
-            return datetime.fromisoformat(text).timestamp()
-        except ValueError:
-            return None
-    if column in (AGE, DURATION) and text[-1:].lower() in _SECONDS and (count := _number(text[:-1])) is not None:
-        return count * _SECONDS[text[-1].lower()]
-    return _number(text)
+def _period(text: str) -> tuple[float | None, float | None]:
+    """The beginning and end of the local day, hour, minute or second that `text` gives."""
+    with suppress(ValueError, OverflowError, OSError):
+        start = datetime.fromisoformat(text)
+        with suppress(ValueError):
+            date.fromisoformat(text)
+            return start.timestamp(), (start + timedelta(days=1)).timestamp()
+        clock = re.split(r"[+Z-]", text[11:])[0]
+        return start.timestamp(), start.timestamp() + (3_600, 60, 1)[min(clock.count(":"), 2)]
+    return None, None
+
+
+def _seconds(text: str) -> float | None:
+    """``90``, or ``1.5m``. A capital ``M`` is no unit, since it may as well mean months."""
+    unit = text[-1:].lower() if text[-1:] != "M" else ""
+    count = _number(text[:-1] if unit in _SECONDS else text)
+    return None if count is None or count != count else count * _SECONDS.get(unit, 1)
+
+
+@functools.lru_cache(maxsize=64)
+def _items(text: str) -> object:
+    """What a list holds, as JSON, Python or YAML spells it. None for any other text."""
+    if len(text) > _MAX_LENGTH or not text.startswith(("[", "(")) or not text.endswith(("]", ")")):
+        return None
+    words = [word.strip().strip("'\"") for word in re.split(r"([][(),])", text.replace("(", "[").replace(")", "]"))]
+    return [word if _number(word) is None else _number(word) for word in words if word not in ("", ",")]
 
 
 def _number(value: Leaf) -> float | None:

@@ -19,13 +19,13 @@ def folders_of(references: Iterable[str], root: Path | None) -> list[Path]:
     return list(dict.fromkeys(folder for folders in found for folder in folders))
 
 
-def histories_of(references: Iterable[str], root: Path | None) -> list[History]:
-    """The runs of `folders_of`, with those of one folder oldest first."""
+def histories_of(references: Iterable[str], root: Path | None, exact: bool = False) -> list[History]:
+    """The runs of `folders_of`, with those of one folder oldest first. `exact` is as in `locate`."""
     found: dict[Path, History] = {}
     for reference in references:
         path = _path(reference)
         within = histories_in(path) if os.path.isdir(path) and not is_run(path) else []
-        for history in within or [History(locate(reference, root))]:
+        for history in within or [History(locate(reference, root, exact))]:
             found.setdefault(history.dir, history)
     return list(found.values())
 
