@@ -148,7 +148,7 @@ def test_a_backend_is_found_through_its_entry_point(tmp_path, monkeypatch):
     with unilog.start({"type": "Plug", "every": 2}) as run:
         run.log({"x": 1})
         run.log({"x": 3})
-    assert run._life.opener.options.backends[0].scalars("train/x") == [(2, 2)]
+    assert run._life.options.backends[0].scalars("train/x") == [(2, 2)]
     del sys.modules["plug"]
 
 

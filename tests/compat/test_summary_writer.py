@@ -83,7 +83,8 @@ def test_scalars_have_the_tags_steps_and_values_that_torch_writes(warnings):
     assert history.scalars("by_epoch")[:4] == [(0, 0.0), (0, 1.0), (0, 2.0), (0, 3.0)]
     assert history.scalars("both/acc/val") == [(0, 0.0), (1, -1.0), (2, -2.0)]
     assert (history.step, history.status, history.name) == (1000, "finished", "ours")
-    assert warnings() == []
+    (said,) = warnings()
+    assert "step 2.7 lands on step 2" in said
 
 
 def test_pictures_have_the_pixels_that_torch_writes(warnings):

@@ -13,7 +13,7 @@ from support.processes import started
 import unilog
 from unilog.journal.calls import TRAIN, Call, Derived, Group, PendingValues
 from unilog.loggables import device
-from unilog.recording.derived import Deriver
+from unilog.recording.collector import Deriver
 from unilog.util.notices import Notices
 
 

@@ -77,8 +77,8 @@ def test_each_action_leads_to_its_state(actions, states, monkeypatch):
     if seen[-1] != life.state.name:  # the router has ended the search
         seen.append(life.state.name)
     assert " ".join(seen) == states
-    if life._stay is not None:
-        life._stay.collector.stop()
+    if life._open_run is not None:
+        life._open_run.collector.stop()
     if life.is_active:
         life.undo_provisional()
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 WORDS = ("system", "environment", "diff", "output")
 DEFAULT = ("system", "environment")
-_SYSTEM_SECONDS = "UNILOG_SYSTEM_SECONDS"
-_SHORTEST_PERIOD = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,8 +25,7 @@ class Capture:
     def parse(cls, capture: object, stall: object, on_alert: object) -> Capture:
         if not (on_alert is None or callable(on_alert)) or inspect.iscoroutinefunction(on_alert):
             raise TypeError(f"on_alert is a plain function that takes the alert's text, not {on_alert!r}.")
-        words = _words(capture)
-        return cls(words, _period() if "system" in words else cls.period, _stall(stall), on_alert)
+        return cls(_words(capture), stall=_stall(stall), on_alert=on_alert)
 
     def without_function(self) -> Capture:
         return replace(self, on_alert=None)
@@ -59,17 +55,3 @@ def _stall(stall: object) -> float | None:
     if not isinstance(stall, numbers.Real) or not float(stall) >= 0:
         raise ValueError(f"stall is a number of seconds, or 0 for no such alert, not {stall!r}.")
     return float(stall) or math.inf
-
-
-def _period() -> float:
-    given = os.environ.get(_SYSTEM_SECONDS, "").strip()
-    try:
-        seconds = float(given or Capture.period)
-    except ValueError:
-        seconds = math.nan
-    if not _SHORTEST_PERIOD <= seconds < math.inf:
-        raise ValueError(
-            f"{_SYSTEM_SECONDS} is a number of seconds, at least {_SHORTEST_PERIOD}, not {given!r}. "
-            "To take no samples, leave 'system' out of capture=."
-        )
-    return seconds

@@ -9,7 +9,7 @@ from unilog.cli import facts
 from unilog.cli.arguments import Root, Run
 from unilog.journal.locate import locate
 from unilog.reading.history import History
-from unilog.run.tagging import add_tags
+from unilog.run.sinks.guest import add_tags
 from unilog.util import limits
 from unilog.util.text import for_stdout
 

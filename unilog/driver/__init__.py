@@ -1,11 +1,10 @@
 """All that a framework's adapter may touch: the `Driver`, the scopes that it records under, and some helpers."""
 
-from unilog.driver.callers import callers_in, calling_modules
 from unilog.driver.checkpoints import Location, Verdict, score_of
 from unilog.driver.driver import Driver, State
 from unilog.driver.fits import RunPerFit
 from unilog.driver.folds import RunPerFold
-from unilog.driver.hooks import batch_size, guarded
+from unilog.driver.hooks import StandIn, batch_size, callers_in, calling_modules, guarded
 from unilog.driver.setup import Setup
 from unilog.driver.stand_in import StandInDriver
 from unilog.driver.torch_facts import as_optimizers
@@ -33,6 +32,7 @@ __all__ = [
     "ScopeRole",
     "Setup",
     "Snapshot",
+    "StandIn",
     "StandInDriver",
     "State",
     "Verdict",

@@ -39,7 +39,7 @@ def which_of(given: object) -> Which | None:
 
 
 def score_of(key: str, value: float, lower_is_better: bool) -> Score:
-    """For a framework that monitors `key`."""
+    """A checkpoint's score, for a framework that monitors `key`."""
     return Score(str(split_key("train", key)), value if lower_is_better else -value)
 
 
@@ -53,7 +53,7 @@ class _Choice:
 
 
 class Checkpoints:
-    """An adapter finds it in `Driver.checkpoints` once training has begun, and calls it on every rank."""
+    """Chooses and copies the checkpoints to keep. Adapters call it on every rank, through `Driver.checkpoints`."""
 
     def __init__(self, life: Lifecycle, which: Which) -> None:
         self._life = life
@@ -116,7 +116,7 @@ class Checkpoints:
 
     def end(self) -> None:
         """Training has come to its end."""
-        if not self._has_saved and self._latest is None and self._life.sink is not None:
+        if not self._has_saved and self._latest is None and self._life.has_sink:
             message = (
                 f"checkpoints={self._which!r} kept nothing, since the framework saved no checkpoint. "
                 "Give it a ModelCheckpoint, or in Hugging Face a save_strategy."
@@ -124,11 +124,11 @@ class Checkpoints:
             self._life.notices.warn("no checkpoint", message)
 
     def _writes_run(self) -> bool:
-        """Waits until all so far is in the journal, which takes every rank's values."""
+        """Whether this process writes the run. It first waits until every rank's values are in the journal."""
         if not self._life.is_open or self._life.is_guest:
             return False
         self._life.secure()
-        return self._life.sink is not None
+        return self._life.has_sink
 
     def _choose(self, step: int, verdict: Verdict) -> _Choice | None:
         choice: _Choice | None
@@ -194,7 +194,7 @@ class Checkpoints:
         return next((one for one in reversed(ours) if surviving(rewinds, one.offset, one.line)), None)
 
     def _remove_replaced(self) -> None:
-        """Only once the journal has the line of the one that replaces it."""
+        """Remove each copy for which the journal has the line of one that replaces it."""
         with self._lock:
             self._read_further()
             latest: dict[str, Logged] = {}

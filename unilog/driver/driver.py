@@ -22,10 +22,8 @@ from unilog.journal.summary import Summary
 from unilog.loggables.hparams import flatten
 from unilog.loggables.lists import per_class
 from unilog.recording import snapshot
-from unilog.recording.clock import Clock
 from unilog.recording.snapshot import Snapshot
 from unilog.run.api import Run
-from unilog.run.ending import exits
 from unilog.run.ending.outcome import Ending
 from unilog.run.parts import Parts
 from unilog.run.resume import Checkpoint
@@ -48,11 +46,14 @@ class _Step:
 
 
 class Driver:
-    """An adapter first calls `drive`, if its framework moves the step, or else `start`. It is for one thread."""
+    """What an adapter tells of its framework's training, on one thread.
+
+    The adapter first calls `drive`, if its framework moves the step, or else `start`.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self._parts = Parts.checked(setup.options, setup.hparams)
+        self._take(Parts.checked(setup.options, setup.hparams))
         self.run = Run(self._parts)
         self.handover = Handover(self._parts)
         self.checkpoints: Checkpoints | None = None
@@ -66,67 +67,74 @@ class Driver:
         self._paused = False
         self._travels = False
 
+    def _take(self, parts: Parts) -> None:
+        self._parts = parts
+        self._life = parts.life
+        self._recorder = parts.life.recorder
+        self._probes = parts.probes
+
     @classmethod
     def of(cls, backends: object, options: Mapping[str, Any]) -> Driver:
-        """For a callback that takes the arguments of `attach`, and that `attach` itself gives a driver."""
+        """A callback's driver: a new one from the arguments of `attach`, or the one that `attach` itself passes."""
         return backends if isinstance(backends, Driver) else cls(Setup.of(backends, **options))
 
     def __getstate__(self) -> dict[str, object]:
-        """The parts take along what can travel of the backends, hyperparameters and traces."""
+        """For a copy. The parts take along what can travel of the backends, hyperparameters and traces."""
         setup = replace(self.setup, options=replace(self.setup.options, backends=[]), hparams=None, traces={})
-        return {**vars(self), "setup": setup, "_evaluation": None, "checkpoints": None}
+        left_behind = dict.fromkeys(("_life", "_recorder", "_probes", "_evaluation", "checkpoints"))
+        return {**vars(self), **left_behind, "setup": setup}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._take(self._parts)
 
     @property
     def is_active(self) -> bool:
         """Whether the run takes the framework's calls."""
-        return self._parts.life.is_active and not self._paused
+        return self._life.is_active and not self._paused
 
     @property
     def name(self) -> str:
-        return self._parts.life.opener.identity.name
+        return self._life.identity.name
 
     @property
     def is_open(self) -> bool:
-        return self._parts.life.is_open
+        return self._life.is_open
 
     @property
     def has_values(self) -> bool:
-        return self._parts.life.recorder.has_values
+        return self._recorder.has_values
 
     @property
     def notices(self) -> Notices:
-        return self._parts.life.notices
+        return self._life.notices
 
     @property
     def backend_names(self) -> set[str]:
         return {name_of(type(backend)) for backend in self.setup.options.backends}
 
-    @property
-    def _clock(self) -> Clock:
-        return self._parts.life.recorder.clock
-
     # Hooking in
 
     def drive(self, counts_updates: bool = False) -> None:
         """The framework moves the step. With `counts_updates`, torch's optimizers tell when a step is over."""
-        self._parts.life.recorder.driven = True
+        self._recorder.driven = True
         self._counts_updates = counts_updates
         self._add_traces()
 
     def let_calls_step(self) -> None:
         """No framework moves the step after all, so each training call does."""
-        self._parts.life.recorder.driven = False
+        self._recorder.driven = False
 
     def start(self) -> None:
         """Open the run now, since no checkpoint will name another before training begins."""
-        self._parts.life.open()
-        self._parts.probes.step_moved()
+        self._life.open()
+        self._probes.step_moved()
         self._add_traces()
 
     def start_if_continued(self) -> None:
         """A run that `id` names opens now, so that its step can be read. A new one waits to be used."""
         options = self.setup.options
-        if options.id is not None and not options.fork and (is_run(self._parts.life.folder) or launch.may_follow()):
+        if options.id is not None and not options.fork and (is_run(self._life.folder) or launch.may_follow()):
             self.start()
         else:
             self._add_traces()
@@ -136,7 +144,7 @@ class Driver:
             self.run.trace(name, trace.fn, trace.every)
 
     def let_travel(self) -> None:
-        """For a framework that copies its callbacks into worker processes."""
+        """Let a copy train the run, for a framework that copies its callbacks into worker processes."""
         self._parts.let_travel()
         self._travels = True
 
@@ -158,7 +166,7 @@ class Driver:
 
     def abandon(self, error: BaseException | None = None) -> None:
         """Close the run. If it was never used, that leaves nothing."""
-        self._parts.life.close(Ending.of(error), deliberate=False)
+        self._life.close(Ending.of(error), deliberate=False)
 
     @contextmanager
     def pausing(self) -> Iterator[None]:
@@ -172,27 +180,27 @@ class Driver:
     # Which run this is
 
     def rename(self, name: str, group: str | None = None) -> bool:
-        """As if `name` and `group` had been given. False if the run is open already, and stays as it is."""
-        life = self._parts.life
+        """Label the run as if `name` and `group` had been given. False if it is open already."""
+        life = self._life
         setup = self.setup.labelled(name, group)
-        renamed = life.reconsider(setup.options, replace(life.opener.identity, name=name))
+        renamed = life.reconsider(setup.options, replace(life.identity, name=name))
         if renamed:
             self.setup = setup
         return renamed
 
     def suggest_project(self, project: str) -> bool:
-        """In place of the default project. Returns whether the run is in `project` now."""
-        life = self._parts.life
+        """Take `project` in place of the default one. Returns whether the run is in `project` now."""
+        life = self._life
         if self.setup.options.project is None:
-            life.reconsider(self.setup.options, replace(life.opener.identity, project=project))
-        return life.opener.identity.project == project
+            life.reconsider(self.setup.options, replace(life.identity, project=project))
+        return life.identity.project == project
 
     def tag_at_close(self, tags: Mapping[str, str]) -> None:
-        self._parts.life.outcome.tags.update(tags)
+        self._life.tag_at_close(tags)
 
     def setup_to_reopen(self) -> Setup:
-        """For a later driver that adds to this run."""
-        identity = self._parts.life.opener.identity
+        """The setup of a later driver that adds to this run."""
+        identity = self._life.identity
         options = replace(self.setup.options, id=identity.id, project=identity.project, fork=None)
         return replace(self.setup, options=options, hparams=None)
 
@@ -201,63 +209,64 @@ class Driver:
     def hparams(self, config: object) -> None:
         """Hyperparameters that were found unasked. The user's own win."""
         with self.notices.guard("Collecting hyperparameters"):
-            self._parts.life.note_hparams(flatten(config), auto=True)
+            self._life.note_hparams(flatten(config), auto=True)
 
     def best(self, name: str, mode: str) -> None:
         """The framework monitors `name`, so add ``best/<name>``. The user's `best=` wins. Call it after `begin`."""
         monitor = functools.partial(Monitor, name=name, mode=mode_of(f"The mode of {name!r}", mode))
-        self._parts.life.recorder.event(monitor)
+        self._recorder.event(monitor)
 
     def follow(self, model: object, optimizers: object, joins_equal_groups: bool = False) -> None:
         """Log the rates and settings of torch `optimizers`: one, a list or a dict. Watch `model`, if that was asked."""
         unwrapped = torch_facts.as_optimizers(optimizers)
         if self.is_active:
-            self._parts.probes.rates.joins_equal_groups = joins_equal_groups
-            self._parts.probes.follow(model, unwrapped)
+            self._probes.rates.joins_equal_groups = joins_equal_groups
+            self._probes.follow(model, unwrapped)
             self.hparams(torch_facts.describe(model, unwrapped))
             self.watch(model)
 
     def watch(self, model: object) -> None:
         """Make `model` the one that traces get, and watch it if that was asked."""
-        probes = self._parts.probes
+        probes = self._probes
         probes.model = model
-        if model is not self._watched and model is not None and self.setup.watch is not None and self.is_active:
+        is_new = model is not self._watched and model is not None
+        if is_new and self.setup.watch is not None and self._parts.runs_probes and not self._paused:
             self._watched = model
             probes.watch(model, self.setup.watch)
         probes.recheck()
 
     def note_rate(self, name: str, rate: object) -> None:
         """What this step's update used, where no torch optimizer tells."""
-        self._parts.probes.rates.held[name] = rate
+        self._probes.rates.held[name] = rate
 
     def note_setting(self, name: str, value: object) -> None:
         """Likewise for a setting such as momentum, which is logged once it changes."""
-        self._parts.probes.rates.note(name, value)
+        self._probes.rates.note(name, value)
 
     @property
     def has_own_rate(self) -> bool:
         """Whether the user logs ``lr``, which the optimizer's then gives way to."""
-        return self._parts.life.recorder.keys.has_own_rate
+        return self._recorder.keys.has_own_rate
 
     # Checkpoints
 
     def state(self, on_disk: bool = True) -> dict[str, Any]:
-        """For a checkpoint. With `on_disk`, all that it covers has been written."""
-        state = self.run.state_dict() if on_disk else self._parts.life.checkpoint().state()
+        """The run's state, for a checkpoint. With `on_disk`, all that it covers has been written."""
+        state = self.run.state_dict() if on_disk else self._life.checkpoint().state()
         return {**state, "first_epoch": self._first_epoch}
 
     def state_after(self, epoch: int) -> State | None:
-        """As it was when the trainer's `epoch` had ended, if that has."""
+        """The run's state when the trainer's `epoch` had ended. None if that has not."""
         finished = self._first_epoch + epoch + 1
         step = self.end_of_epoch(finished)
         return None if step is None else {**self.state(on_disk=False), "step": step, "epoch": finished}
 
     def begin(self, epoch: int, saved: State | None = None, resumed_at: int = 0) -> None:
         """Training begins at the trainer's `epoch`: from a checkpoint with our `saved` state, or at `resumed_at`."""
-        life = self._parts.life
+        life = self._life
         options = self.setup.options
-        if not saved and resumed_at and options.fork and options.id == life.opener.identity.id:
-            saved = Checkpoint(life.opener.identity, Place(resumed_at)).state()  # `id` says whose checkpoint it is
+        if not saved and resumed_at and options.fork and options.id == life.identity.id:
+            saved = Checkpoint(life.identity, Place(resumed_at)).state()  # `id` says whose checkpoint it is
         if saved:
             self._first_epoch = saved.get("first_epoch", 0)
             life.resume(Checkpoint.of({**saved, "epoch": self._first_epoch + epoch}))
@@ -265,64 +274,68 @@ class Driver:
             life.begin_afresh(Place(resumed_at, epoch) if resumed_at else None)
             self._first_epoch = self.run.epoch - epoch
         self._just_begun = True
-        life.outcome.begin_training()
-        exits.note_training(life)
-        if self.setup.checkpoints is not None:
+        life.begin_training(has_end=True)
+        if self.setup.checkpoints is not None and not options.disabled:
             self.checkpoints = Checkpoints(life, self.setup.checkpoints)
+
+    def begin_loop(self) -> None:
+        """Training begins in the user's own loop. No hook tells of its end, but its updates move the step."""
+        self._life.begin_afresh(None)
+        self._life.begin_training(has_end=False)
 
     def begin_again(self, state: State) -> None:
         """The trainer starts over, so all that came after `state` was a tuning pass."""
         self.leave_step()
-        self._parts.life.open(Checkpoint.of(state).place)
+        self._life.open(Checkpoint.of(state).place)
         self._just_begun = True
 
     def end_of_epoch(self, number: int) -> int | None:
         """The step on which the run had finished `number` epochs, if it has."""
-        life = self._parts.life
+        life = self._life
         if not life.is_open and is_run(life.folder):
             return Summary.load(life.folder).progress().epoch_ends.get(number)
-        return self._clock.end_of_epoch(number)
+        return self._recorder.clock.end_of_epoch(number)
 
     def plan(self, steps_left: float | None) -> None:
         if steps_left is not None and 0 < steps_left < math.inf:
-            self._parts.life.recorder.event(functools.partial(Plan, last_step=self.run.step + int(steps_left)))
+            self._recorder.event(functools.partial(Plan, last_step=self.run.step + int(steps_left)))
 
     # Training
 
     def begin_batch(self, epoch: int | None = None) -> None:
-        """Calling it twice for a batch does no harm. `epoch` is the trainer's."""
+        """A training batch begins. Calling it twice for one does no harm. `epoch` is the trainer's."""
         if self._step is not None:
             self._end_late_step()
-        clock = self._parts.life.recorder.clock
+        clock = self._recorder.clock
         if self._just_begun and epoch is not None:
             self._just_begun = False
             clock.reopen_epoch(self._first_epoch + epoch)
         if self._step is None:
-            self._step = _Step(self._parts.probes.updates)
+            self._step = _Step(self._probes.updates)
             clock.begin_step()
-            self._parts.probes.begin_step(clock.current)
+            self._probes.begin_step(clock.current)
 
     def record(self, values: Values, scope: Scope, weight: object = 1) -> None:
-        self._parts.life.recorder.record(values, scope, weight)
+        self._recorder.record(values, scope, weight)
 
     def snapshot(self, numbers: Values) -> Snapshot:
         """A copy for `record_derived`, taken where they lie."""
         return snapshot.take(numbers, 1, self.notices)
 
     def record_derived(self, snapshots: Iterable[Snapshot], derive: Derive) -> None:
-        """For values that take arithmetic on the host. Give `end_batch` no samples, since `derive` counts them."""
-        self._parts.life.recorder.record_derived(snapshots, derive)
+        """Log values that take arithmetic on the host. Give `end_batch` no samples, since `derive` counts them."""
+        self._recorder.record_derived(snapshots, derive)
 
     def traces_due(self) -> bool:
         """Whether a trace will want this step's batch and outputs."""
-        return self._parts.probes.traces_due(self._clock.current)
+        return self._probes.traces_due(self._recorder.clock.current)
 
     def has_updated(self) -> bool:
-        """Where there is no optimizer to hear from, every batch counts as an update."""
-        return self._heard_update() or not self._parts.probes.rates.has_optimizers
+        """Whether the step in progress has had its update. With no optimizer to hear from, each batch has one."""
+        return self._heard_update() or not self._probes.rates.has_optimizers
 
     def _heard_update(self) -> bool:
-        return self._step is not None and self._parts.probes.updates != self._step.updates_before
+        return self._step is not None and self._probes.updates != self._step.updates_before
 
     def _end_late_step(self) -> None:
         """The user's own hook may make the update, after ours has seen the batch end."""
@@ -331,35 +344,35 @@ class Driver:
 
     def land_on(self, steps: int) -> None:
         """The batch in progress turns out to be `steps` updates, so its values belong to the last of them."""
-        self._clock.begin_step(max(steps, 1))
+        self._recorder.clock.begin_step(max(steps, 1))
 
     def end_batch(self, samples: float, steps: int, batch: object = None, outputs: object = None) -> None:
-        """`steps` is how many weight updates the batch completed."""
-        life = self._parts.life
+        """A training batch is over. `steps` is how many weight updates it completed."""
+        life = self._life
         if self._step is not None:
             self._step.samples += samples
             samples = self._step.samples
         if steps:
-            life.recorder.complete_steps(steps, samples)
+            self._recorder.complete_steps(steps, samples)
             self._step = None
-            self._parts.probes.end_step(life.recorder.clock.current, batch, outputs)
+            self._probes.end_step(self._recorder.clock.current, batch, outputs)
         if life.notices.strict:
             life.notices.check()
 
     def leave_step(self) -> None:
-        """Micro-batches may be left over. Their update, if one comes, is the step that they were logged on."""
+        """Leave the step in progress. If its micro-batches get their update later, that is still their step."""
         self._end_late_step()
         self._step = None
-        self._clock.leave_step()
-        self._parts.probes.abandon_step()
+        self._recorder.clock.leave_step()
+        self._probes.abandon_step()
 
     def end_epoch(self, results: Iterable[tuple[Values, Scope, object]] = (), cut_short: bool = False) -> None:
-        """`results` are the framework's own, each with its scope and weight.
+        """An epoch is over. `results` are the framework's own, each with its scope and weight.
 
         An epoch without steps is passed over. One that is `cut_short` by the end of training is not counted.
         """
         self.leave_step()
-        if self._clock.epoch_has_steps:  # a resumed trainer may end its checkpoint's epoch a second time
+        if self._recorder.clock.epoch_has_steps:  # a resumed trainer may end its checkpoint's epoch a second time
             for values, scope, weight in results:
                 self.record(self._per_class(values), scope, weight)
             if not cut_short:
@@ -382,53 +395,53 @@ class Driver:
         return self.setup.options.val_batches
 
     def begin_evaluation(self, saved: State | None = None) -> None:
-        """Where a framework says so. With `saved`, the weights are a checkpoint's, and the results are its step's."""
+        """A pass begins. With `saved`, the weights are a checkpoint's, and the results are its step's."""
         self.end_evaluation()
-        life = self._parts.life
+        life = self._life
         step = None
         if saved:
             checkpoint = Checkpoint.of(saved)
             step = self._visit(checkpoint)
         life.open()
         self._evaluation = ExitStack()
-        self._evaluation.enter_context(life.recorder.evaluating(None, step))
+        self._evaluation.enter_context(self._recorder.evaluating(None, step))
 
     def _visit(self, checkpoint: Checkpoint) -> int | None:
         """Returns the step of this run that the checkpoint stands for, if it stands for one."""
-        life = self._parts.life
+        life = self._life
         life.visit(checkpoint)
         life.open()
         here = life.checkpoint()
-        if here.place.step < checkpoint.place.step and not life.is_guest and not self._clock.trained:
+        if here.place.step < checkpoint.place.step and not life.is_guest and not self._recorder.clock.trained:
             life.open(checkpoint.place)  # a new run, or one whose folder is gone
         elif here.identity.id != checkpoint.identity.id and not checkpoint.precedes(life.parent):
             return None
         return checkpoint.place.step
 
     def evaluated(self, values: Values, scope: Scope, weight: object = 1) -> None:
-        """Results describe the weights after the last update, also where the next one is being accumulated."""
-        life = self._parts.life
+        """Log a pass's results. They land on the last update, also where the next one is being accumulated."""
+        life = self._life
         life.open()
         self._end_late_step()
-        step = None if self._step is None else self._clock.completed
-        life.recorder.record(self._per_class(values), scope, weight, step)
+        step = None if self._step is None else self._recorder.clock.completed
+        self._recorder.record(self._per_class(values), scope, weight, step)
 
     def val_batch(self, groups: Iterable[tuple[Values, object]]) -> None:
         """One validation batch's values, each group with its weight."""
-        self._parts.life.recorder.record_val_batch(groups)
+        self._recorder.record_val_batch(groups)
 
     def end_evaluation(self) -> None:
         """The pass is over: nothing later merges with it."""
         if self._evaluation is not None:
             self._evaluation.close()
             self._evaluation = None
-        self._parts.life.recorder.end_pass()
+        self._recorder.end_pass()
 
     # Ending
 
     def finish(self, error: BaseException | None = None) -> None:
         """The end of `fit` or `test`. The run stays open, except in a worker process."""
-        life = self._parts.life
+        life = self._life
         if not life.is_active:
             return
         if self._evaluation is not None:
@@ -439,7 +452,7 @@ class Driver:
         if self._travels and self.handover.in_worker:
             self.handover.depart(Ending.of(error))
             return
-        life.outcome.rest(Ending.of(error))
+        life.rest(Ending.of(error))
         if life.is_open or error is not None:
             with life.notices.guard("Flushing"):
                 life.flush(None if error is None else _FAILURE_WAIT)
@@ -458,4 +471,4 @@ class Driver:
 
     def stop_following(self) -> None:
         """Until the next `follow`, no optimizer is listened to."""
-        self._parts.probes.release()
+        self._probes.release()

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from unilog.run.ending.outcome import Ending
-from unilog.run.handover import Receipt
+from unilog.run.lifecycle import Receipt
 from unilog.run.parts import Parts
 
 
@@ -49,7 +49,7 @@ class Handover:
     def depart(self, ending: Ending) -> None:
         """In a worker, close its part of the run."""
         life = self._parts.life
-        life.outcome.rest(ending)
+        life.rest(ending)
         receipt = life.receipt()
         life.close(ending, deliberate=False)
         if receipt is not None and self._file is not None:

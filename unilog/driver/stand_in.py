@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unilog.backends import Backend
-from unilog.backends.registry import build
 from unilog.distributed import launch
 from unilog.journal.calls import Monitor, Scope
 from unilog.journal.entries import Reducer, Repeats
@@ -31,11 +29,6 @@ _FLUSH_EVERY = 30.0
 _FLUSH_WAIT = 10.0
 
 
-def chosen_backends(given: object, default: str) -> list[Backend]:
-    """Those that were `given`, else those of ``UNILOG_BACKENDS``, else the tool that a stand-in replaces."""
-    return build((os.environ.get("UNILOG_BACKENDS") or default) if given is None else given)
-
-
 def has_run(options: Mapping[str, Any]) -> bool:
     """Whether the `id` among these options of `unilog.start` would continue a run."""
     chosen = _for_this_rank(_parsed((), options))
@@ -47,18 +40,11 @@ def _parsed(backends: object, options: Mapping[str, Any]) -> Options:
 
 
 def _for_this_rank(options: Options) -> Options:
-    """Other loggers know nothing of ranks: code makes one on any rank, or on each. So each process gets its own run."""
+    """The options of this process's own run. Other loggers know no ranks: code makes one on any rank, or on each."""
     options = replace(options, merges_ranks=False)
     if rank := launch.own_rank():
         return replace(options, id=options.id and f"{options.id}-rank{rank}", tags={"rank": str(rank), **options.tags})
     return options
-
-
-def whole_step(step: Any) -> int:
-    """A fraction is cut off."""
-    if not 0 <= (whole := int(step)) < 2**53:
-        raise ValueError(f"a step is at least 0, and cannot be {step!r}")
-    return whole
 
 
 @dataclass(frozen=True)
@@ -75,8 +61,9 @@ class Past:
 
 
 class StandInDriver:
-    """Each name has its own steps, from 0 and in any order. No step takes a point back, and only windows merge.
+    """What a stand-in logs through.
 
+    Each name has its own steps, from 0 and in any order. No step takes a point back, and only windows merge.
     The step of a run that `start` made is the highest that has been given. Any other run's step is left alone, and
     of its ranks only the first is heard.
     """
@@ -93,26 +80,18 @@ class StandInDriver:
     @classmethod
     def start(
         cls, backends: list[Backend], options: Mapping[str, Any], repeats: Repeats = "kept",
-        tags: Mapping[str, str] | None = None,
+        tags: Mapping[str, str] | None = None, disabled: bool = False,
     ) -> StandInDriver:  # fmt: skip
         """Open a run with the `options` of `unilog.start`, and with further `tags`."""
         chosen = _parsed(backends, options)
         chosen = _for_this_rank(replace(chosen, tags={**(tags or {}), **chosen.tags}))
-        parts = Parts.checked(chosen, options.get("hparams"))
+        parts = Parts.checked(chosen.turned_off() if disabled else chosen, options.get("hparams"))
         parts.life.open()
         return cls(Run(parts), repeats, owns=True)
 
-    @classmethod
-    def disabled(cls, options: Mapping[str, Any]) -> StandInDriver:
-        """One that takes every call, and keeps nothing."""
-        life = Lifecycle(_parsed((), options))
-        life.disable()
-        return cls(Run(Parts(life)), owns=True)
-
     def reopened(self) -> StandInDriver:
         """A driver that continues this one's run, which has been closed."""
-        opener = self._life.opener
-        parts = Parts.checked(replace(opener.options, id=opener.identity.id, project=opener.identity.project))
+        parts = Parts.checked(replace(self._life.options, id=self.identity.id, project=self.identity.project))
         parts.life.open()
         return StandInDriver(Run(parts), self._scope.repeats or "kept", owns=True)
 
@@ -126,16 +105,20 @@ class StandInDriver:
 
     @property
     def identity(self) -> Identity:
-        return self._life.opener.identity
+        return self._life.identity
 
     @property
     def backends(self) -> list[Backend]:
-        return self._life.opener.options.backends
+        return self._life.options.backends
 
     @property
     def is_active(self) -> bool:
         """Whether the run takes calls."""
         return self._life.is_active
+
+    @property
+    def is_disabled(self) -> bool:
+        return self._life.options.disabled
 
     @property
     def is_heard(self) -> bool:
@@ -144,7 +127,7 @@ class StandInDriver:
 
     def past(self) -> Past:
         folder = self._life.folder
-        if not self.is_active or len((summary := Summary.load(folder)).attempts) < 2:
+        if not is_run(folder) or len((summary := Summary.load(folder)).attempts) < (1 if self.is_disabled else 2):
             return Past()
         given = {name for name, series in summary.series.items() if "repeats" in series}
         values = {name: value for name, value in summary.last_values(folder).items() if name in given}
@@ -161,10 +144,19 @@ class StandInDriver:
         if step <= self.run.step:
             self._life.open(Place(max(step - 1, 0)))
 
+    def whole_step(self, step: Any) -> int:
+        """The step without its fraction, as the other loggers store it."""
+        if not 0 <= (whole := int(step)) < 2**53:
+            raise ValueError(f"a step is at least 0, and cannot be {step!r}")
+        if type(step) is not int and whole != float(step):
+            message = f"Steps are whole numbers, so a value for step {float(step):g} lands on step {whole:,}."
+            self.notices.warn("fraction", f"{message} To keep such points apart, count batches in place of epochs.")
+        return whole
+
     def record(
         self, values: Mapping[str, object], step: object, when: float | None = None, reduce: Reducer | None = None
     ) -> None:
-        """A `step` of None is the run's current one. `when` is in seconds since 1970. `reduce` is for windows."""
+        """Log on `step`, or with None on the current one. `when` is in seconds since 1970. `reduce` is for windows."""
         if not self.is_heard:
             return
         if when is not None and not 0 <= (when := float(when)) < 2**37:
@@ -174,13 +166,13 @@ class StandInDriver:
         if step is None:
             recorder.record(values, scope._replace(explicit=False), when=when)
             return
-        whole = whole_step(step)
+        whole = self.whole_step(step)
         if self.owns:
             recorder.reach(whole)
         recorder.record(values, scope, step=whole, may_move=self.owns, when=when)
 
     def flush(self) -> None:
-        """Code that flushes on every step must neither wait for trackers each time, nor cut all their windows."""
+        """Deliver all so far, but not often: code that flushes on every step would wait, and cut every window."""
         self._flushes += 1
         if self.is_active and (self._flushes <= _FREE_FLUSHES or time.monotonic() - self._flushed_at > _FLUSH_EVERY):
             self._life.flush(_FLUSH_WAIT)

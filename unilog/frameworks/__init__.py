@@ -101,15 +101,14 @@ def _attach(framework: _Framework, target: object, setup: Setup, extras: Mapping
     if (earlier := _attached.get(id(target))) is not None:
         earlier.abandon()
     driver = Driver(setup)
-    if driver.is_active:
-        try:
-            importlib.import_module(f"{__name__}.{framework.adapter}").hook(target, driver, **extras)
-        except BaseException as error:
-            driver.abandon(error)
-            raise
-        _attached[id(target)] = driver
-        # While the run is open, this keeps the driver alive with its `Run`, and the target's id from being reused.
-        driver.on_close(lambda: _attached.pop(id(target), driver))
+    try:
+        importlib.import_module(f"{__name__}.{framework.adapter}").hook(target, driver, **extras)
+    except BaseException as error:
+        driver.abandon(error)
+        raise
+    _attached[id(target)] = driver
+    # While the run is open, this keeps the driver alive with its `Run`, and the target's id from being reused.
+    driver.on_close(lambda: _attached.pop(id(target), driver))
     return driver.run
 
 

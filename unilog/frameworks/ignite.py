@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from ignite.engine import Engine, Events
 from ignite.handlers import FastaiLRFinder
 
 from unilog.driver import EPOCH, TRAIN, Driver, Scope, State, as_optimizers, batch_size, guarded
-from unilog.frameworks import monitors
 
 _KEY = "unilog"
 
@@ -49,6 +49,18 @@ def _add_first(engine: Engine, event: Events, handler: Callable[[Engine], None])
     handlers = _handlers(engine, event)
     handlers.insert(0, handlers.pop())
     return remove
+
+
+def _note_monitors(driver: Driver, evaluator: Engine) -> None:
+    """Ask for the best of each score. Only one from `get_default_score_fn`, or `score_name`, tells its metric."""
+    for handlers in evaluator._event_handlers.values():  # noqa: SLF001  Ignite has no public list of them
+        for wrapped, *_ in handlers:
+            handler = inspect.unwrap(wrapped)
+            score = getattr(handler, "score_function", None)
+            if inspect.isfunction(score) and score.__code__.co_freevars == ("metric_name", "score_sign"):
+                told = inspect.getclosurevars(score).nonlocals
+                rises = (told["score_sign"] > 0) == (getattr(handler, "mode", "max") == "max")
+                driver.best(f"val/{told['metric_name']}", "max" if rises else "min")
 
 
 @dataclass(frozen=True)
@@ -133,7 +145,7 @@ class _Evaluations:
         if phase is None and (number := self._loader_number(data)):
             values = {f"{key}/dataloader_idx_{number}": value for key, value in values.items()}
         self.driver.begin_evaluation(self._training.saved)
-        monitors.follow_ignite(self.driver, evaluator)
+        _note_monitors(self.driver, evaluator)
         self.driver.evaluated(values, Scope(phase or "val", "point", shared=True))
         self.driver.end_evaluation()
         if not self._training.running:

@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
-from unilog.journal.calls import Barrier, Call, Item, Note
+from unilog.journal.calls import Barrier, Call, Derive, Item, Note
 from unilog.loggables import device
 from unilog.recording import snapshot
-from unilog.recording.derived import Deriver
 from unilog.recording.inbox import Inbox
 from unilog.recording.stacked import Unroller
 from unilog.util.notices import Notices, describe
@@ -24,6 +24,8 @@ _LEAST_PATIENCE = 5.0  # a short `timeout` is meant for trackers, not for the di
 
 
 class Route(Protocol):
+    """Where a collector's items go."""
+
     @property
     def settled(self) -> bool:
         """Whether it can take items yet."""
@@ -36,6 +38,8 @@ class Route(Protocol):
 
 
 class Collector:
+    """In rounds, takes the inbox's items, brings their numbers to the host, and writes them to its route."""
+
     def __init__(
         self, inbox: Inbox, route: Route, notices: Notices, timeout: float, notes: Callable[[], list[Note]] = list
     ) -> None:
@@ -54,7 +58,7 @@ class Collector:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        """Where no thread can be started, whoever waits in `drain` does the rounds."""
+        """Start the thread. Where none can be started, whoever waits in `drain` does the rounds."""
         self._thread = start_thread("collector", self._run)
 
     def drain(self, at_most: float | None = None, media: bool = True, durable: bool = False) -> bool:
@@ -117,3 +121,49 @@ class Collector:
                 if isinstance(item, Barrier):  # nobody may be left waiting
                     item.reached()
         return len(batch) >= _BATCH or bool(rest)
+
+
+class Deriver:
+    """Puts the calls that a `Derive` gives in the place of the one that held it.
+
+    Such a loop runs ahead of its device. So a step counts as no earlier than the last time at which the device was
+    seen to be behind. Otherwise the speed would be that of queueing the steps.
+    """
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._samples = 0.0  # of the step in progress
+        self._busy_until = 0.0
+
+    def derive(self, items: list[Item]) -> list[Item]:
+        """The items, with derived calls in place. All their numbers must be on the host."""
+        done: list[Item] = []
+        for item in items:
+            if type(item) is not Call:
+                done.append(item)
+                continue
+            if item.pending is not None and item.pending.derive is not None:
+                self._busy_until = max(self._busy_until, item.pending.busy_until)
+                done += self._calls_of(item, item.pending.derive)
+                continue
+            if item.time < self._busy_until:
+                item.time = self._busy_until
+            if self._samples and item.samples is not None:
+                item.samples += self._samples
+                self._samples = 0.0
+            done.append(item)
+        return done
+
+    def _calls_of(self, call: Call, derive: Derive) -> list[Call]:
+        try:
+            derived = derive(call.numbers)
+        except Exception as error:
+            self._notices.failed("Working out a step's values", error)
+            return []
+        self._samples += derived.samples
+        time = max(call.time, self._busy_until)
+        return [
+            replace(call, time=time, numbers=group.numbers, scope=group.scope, weight=group.weight, pending=None)
+            for group in derived.groups
+            if group.numbers
+        ]

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, Protocol
 from unilog.journal import artifacts
 from unilog.journal.calls import TRAIN, Alert, Call, Derive, Event, PassEnd, PendingValues, Scope
 from unilog.journal.identity import Parent, Place, Progress
+from unilog.journal.names import split_key
 from unilog.loggables import Artifact, Value
 from unilog.recording import snapshot, stacked
 from unilog.recording.clock import Clock
 from unilog.recording.inbox import CALL_COST, VALUE_COST, Inbox, cost
-from unilog.recording.keys import KnownKeys
 from unilog.recording.snapshot import Snapshot, quick_numbers
 from unilog.util import limits
 from unilog.util.masking import mask_text
@@ -75,8 +75,48 @@ class _UnmarkedPass(NamedTuple):
     step: int
 
 
+class KnownKeys:
+    """The sets of keys that calls have had, so that the next such call needs no checks."""
+
+    def __init__(self) -> None:
+        self.training: dict[tuple[str, ...], bool] = {}
+        """Whether one of the keys is a training key."""
+        self.usual: list[str] | None = None
+        """Those of the latest training call. Comparing them is quicker than hashing."""
+        self.has_own_rate = False
+        """Whether the user logs the learning rate."""
+
+    def make_usual(self, keys: Iterable[str]) -> bool:
+        """Make `keys` the usual ones, and say so, if they are known to hold a training key."""
+        found = tuple(keys)
+        if not self.training.get(found):
+            return False
+        self.usual = list(found)
+        return True
+
+    def forget(self) -> None:
+        self.training.clear()
+        self.usual = None
+
+    def learn(self, keys: tuple[str, ...], scope: Scope) -> bool:
+        training = self.training.get(keys)
+        if training is None:
+            split = [split_key("train", key) for key in keys]
+            names = [key.bare for key in split if key.phase == "train"]
+            only_a_label = names == ["epoch"] and len(split) > 1  # beside results
+            training = bool(names) and not only_a_label
+            if len(self.training) > 1_000:
+                self.training.clear()
+            self.training[keys] = training
+            self.has_own_rate |= scope.role == "train" and "lr" in names
+        return training
+
+
 class Recorder:
-    """Its lock guards the clock and the order in the inbox. It is reentrant, since a signal handler may interrupt."""
+    """Gives each call its step, and puts it into the inbox.
+
+    Its lock guards the clock and the order in the inbox. It is reentrant, since a signal handler may interrupt.
+    """
 
     def __init__(self, gate: Gate, notices: Notices, keeps_val_batches: bool) -> None:
         self.clock = Clock()
@@ -129,8 +169,9 @@ class Recorder:
         self, values: Mapping[str, Any] | PendingValues, scope: Scope, weight: Any = 1, step: int | None = None,
         may_move: bool = False, when: float | None = None,
     ) -> None:  # fmt: skip
-        """With `may_move`, a training number completes the next step, or the one that `step` names.
+        """Queue a call.
 
+        With `may_move`, a training number completes the next step, or the one that `step` names.
         `when` is the call's time, if that is not now.
         """
         gate = self._gate
@@ -193,7 +234,7 @@ class Recorder:
         return True
 
     def _copy_artifacts(self, objects: dict[str, Value]) -> None:
-        """This is the one case in which a call does I/O: the files may change as soon as it returns."""
+        """Copy files into the run. This is a call's only I/O: they may change as soon as it returns."""
         for key, value in list(objects.items()):
             if isinstance(value, Artifact):
                 del objects[key]

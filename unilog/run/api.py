@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -28,9 +28,8 @@ from unilog.run.ending import exits
 from unilog.run.ending.outcome import Ending
 from unilog.run.options import Options
 from unilog.run.parts import Parts
-from unilog.run.resume import Checkpoint
-from unilog.run.sinks.base import Opening
-from unilog.util.notices import Notices, describe, switched_on
+from unilog.run.resume import Checkpoint, Opening
+from unilog.util.notices import Notices, describe
 from unilog.writing.series import evaluation_name, scope_of
 
 _STEP_LIMIT = 2**53  # a float holds every whole number below it
@@ -167,7 +166,7 @@ class Run:
             include: Globs on the series' names, or the name of a submodule.
         """
         settings = WatchSettings.checked(what, every, include)
-        if self._life.is_active:
+        if self._parts.runs_probes:
             self._parts.probes.watch(model, settings)
 
     def trace(self, name: str, fn: Callable[[Context], Any], every: int = 1) -> None:
@@ -179,7 +178,7 @@ class Run:
             every: The number of steps between two calls.
         """
         trace = Trace.checked(name, fn, every)
-        if self._life.is_active:
+        if self._parts.runs_probes:
             self._parts.probes.trace(name, trace)
 
     def subscribe(self, fn: Callable[[Record], object], every: int | str = 1000, span: str = "window") -> None:
@@ -231,8 +230,7 @@ class Run:
         self._life.close(Ending.of(error))
 
     def __repr__(self) -> str:
-        identity = self._life.opener.identity
-        return f"<unilog.Run {identity.id} at step {self._recorder.clock.completed}, in {self._life.folder}>"
+        return f"<unilog.Run {self._life.identity.id} at step {self._recorder.clock.completed}, in {self._life.folder}>"
 
     def __deepcopy__(self, memo: object) -> Run:
         return self
@@ -242,7 +240,7 @@ class Run:
 
 
 def parts_of(run: Run) -> Parts:
-    """For the drivers in `unilog.driver` that are handed a run."""
+    """A run's insides, for the drivers in `unilog.driver` that are handed one."""
     return run._parts  # noqa: SLF001 (this module's own class)
 
 
@@ -341,7 +339,7 @@ def join(run: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None)
     """
     options = replace(Options.parse((), dir=dir, capture=(), stall=0), merges_ranks=False)
     opening = None
-    if not switched_on("UNILOG_DISABLED"):
+    with suppress(OSError, ValueError) if options.disabled else nullcontext():  # its trainer may be disabled too
         folder = locate(run, dir)
         if (begun := Summary.load(folder).start) is None:
             raise ValueError(f"The run in {folder} is empty.")

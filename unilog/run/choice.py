@@ -13,15 +13,15 @@ from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import HEARTBEAT, Summary
 from unilog.run.ending import exits
 from unilog.run.options import Options, new_id
-from unilog.run.resume import Checkpoint, Decision, Found, Request, decide
-from unilog.run.sinks.base import Opening, Sink
+from unilog.run.resume import Checkpoint, Decision, Found, Opening, Request, decide
+from unilog.run.sinks import Sink
 from unilog.run.sinks.journal import JournalSink
 from unilog.util.notices import Notices
 
 
 @dataclass(frozen=True)
 class Chooser:
-    """This process's run, as it stands when a checkpoint is loaded."""
+    """Chooses the run for a checkpoint, given this process's run as it stands when that is loaded."""
 
     options: Options
     current: Opening
@@ -46,7 +46,8 @@ class Chooser:
             was_gone = held is not None and self.unused and step > 0  # `start` has only just made the folder anew
             found = None if was_gone else _look_at(folder, held)
             decision = decide(checkpoint, found, Request(options.id, options.name, options.fork, own_id))
-            if decision in (Decision.CONTINUE, Decision.REWIND) and held is None and not launch.may_follow():
+            goes_on = decision in (Decision.CONTINUE, Decision.REWIND)
+            if goes_on and held is None and not launch.may_follow() and not options.disabled:
                 exits.close_resting(folder)
                 check_free(folder)
         except (OSError, RuntimeError, ValueError) as error:
@@ -75,7 +76,8 @@ class Chooser:
             found = _look_at(folder, held=None)
             if found is not None and (found.busy or exits.resting_in(folder)):
                 return Opening(theirs, borrowed=True, joins=folder)
-            check_writable(folder)
+            if not options.disabled:
+                check_writable(folder)
         except (OSError, ValueError) as error:
             self.notices.problem("resume", f"The evaluation does not go to the checkpoint's run: {error}")
             return current

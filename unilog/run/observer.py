@@ -20,7 +20,7 @@ _LOOKS = 10  # at what the threads do, within the time that makes a stall
 
 
 class Observer:
-    """The collector asks it in each round. Its notes pass the inbox, where a device that hangs would hold them up."""
+    """Gives the collector notes in each round. They bypass the inbox, where a device that hangs would hold them up."""
 
     def __init__(self, recorder: Recorder, outcome: Callable[[], Outcome], options: Options, notices: Notices) -> None:
         capture = options.capture
@@ -35,7 +35,7 @@ class Observer:
         self._closed = False
 
     def notes(self, leads: bool) -> list[Note]:
-        """It `leads` on rank 0, and in a job of one process."""
+        """The samples and alerts that are due. A process `leads` if it is rank 0, or the only one."""
         if self._closed:
             return []
         try:

@@ -23,7 +23,7 @@ from unilog.util.notices import Notices
 
 
 class OpenRun:
-    """It lasts from a run's opening to its end, or until it is handed over. It needs no lock of the life cycle's."""
+    """What works in the background from a run's opening until it ends or is handed over. It takes no lock."""
 
     def __init__(
         self, host: Host, recorder: Recorder, outcome: Callable[[], Outcome], options: Options, notices: Notices
@@ -38,7 +38,7 @@ class OpenRun:
 
     def _notes(self) -> list[Note]:
         sink = self.router.sink
-        if isinstance(sink, GuestSink) or self.router.switching:
+        if isinstance(sink, GuestSink) or self.router.is_paused:
             return []
         return self._observer.notes(leads=sink is not None)
 
@@ -58,7 +58,7 @@ class OpenRun:
             self._drain(GRACE if self.router.has_ranks else None, durable=True)
 
     def flush(self, status: Status | None, at_most: float | None, patient: bool) -> None:
-        if self.router.switching:  # that sends everything anyway
+        if self.router.is_paused:  # that sends everything anyway
             return
         self.router.force()
         began = time.monotonic()

@@ -18,14 +18,19 @@ from unilog.recording.recorder import Recorder
 from unilog.run.choice import Chooser, check_free
 from unilog.run.ending import exits
 from unilog.run.options import Options, new_id
-from unilog.run.sinks.base import Opening, Sink
+from unilog.run.resume import Intent, Opening
+from unilog.run.sinks import Sink
+from unilog.run.sinks.disabled import DisabledSink
 from unilog.run.sinks.guest import GuestSink
 from unilog.run.sinks.journal import JournalSink
 from unilog.util.notices import Notices
 
 
 class Opener:
-    """It is the router's host. Only the process that opens a sink decides; other ranks are told by rank 0."""
+    """Resolves an `Intent` to a run, and opens that run's sink. It is the router's `Host`.
+
+    Only the process that opens a sink decides which run this is. Other ranks are told by rank 0.
+    """
 
     def __init__(
         self, options: Options, opening: Opening, recorder: Recorder, notices: Notices, flush: Callable[[], None]
@@ -39,8 +44,7 @@ class Opener:
         self._recorder = recorder
         self._notices = notices
         self._flush = flush
-        self._choose_later: Callable[[], Opening] | None = None
-        self._choose_again: Callable[[], Opening] | None = None
+        self._intent: Intent | None = None  # put off until it is known whether this process opens a sink
 
     @property
     def identity(self) -> Identity:
@@ -61,6 +65,8 @@ class Opener:
     def check(self) -> None:
         """Raise now for what would keep the run from opening later."""
         options = self.options
+        if options.disabled:
+            return
         writes = self.opening.joins is None and not launch.may_follow()
         if writes:  # first, since checking another backend's settings may import its SDK
             warm_up(options.backends, options.project, options.name)
@@ -83,20 +89,42 @@ class Opener:
             advice = f"To continue the run of that name, give id={ids[-1]!r}."
             self._notices.warn("id", f"No run has the id {given!r}, so this is a new run. {advice}")
 
-    # For the router
+    # Choosing and opening
 
-    def open_sink(self) -> Sink:
-        if self._choose_later is not None:
-            self.become(self._choose_later(), choose_again=self._choose_later)
-        choose = self._choose_again
-        self._choose_again = None
+    def choose(self, intent: Intent, sink: Sink | None = None) -> Opening:
+        """The run that `intent` leads to. `sink` is what is open now."""
+        if intent.checkpoint is None:
+            return fresh(self.options)
+        trained = self._recorder.clock.trained > 0
+        chooser = Chooser(self.options, self.opening, sink, trained, self.is_unused(sink), self._notices)
+        if intent.purpose == "train":
+            return chooser.for_training(intent.checkpoint)
+        return chooser.for_evaluation(intent.checkpoint)
+
+    def put_off(self, intent: Intent) -> None:
+        """Keep `intent` for `open_sink`. A process that turns out to follow rank 0 never resolves it."""
+        self._intent = intent
+
+    def count_checkpoint(self, place: Place | None) -> None:
+        self.checkpoints += 1
+        self.resumed_at = place
+
+    def become(self, opening: Opening) -> None:
+        self._intent = None
+        if opening.identity != self.identity:
+            remove_if_empty(self.folder)
+        self.opening = opening
+
+    def open(self, opening: Opening, intent: Intent | None) -> Sink:
+        """Open the run that was chosen for `intent`."""
+        self.become(opening)
         try:
-            sink = self._sink_for(self.opening)
+            sink = self._sink_for(opening)
         except AlreadyOpenError:
-            if choose is None or not self.opening.borrowed:
+            if intent is None or not opening.borrowed:
                 raise
             self.become(fresh(self.options))  # a job with the same checkpoint has been quicker, so look again
-            self.become(choose())
+            self.become(self.choose(intent))
             sink = self._sink_for(self.opening)
         self.opening = Opening(sink.identity, borrowed=self.opening.borrowed, joins=self.opening.joins)
         self._recorder.go_on_from(sink.found)
@@ -105,14 +133,22 @@ class Opener:
         return sink
 
     def _sink_for(self, opening: Opening) -> Sink:
+        if self.options.disabled:
+            return DisabledSink(opening, self.options.root)
         if opening.joins is not None:
             return GuestSink(opening.joins, opening.identity, self.options, self._notices)
         sink = JournalSink(opening, self.options, self._notices, self._flush, self.printed)
         exits.go_first()  # opening may have imported an SDK
         return sink
 
+    # For the router
+
+    def open_sink(self) -> Sink:
+        intent = self._intent
+        return self.open(self.opening if intent is None else self.choose(intent), intent)
+
     def adopt(self, opening: Opening, progress: Progress | None) -> None:
-        self._choose_later = None
+        self._intent = None
         self.opening = opening
         if progress is not None:
             self._recorder.go_on_from(progress)
@@ -125,29 +161,6 @@ class Opener:
 
     def has_nothing_queued(self) -> bool:
         return not self._recorder.inbox
-
-    # Choosing the run
-
-    def chooser(self, sink: Sink | None) -> Chooser:
-        """`sink` is what is open now."""
-        trained = self._recorder.clock.trained > 0
-        return Chooser(self.options, self.opening, sink, trained, self.is_unused(sink), self._notices)
-
-    def count_checkpoint(self, place: Place | None) -> None:
-        self.checkpoints += 1
-        self.resumed_at = place
-
-    def choose_later(self, choose: Callable[[], Opening]) -> None:
-        """If this process turns out to open a sink."""
-        self._choose_later = choose
-
-    def become(self, opening: Opening, choose_again: Callable[[], Opening] | None = None) -> None:
-        """`choose_again` is asked if another process opens that run first."""
-        self._choose_later = None
-        self._choose_again = choose_again
-        if opening.identity != self.identity:
-            remove_if_empty(self.folder)
-        self.opening = opening
 
 
 def fresh(options: Options) -> Opening:

@@ -1,7 +1,8 @@
-"""The arguments of `start` and `attach`, checked before training begins."""
+"""A run's options: the arguments of `start` and `attach` and the ``UNILOG_*`` variables, checked before training."""
 
 from __future__ import annotations
 
+import math
 import numbers
 import os
 import secrets
@@ -11,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unilog.backends import Backend
@@ -24,10 +25,13 @@ from unilog.util.masking import mask_arguments
 from unilog.util.text import encodable, shorten
 from unilog.writing.rules import Rules
 
+_SYSTEM_SECONDS = "UNILOG_SYSTEM_SECONDS"
+_SHORTEST_PERIOD = 0.01
+
 
 @dataclass(frozen=True)
 class Options:
-    """`project`, `name` and `id` are None unless the user gave them."""
+    """What the user has chosen for a run. `project`, `name` and `id` are None unless they were given."""
 
     backends: list[Backend]
     project: str | None
@@ -42,6 +46,9 @@ class Options:
     fork: bool | None = None
     merges_ranks: bool = True
     capture: Capture = field(default_factory=Capture)
+    strict: bool = False
+    disabled: bool = False
+    """Whether the run only counts its steps, and keeps nothing."""
 
     @classmethod
     def parse(
@@ -69,8 +76,9 @@ class Options:
         group = _label("group", group)
         if not isinstance(timeout, numbers.Real) or not timeout >= 0:
             raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
-        return cls(
-            backends=build((os.environ.get("UNILOG_BACKENDS") or "csv") if backends is None else backends),
+        captured = Capture.parse(capture, stall, on_alert)
+        options = cls(
+            backends=chosen_backends(backends, default="csv"),
             project=_label("project", project),
             name=_label("name", name),
             id=_label("id", id),
@@ -81,11 +89,43 @@ class Options:
             per_rank=per_rank,
             val_batches=val_batches,
             fork=None if fork is None else bool(fork),
-            capture=Capture.parse(capture, stall, on_alert),
+            capture=replace(captured, period=_period()) if "system" in captured.words else captured,
+            strict=_switched_on("UNILOG_STRICT"),
         )
+        return options.turned_off() if is_disabled() else options
+
+    def turned_off(self) -> Options:
+        return replace(self, disabled=True, backends=[], capture=Capture())
 
     def default_project(self) -> str:
         return self.project or encodable(launch_folder().name) or "default"
+
+
+def chosen_backends(given: object, default: str) -> list[Backend]:
+    """The backends that were `given`, else those of ``UNILOG_BACKENDS``, else `default`."""
+    return build((os.environ.get("UNILOG_BACKENDS") or default) if given is None else given)
+
+
+def is_disabled() -> bool:
+    return _switched_on("UNILOG_DISABLED")
+
+
+def _switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _period() -> float:
+    given = os.environ.get(_SYSTEM_SECONDS, "").strip()
+    try:
+        seconds = float(given or Capture.period)
+    except ValueError:
+        seconds = math.nan
+    if not _SHORTEST_PERIOD <= seconds < math.inf:
+        raise ValueError(
+            f"{_SYSTEM_SECONDS} is a number of seconds, at least {_SHORTEST_PERIOD}, not {given!r}. "
+            "To take no samples, leave 'system' out of capture=."
+        )
+    return seconds
 
 
 def new_id() -> str:

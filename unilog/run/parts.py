@@ -7,17 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from unilog.backends import Backend
-from unilog.capture.printing import Tap
+from unilog.distributed import launch
 from unilog.loggables.hparams import flatten
 from unilog.recording.probes.schedule import PortableProbes, Probes, travels
 from unilog.recording.recorder import Evaluation
-from unilog.run.cleanups import Cleanups
 from unilog.run.ending import exits
-from unilog.run.handover import Ticket
-from unilog.run.lifecycle import Lifecycle
+from unilog.run.lifecycle import Cleanups, Lifecycle, Ticket
 from unilog.run.options import Options
-from unilog.run.resume import Checkpoint
-from unilog.run.sinks.base import Opening
+from unilog.run.resume import Checkpoint, Opening
 from unilog.util.alerts import Listener, OnAlert
 
 
@@ -32,23 +29,28 @@ class _ForWorker:
 
 
 class Parts:
-    """The exit hooks hold the life cycle, which therefore must not lead here: the probes hold the user's model."""
+    """A run's life cycle, with all that refers to the user's objects: its probes, `on_alert` and what undoes hooks.
+
+    The exit hooks hold the life cycle. So that must not lead here, or it would keep the user's model alive.
+    """
 
     def __init__(self, life: Lifecycle) -> None:
         self.life = life
-        self.probes = Probes(life.recorder, life.notices)
+        self.probes = Probes(life.recorder, life.notices, launch.current_rank)
         self._listener: Listener | None = None
         self._travels = False
         self._cleanups = Cleanups(life.notices)
         life.on_close(_weakly(self._cleanups.run))
         life.on_close(_weakly(self.probes.release))
-        if life.is_active and "output" in life.opener.options.capture.words:  # from now on, not only once it opens
-            life.opener.printed = Tap()
-            life.on_close(life.opener.printed.remove)
+        life.capture_output()
+
+    @property
+    def runs_probes(self) -> bool:
+        return self.life.is_active and not self.life.options.disabled
 
     @classmethod
     def checked(cls, options: Options, hparams: object = None, opening: Opening | None = None) -> Parts:
-        """Of a run that is not open yet. Raises for what would keep it from opening."""
+        """The parts of a new run, which is not open yet. Raises for what would keep it from opening."""
         life = Lifecycle(replace(options, capture=options.capture.without_function()), opening)
         if hparams is not None:
             life.note_hparams(flatten(hparams), auto=False)
@@ -62,7 +64,7 @@ class Parts:
             self._listener = Listener(on_alert, self.life.notices.alerts)
 
     def on_close(self, undo: Callable[[], object]) -> None:
-        """For what refers to the user's trainer. If that is garbage, there is nothing to undo."""
+        """Call `undo` when the run closes, unless these parts are garbage by then, as the user's trainer is."""
         self._cleanups.add(undo)
 
     def let_travel(self) -> None:
@@ -74,22 +76,23 @@ class Parts:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Any other pickled run is inert."""
+        """A copy that can train the run if `let_travel` was called, and else an inert one."""
         life = self.life
         ticket = life.ticket() if self._travels else None
         if ticket is None:
-            return _inert_copy, (Options.parse((), dir=life.opener.options.root), life.checkpoint())
-        listeners = [one for one in life.opener.listeners if travels("A subscriber", one, life.notices)]
+            return _inert_copy, (Options.parse((), dir=life.options.root), life.checkpoint())
+        listeners = [one for one in life.subscribers if travels("A subscriber", one, life.notices)]
         on_alert = None if self._listener is None else self._listener.function
         if on_alert is not None and not travels("on_alert", on_alert, life.notices):
             on_alert = None
         return _arrive, (ticket,), _ForWorker(self.probes.portable(), listeners, life.recorder.evaluation, on_alert)
 
-    def __setstate__(self, luggage: _ForWorker) -> None:
-        self.probes.restore(luggage.probes)
-        self.life.opener.listeners = luggage.listeners
-        self.life.recorder.set_evaluation(luggage.evaluation)
-        self._listen(luggage.on_alert)
+    def __setstate__(self, state: _ForWorker) -> None:
+        self.probes.restore(state.probes)
+        for subscriber in state.listeners:
+            self.life.subscribe(subscriber)
+        self.life.recorder.set_evaluation(state.evaluation)
+        self._listen(state.on_alert)
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:

@@ -1,11 +1,12 @@
-"""What training from a checkpoint means for the checkpoint's run. Pure."""
+"""Checkpoints as plain data, and the rule that says which run one leads to. Pure."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from unilog.journal.identity import Identity, Parent, Place
 
@@ -52,6 +53,38 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Intent:
+    """What a process is about to do with a checkpoint. With None, it trains from no checkpoint of ours."""
+
+    checkpoint: Checkpoint | None
+    purpose: Literal["train", "evaluate"]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Which run to open, and how."""
+
+    identity: Identity
+    parent: Parent | None = None
+    copies: Path | None = None
+    """For a fork: its parent's folder."""
+    adopted: bool = False
+    """It goes on from a checkpoint whose folder is gone."""
+    borrowed: bool = False
+    """Only a checkpoint has named this run, and it has not been trained here yet."""
+    joins: Path | None = None
+    """For a guest: the run's folder."""
+
+    def folder(self, root: Path) -> Path:
+        return self.joins or self.identity.folder(root)
+
+    def is_served_by(self, open_now: Opening) -> bool:
+        """Whether the sink that is open can stay."""
+        same_run = self.identity.id == open_now.identity.id and self.joins == open_now.joins
+        return same_run and self.copies is None and not self.adopted
+
+
+@dataclass(frozen=True)
 class Found:
     """The checkpoint's run as it stands."""
 
@@ -83,7 +116,10 @@ class Decision(enum.Enum):
 
 
 def decide(checkpoint: Checkpoint, found: Found | None, request: Request) -> Decision:
-    """`found` is None if the checkpoint's run is gone. A finished run is only ever cut back if the user names it."""
+    """What training from `checkpoint` does. A finished run is only ever cut back if the user names it.
+
+    `found` is None if the checkpoint's run is gone.
+    """
     further = found is not None and found.step > checkpoint.place.step
     going_on = Decision.REWIND if further else Decision.CONTINUE
     if request.fork:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,7 +19,8 @@ from unilog.journal.calls import Call, Item
 from unilog.journal.identity import Place, Progress
 from unilog.run.ending import exits
 from unilog.run.options import Options
-from unilog.run.sinks.base import Opening, Sink
+from unilog.run.resume import Opening
+from unilog.run.sinks import Sink
 from unilog.util.notices import Notices
 
 _NAME_WAIT = 1.0  # for a run of our own name on rank 0, before one of any name will do
@@ -44,7 +45,7 @@ class Host(Protocol):
 
 
 class Router:
-    """Finds the route, and then is it.
+    """Passes items to this process's sink or to rank 0, once it has found out which is right.
 
     Until a process group exists, a launcher's variables cannot tell a rank from an independent job. So a process that
     may be a rank other than 0 searches, its items waiting in the inbox, until it has found rank 0's run. If none turns
@@ -53,8 +54,7 @@ class Router:
 
     def __init__(self, host: Host, options: Options, notices: Notices) -> None:
         self.sink: Sink | None = None
-        self.switching = False
-        """Whether one sink is being closed for another."""
+        self.is_paused = False
         self._host = host
         self._options = options
         self._notices = notices
@@ -195,7 +195,7 @@ class Router:
                 with self._notices.guard("Announcing the run to the other ranks"):
                     leader.announce(group, hello)
 
-    # Being the route
+    # Passing items on
 
     def write(self, items: list[Item]) -> bool:
         if self._follower is not None:
@@ -222,18 +222,21 @@ class Router:
                     self._notices.skipped(key, "it is one term of a sum over ranks; log its full_tensor()")
                 item.numbers = whole
 
-    def switch(self, leave: Callable[[Sink], None]) -> None:
-        """Let `leave` close the sink, and open the next. The other ranks go on sending as before."""
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Write nothing, while one sink is closed and the next opened. The other ranks go on sending as before."""
         with self._lock:
-            assert self.sink is not None
-            self.switching = True
+            self.is_paused = True
             try:
-                leave(self.sink)
-                self.sink = self._host.open_sink()
-                if self._leader is not None:
-                    self._leader.leave_run(self.sink.found.place.step)
+                yield
             finally:
-                self.switching = False
+                self.is_paused = False
+
+    def use(self, sink: Sink) -> None:
+        """Go on with another run's sink."""
+        self.sink = sink
+        if self._leader is not None:
+            self._leader.leave_run(sink.found.place.step)
 
     def close(self, at_most: float | None, discard: bool) -> None:
         if self._leader is not None:

@@ -13,13 +13,12 @@ class State(enum.Enum):
     HANDED_OVER = "Worker processes have the run."
     CLOSING = "New calls are refused, and what is left is being delivered."
     CLOSED = "The lock and the threads are gone."
-    INERT = "It is disabled, is a copy, or could not be opened."
+    INERT = "It is a copy, or could not be opened."
 
 
 class Refusal(enum.Enum):
     """What a run that takes no calls says of one."""
 
-    DISABLED = ""
     CLOSED = "The run is closed, so nothing more is logged to it."
     COPY = "This is a copy of the run, in a worker process or a pickle. Log from the process that started it."
     UNOPENED = "The run could not be opened, so nothing is logged to it."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -54,10 +53,6 @@ def show(message: str) -> None:
 def describe(error: BaseException) -> str:
     """An error on one short line. It is masked first, since a secret that is cut in two would not be recognised."""
     return f"{type(error).__name__}: {' '.join(mask_text(str(error)).split())[:400]}"
-
-
-def switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 @dataclass
@@ -145,3 +140,10 @@ class Notices:
         if self.strict:
             raise error
         self.warn((what, cause), f"{what} failed, and training goes on: {describe(error)}")
+
+
+class SilentNotices(Notices):
+    """Notices that say nothing."""
+
+    def emit(self, level: int, message: str) -> None:
+        pass

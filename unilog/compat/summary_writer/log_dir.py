@@ -15,6 +15,7 @@ from unilog.driver import StandInDriver
 from unilog.journal.folder import find_runs
 from unilog.journal.locate import root_folder
 from unilog.journal.reader import first_start
+from unilog.run.options import is_disabled
 
 _TAG = "log_dir"
 
@@ -34,11 +35,11 @@ def aimed_at(folder: Path, backend: Backend) -> Backend:
 def start_run(
     folder: Path, backends: list[Backend], options: Mapping[str, Any], purge_step: int | None
 ) -> StandInDriver:
-    """With `purge_step`, the folder's latest run goes on from the step before that. With 0, a new one begins."""
+    """Open the folder's run. With `purge_step`, its latest goes on from the step before. With 0, a new one begins."""
     options = {**options, "name": options.get("name") or _name(folder)}
     if purge_step and options.get("id") is None:
         options.update(_latest_run(folder, options))
-    if purge_step is not None and options.get("id") is None and any(folder.glob("*tfevents*")):
+    if purge_step is not None and options.get("id") is None and not is_disabled() and any(folder.glob("*tfevents*")):
         _hide_from(folder, purge_step)
     driver = StandInDriver.start(backends, options, tags={_TAG: str(folder)})
     if purge_step is not None and options.get("id") is not None:

@@ -15,14 +15,12 @@ from typing_extensions import Self
 
 from unilog.backends import TensorBoard
 from unilog.compat import torch_media
-from unilog.compat.calls import kept_or_told
 from unilog.compat.summary_writer import log_dir as folders
-from unilog.driver import StandInDriver
-from unilog.driver.stand_in import chosen_backends
+from unilog.driver import StandIn, StandInDriver, guarded
 from unilog.loggables import Text
 from unilog.loggables.histograms.kind import counted
 from unilog.run.api import Run
-from unilog.util.notices import Notices
+from unilog.run.options import chosen_backends
 
 if TYPE_CHECKING:
     _TorchWriter = object
@@ -39,16 +37,16 @@ def _tensorboard_only(name: str) -> Callable[..., None]:
 
     def call(self: SummaryWriter, /, *args: object, **kwargs: object) -> None:
         if method is None:
-            self.notices.problem(name, f"{name} is not kept. It needs: pip install torch tensorboard")
-        elif self._driver.is_heard:
+            self.driver.notices.problem(name, f"{name} is not kept. It needs: pip install torch tensorboard")
+        elif self.driver.is_heard and not self.driver.is_disabled:
             method(self, *args, **kwargs)
             self._tell_others(f"what {name} gives")
 
     call.__name__ = name
-    return kept_or_told(functools.wraps(method or call)(call))
+    return guarded(functools.wraps(method or call)(call))
 
 
-class SummaryWriter(_TorchWriter):
+class SummaryWriter(StandIn, _TorchWriter):
     """Stands in for ``torch.utils.tensorboard.SummaryWriter``. Tags and steps are kept exactly as they are given.
 
     `backends` defaults to ``UNILOG_BACKENDS``, else TensorBoard, whose event files lie in `log_dir`. Further options
@@ -76,7 +74,7 @@ class SummaryWriter(_TorchWriter):
         return writer
 
     def _begin(self, driver: StandInDriver, log_dir: str | os.PathLike[str] | None) -> None:
-        self._driver = driver
+        self.driver = driver
         self._log_dir = log_dir
         self._folder = Path(log_dir).expanduser().absolute() if log_dir else None
         self._hparams: dict[str, object] = {}
@@ -86,11 +84,7 @@ class SummaryWriter(_TorchWriter):
     @property
     def run(self) -> Run:
         """The run that is written."""
-        return self._driver.run
-
-    @property
-    def notices(self) -> Notices:
-        return self._driver.notices
+        return self.driver.run
 
     @property
     def log_dir(self) -> str | os.PathLike[str]:
@@ -102,12 +96,12 @@ class SummaryWriter(_TorchWriter):
         return self.log_dir
 
     def _record(self, values: Mapping[str, object], step: object, walltime: float | None) -> None:
-        if self._closed and self._driver.owns:
+        if self._closed and self.driver.owns:
             self._closed = False
-            self._driver = self._driver.reopened()
-        self._driver.record(values, 0 if step is None and self._driver.owns else step, walltime)
+            self.driver = self.driver.reopened()
+        self.driver.record(values, 0 if step is None and self.driver.owns else step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_scalar(
         self, tag: str, scalar_value: object, global_step: object = None, walltime: float | None = None,
         new_style: bool = False, double_precision: bool = False,
@@ -115,7 +109,7 @@ class SummaryWriter(_TorchWriter):
         """Log a number, or a tensor that holds one, without waiting for its device."""
         self._record({tag: _number(scalar_value)}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Mapping[str, object], global_step: object = None,
         walltime: float | None = None,
@@ -124,12 +118,12 @@ class SummaryWriter(_TorchWriter):
         values = {}
         for key, value in tag_scalar_dict.items():
             values[f"{main_tag}/{key}"] = _number(value)
-            for backend in self._driver.backends:
+            for backend in self.driver.backends:
                 if isinstance(backend, TensorBoard) and backend.log_dir is not None:
                     backend.share_chart(f"{main_tag}/{key}", main_tag, str(key))
         self._record(values, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_hparams(
         self, hparam_dict: Mapping[str, object], metric_dict: Mapping[str, object],
         hparam_domain_discrete: object = None, run_name: str | None = None, global_step: object = None,
@@ -142,12 +136,12 @@ class SummaryWriter(_TorchWriter):
         self._record({name: _number(value) for name, value in metric_dict.items()}, global_step, None)
         self.run.log_hparams(hparam_dict)
 
-    @kept_or_told
+    @guarded
     def add_text(self, tag: str, text_string: str, global_step: object = None, walltime: float | None = None) -> None:
         """Log text, which TensorBoard renders as Markdown."""
         self._record({tag: Text(text_string)}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_histogram(
         self, tag: str, values: object, global_step: object = None, bins: object = "tensorflow",
         walltime: float | None = None, max_bins: int | None = None,
@@ -155,7 +149,7 @@ class SummaryWriter(_TorchWriter):
         """Log the distribution of `values`."""
         self._record({tag: torch_media.histogram(values, bins, max_bins)}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_histogram_raw(
         self, tag: str, min: float, max: float, num: int, sum: float, sum_squares: float,
         bucket_limits: Sequence[float], bucket_counts: Sequence[float], global_step: object = None,
@@ -168,7 +162,7 @@ class SummaryWriter(_TorchWriter):
         histogram = counted(edges, bucket_counts, min=float(min), max=float(max), mean=mean, std=std)
         self._record({tag: histogram}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_image(
         self, tag: str, img_tensor: object, global_step: object = None, walltime: float | None = None,
         dataformats: str = "CHW",
@@ -176,7 +170,7 @@ class SummaryWriter(_TorchWriter):
         """Log a picture. Values that are not uint8 are multiplied by 255 and clipped."""
         self._record({tag: torch_media.image(img_tensor, dataformats)}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_images(
         self, tag: str, img_tensor: object, global_step: object = None, walltime: float | None = None,
         dataformats: str = "NCHW",
@@ -184,7 +178,7 @@ class SummaryWriter(_TorchWriter):
         """Log a batch as one picture, in rows of eight."""
         self._record({tag: torch_media.image(img_tensor, dataformats)}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_image_with_boxes(
         self, tag: str, img_tensor: object, box_tensor: object, global_step: object = None,
         walltime: float | None = None, rescale: float = 1, dataformats: str = "CHW",
@@ -195,21 +189,21 @@ class SummaryWriter(_TorchWriter):
         picture = torch_media.image_with_boxes(img_tensor, dataformats, box_tensor, names, rescale)
         self._record({tag: picture}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_figure(
         self, tag: str, figure: object, global_step: object = None, close: bool = True, walltime: float | None = None
     ) -> None:
         """Log a matplotlib figure, or a list of them."""
         self._record({tag: torch_media.figures(figure, close)}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_video(
         self, tag: str, vid_tensor: object, global_step: object = None, fps: float = 4, walltime: float | None = None
     ) -> None:
         """Log clips in the layout NTCHW, side by side."""
         self._record({tag: torch_media.video(vid_tensor, fps)}, global_step, walltime)
 
-    @kept_or_told
+    @guarded
     def add_audio(
         self, tag: str, snd_tensor: object, global_step: object = None, sample_rate: int = 44100,
         walltime: float | None = None,
@@ -230,8 +224,8 @@ class SummaryWriter(_TorchWriter):
     _add_trial = _tensorboard_only("add_hparams")
 
     def _tell_others(self, what: str) -> None:
-        if not all(isinstance(backend, TensorBoard) for backend in self._driver.backends):
-            self.notices.warn(
+        if not all(isinstance(backend, TensorBoard) for backend in self.driver.backends):
+            self.driver.notices.warn(
                 ("tensorboard only", what),
                 f"Only TensorBoard can show {what}, so others skip it. Run: tensorboard --logdir {self.log_dir}",
             )
@@ -257,15 +251,15 @@ class SummaryWriter(_TorchWriter):
         """`file_writer`, by its folder."""
         return {str(self.log_dir): self.file_writer}
 
-    @kept_or_told
+    @guarded
     def flush(self) -> None:
         """Send what has been logged. Frequent calls are thinned out: values go out within seconds anyway."""
-        self._driver.flush()
+        self.driver.flush()
 
     def close(self) -> None:
         """End the run. A later call continues it."""
         self._closed = True
-        self._driver.close()
+        self.driver.close()
 
     def __enter__(self) -> Self:
         return self

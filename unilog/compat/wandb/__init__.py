@@ -32,7 +32,9 @@ def init(
     elif earlier is not None and reinit != "create_new":
         if reinit != "return_previous":
             advice = "Call wandb.finish() first, or give reinit=True."
-            earlier.notices.warn("reinit", f"init returns the run that is active, and ignores its arguments. {advice}")
+            earlier.driver.notices.warn(
+                "reinit", f"init returns the run that is active, and ignores its arguments. {advice}"
+            )
         return earlier
     run = starting.start(backends, {"entity": entity, "project": project, **options})
     if reinit != "create_new":

@@ -11,13 +11,10 @@ from typing import Any, NoReturn
 from typing_extensions import Self
 
 from unilog.backends.registry import name_of
-from unilog.compat.calls import kept_or_told
 from unilog.compat.wandb.dicts import Config, Summary
 from unilog.compat.wandb.media import translate
-from unilog.driver import StandInDriver
-from unilog.driver.stand_in import whole_step
+from unilog.driver import StandIn, StandInDriver, guarded
 from unilog.loggables import Value, device
-from unilog.util.notices import Notices
 
 _FILES = "Log the file: wandb.log({'name': unilog.File(path)})."
 _SWEEPS = "Start the sweep with the real wandb package, and use this stand-in in the trials."
@@ -51,7 +48,7 @@ class AlertLevel(enum.Enum):
     ERROR = "ERROR"
 
 
-class Run:
+class Run(StandIn):
     """Stands in for a W&B run. `run` is unilog's own."""
 
     def __init__(self, driver: StandInDriver, config: Mapping[str, object], swept: Mapping[str, object]) -> None:
@@ -62,7 +59,8 @@ class Run:
         self.step = past.next_step
         """Where the next values land."""
         self.is_finished = False
-        self._driver = driver
+        self.driver = driver
+        self._notices = driver.notices
         self._lock = threading.RLock()
         self._last: dict[str, object] = dict(past.values)
         self._curves = set(past.curves)
@@ -76,21 +74,21 @@ class Run:
     @property
     def id(self) -> str:
         """Give it to `init`, with ``resume="allow"``, to continue this run."""
-        return self._driver.identity.id
+        return self.driver.identity.id
 
     @property
     def name(self) -> str:
         """The run's name."""
-        return self._driver.identity.name
+        return self.driver.identity.name
 
     @name.setter
     def name(self, name: str) -> None:
-        self.notices.problem("rename", f"The run keeps the name {self.name!r}. Give name={name!r} to wandb.init.")
+        self._notices.problem("rename", f"The run keeps the name {self.name!r}. Give name={name!r} to wandb.init.")
 
     @property
     def project(self) -> str:
         """The run's project."""
-        return self._driver.identity.project
+        return self.driver.identity.project
 
     @property
     def dir(self) -> str:
@@ -101,11 +99,7 @@ class Run:
     def url(self) -> None:
         """None, as for an offline run. Each backend prints its own link."""
 
-    @property
-    def notices(self) -> Notices:
-        return self._driver.notices
-
-    @kept_or_told
+    @guarded
     def log(self, data: Mapping[str, object], step: int | None = None, commit: bool | None = None) -> None:
         """Add `data` to the open step, where a name's later value replaces its earlier one.
 
@@ -114,13 +108,13 @@ class Run:
         """
         if not isinstance(data, Mapping):
             raise TypeError(f"log takes a dict such as {{'loss': loss}}, not a {type(data).__name__}")
-        values = translate(data, self.notices)
+        values = translate(data, self._notices)
         with self._lock:
-            here = self.step if step is None else whole_step(step)
+            here = self.step if step is None else self.driver.whole_step(step)
             if here < self.step:
                 what = f"Skipped step {here:,} of {', '.join(list(values)[:3])}, since the run is at {self.step:,}."
                 advice = "As in W&B, steps only rise. Give step= in every call to log, or in none."
-                self.notices.problem("earlier step", f"{what} {advice}")
+                self._notices.problem("earlier step", f"{what} {advice}")
                 return
             ends = step is None if commit is None else commit
             self.step = here + 1 if ends else here
@@ -132,17 +126,17 @@ class Run:
             if value is not None and not isinstance(value, Value | list):
                 self._last[name] = value.detach() if device.is_torch(value) else value
         if axes := {name: values.pop(name) for name in self._axes.intersection(values)}:
-            self._driver.record(axes, step, reduce="last")
-        self._driver.record(values, step)
+            self.driver.record(axes, step, reduce="last")
+        self.driver.record(values, step)
 
-    @kept_or_told
+    @guarded
     def _summarise(self, changes: Mapping[str, object]) -> None:
         """A summary of a curve must not become a point of it."""
-        values = translate(changes, self.notices)
+        values = translate(changes, self._notices)
         named = {f"summary/{name}" if name in self._curves else name: value for name, value in values.items()}
-        self._driver.record(named, None, reduce="last")
+        self.driver.record(named, None, reduce="last")
 
-    @kept_or_told
+    @guarded
     def define_metric(
         self, name: str, step_metric: str | None = None, step_sync: bool | None = None, hidden: bool | None = None,
         summary: str | None = None, goal: str | None = None, overwrite: bool | None = None,
@@ -151,33 +145,35 @@ class Run:
         wanted = (summary or "").lower().replace("best", goal[:3] if goal else "best").replace(",", " ").split()
         best = next((word for word in wanted if word in ("min", "max")), None)
         if best is not None:
-            self._driver.best(name, best)
+            self.driver.best(name, best)
         for word in sorted(set(wanted) - {best, "last", "copy", "none"}):
-            self.notices.problem(("summary", word), f"summary={word!r} of {name!r} is not kept. One min or max is.")
+            self._notices.problem(("summary", word), f"summary={word!r} of {name!r} is not kept. One min or max is.")
         if step_metric is not None:
             self._draw_against(step_metric)
 
     def _draw_against(self, axis: str) -> None:
         """A backend has one x axis, which is chosen when the run starts."""
         self._axes.add(axis)
-        if others := [backend for backend in self._driver.backends if backend.x != axis]:
+        if others := [backend for backend in self.driver.backends if backend.x != axis]:
             example = {"type": name_of(type(others[0])), "x": axis}
             advice = f"To draw every curve against it, give init backends=[{example}]."
-            self.notices.warn(("axis", axis), f"The step_metric {axis!r} is kept as a series, not as an axis. {advice}")
+            self._notices.warn(
+                ("axis", axis), f"The step_metric {axis!r} is kept as a series, not as an axis. {advice}"
+            )
 
-    @kept_or_told
+    @guarded
     def watch(
         self, models: object, criterion: object = None, log: str | None = "gradients", log_freq: int = 1000,
         idx: int | None = None, log_graph: bool = False,
     ) -> None:  # fmt: skip
         """Log histograms of ``gradients``, ``parameters`` or ``all``, every `log_freq` steps of the run."""
         if log_graph:
-            self.notices.problem("graph", "watch does not keep the model's graph. Leave out log_graph=.")
+            self._notices.problem("graph", "watch does not keep the model's graph. Leave out log_graph=.")
         if log is not None:
             for model in models if isinstance(models, list | tuple) else [models]:
                 self.run.watch(model, ("weights", "gradients") if log == "all" else log, log_freq)
 
-    @kept_or_told
+    @guarded
     def alert(self, title: str, text: str, level: object = None, wait_duration: object = None) -> None:
         """Give a warning, a point in the text series ``alerts``, and W&B's own alert."""
         self.run.alert(f"{title}: {text}")
@@ -185,7 +181,7 @@ class Run:
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """End the run: as failed, if `exit_code` is not 0."""
         self.is_finished = True
-        self._driver.close(failed=bool(exit_code))
+        self.driver.close(failed=bool(exit_code))
 
     def __enter__(self) -> Self:
         return self

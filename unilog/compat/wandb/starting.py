@@ -11,7 +11,8 @@ from unilog.backends import Backend, WandB
 from unilog.compat.wandb.dicts import as_dict
 from unilog.compat.wandb.runs import Error, Run
 from unilog.driver import StandInDriver
-from unilog.driver.stand_in import chosen_backends, has_run
+from unilog.driver.stand_in import has_run
+from unilog.run.options import chosen_backends, is_disabled
 
 _VARIABLES = {
     "project": "WANDB_PROJECT", "name": "WANDB_NAME", "id": "WANDB_RUN_ID", "group": "WANDB_RUN_GROUP",
@@ -37,13 +38,13 @@ def finishes_earlier(reinit: object) -> bool:
 
 
 def start(backends: object, arguments: Mapping[str, Any]) -> Run:
-    """What W&B has no meaning for goes to `unilog.start`."""
+    """Start a run from the arguments of `init`. What W&B has no meaning for goes to `unilog.start`."""
     given = {name: value for name, variable in _VARIABLES.items() if (value := os.environ.get(variable))}
     given |= {name: value for name, value in arguments.items() if value is not None}
     options = {name: value for name, value in given.items() if name not in (*_FOR_WANDB, *_OWN, *_UNKEPT)}
     config = _config(given)
     if given.get("mode") == "disabled":
-        driver = StandInDriver.disabled(options)
+        driver = StandInDriver.start([], options, disabled=True)
     else:
         remarks = [f"{name}= has no effect here. {advice}" for name, advice in _UNKEPT.items() if given.get(name)]
         remarks += _settle_id(options, given.get("resume"))
@@ -69,7 +70,7 @@ def _settle_id(options: dict[str, Any], resume: object) -> list[str]:
     if id is None:
         return ["resume= needs id=, so this is a new run."] if resume in (True, "auto", "must") else []
     if not has_run(options):
-        if resume == "must":
+        if resume == "must" and not is_disabled():
             raise Error(f"resume='must', but there is no run folder with the id {id!r}. Give its project= and dir=.")
         return []
     if resume == "never":

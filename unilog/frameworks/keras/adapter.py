@@ -10,8 +10,7 @@ from typing import Any
 import keras
 
 from unilog.driver import EPOCH, Driver, RunPerFold, Scope, guarded
-from unilog.frameworks import monitors
-from unilog.frameworks.keras import dispatch
+from unilog.frameworks.keras import checkpoints, dispatch
 from unilog.frameworks.keras.dispatch import Logs
 from unilog.frameworks.keras.files import Files
 from unilog.frameworks.keras.fit import Fit
@@ -121,7 +120,7 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        monitors.follow_keras(self.driver, _callbacks_in_use())
+        checkpoints.note_monitors(self.driver, _callbacks_in_use())
         repeated = self._validated | {"learning_rate"}
         results = {key: value for key, value in (logs or {}).items() if key not in repeated}
         self.driver.end_epoch([(results, EPOCH, 1)], self.fit is not None and self.fit.is_cut_short(self.params))
@@ -196,9 +195,7 @@ class _First(keras.callbacks.Callback):  # type: ignore[misc]
 def hook(model: keras.Model, driver: Driver) -> None:
     parameters = inspect.signature(model.fit).parameters
     if "callbacks" not in parameters and all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
-        raise TypeError(
-            "This model's fit takes no callbacks. Pass it a unilog.frameworks.keras.adapter.UnilogCallback itself."
-        )
+        raise TypeError("This model's fit takes no callbacks. Pass it a unilog.frameworks.keras.UnilogCallback itself.")
     callback = UnilogCallback(driver)
     driver.on_close(callback.files_of(model).unwrap)
     driver.watch(model)

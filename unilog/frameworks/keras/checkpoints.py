@@ -1,6 +1,8 @@
-"""Tells the driver of the files that Keras's `ModelCheckpoint` saves."""
+"""Tells the driver of the files that Keras's `ModelCheckpoint` saves, and of the values that callbacks monitor."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 import keras
 
@@ -19,3 +21,16 @@ def saved(driver: Driver, path: Location, step: int) -> None:
     if saver.save_best_only and saver.best is not None:  # its own `best` begins anew after a resume
         score = score_of(saver.monitor, float(saver.best), lower_is_better=bool(saver.monitor_op(0.0, 1.0)))
     driver.checkpoints.saved(path, score, step=step)
+
+
+def note_monitors(driver: Driver, callbacks: Iterable[object]) -> None:
+    """Ask for the best of each monitored value. With ``mode="auto"``, its direction is known at an epoch's end."""
+    found = {keras.ops.less: "min", keras.ops.greater: "max"}
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.EarlyStopping) or getattr(callback, "save_best_only", False):
+            key = getattr(callback, "monitor", "")
+            mode = found.get(getattr(callback, "monitor_op", None)) or getattr(callback, "mode", None)
+            if mode == "auto" and key in ("loss", "val_loss"):
+                mode = "min"
+            if mode in ("min", "max"):
+                driver.best(key if key.startswith("val_") else f"train_epoch/{key}", mode)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from unilog.driver import TRAIN, Driver, RunPerFold, Scope, State, batch_size, callers_in, guarded
-from unilog.frameworks import monitors
 from unilog.frameworks.lightning_common import checkpoints, cli, results
 from unilog.run.api import Run
 
@@ -70,6 +69,8 @@ class _Batch:
 
 
 class CallbackBase:
+    """Translates the trainer's hooks into calls of the driver. What `self.log` is given comes through a `Tap`."""
+
     def __init__(self, backends: Any = None, **options: Any) -> None:
         """Takes the arguments of `unilog.attach`. Each new trainer or module that it fits gets a run of its own."""
         self._folds = RunPerFold(Driver.of(backends, options), _prepare)
@@ -150,7 +151,7 @@ class CallbackBase:
         self._tap(trainer, "train")
         self._note_hparams(trainer, module)
         self.driver.follow(module, [one for one in trainer.optimizers if getattr(one, "param_groups", None)])
-        monitors.follow_lightning(self.driver, trainer)
+        checkpoints.note_monitors(trainer, self.driver)
         self.driver.plan(trainer.estimated_stepping_batches - taken)
         checkpoints.follow(trainer, self.driver)
 
@@ -227,6 +228,9 @@ class CallbackBase:
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.phase = "test"
         self._begin_evaluation(trainer, module, "test")
+
+    def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.phase = "predict"
 
     def _begin_evaluation(self, trainer: Trainer, module: LightningModule, phase: str) -> None:
         self._folds.return_to(module)

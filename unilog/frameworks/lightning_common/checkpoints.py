@@ -1,4 +1,4 @@
-"""Tells the driver of the checkpoints that Lightning saves."""
+"""Tells the driver of the checkpoints that Lightning saves, and of the values that it picks them by."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from unilog.driver import Driver, Location, Verdict, guarded
-from unilog.frameworks.monitors import COUNTERS
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint
+
+_COUNTERS = ("step", "epoch", "global_step")  # monitored only in order to keep the latest checkpoints
 
 
 class _Saving:
@@ -42,7 +43,7 @@ def _after_writing(trainer: Trainer) -> Callable[[Callable[[], None]], object] |
 
 def _judge(trainer: Trainer) -> ModelCheckpoint | None:
     monitoring = (one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None))
-    return next((one for one in monitoring if one.monitor not in COUNTERS and one.save_top_k), None)
+    return next((one for one in monitoring if one.monitor not in _COUNTERS and one.save_top_k), None)
 
 
 def _verdict(trainer: Trainer, path: Location) -> Verdict:
@@ -62,7 +63,7 @@ def _best_unless_newer(trainer: Trainer, resumed: Location | None) -> Location |
 
 
 def follow(trainer: Trainer, driver: Driver) -> None:
-    """Training begins."""
+    """Hear of each checkpoint from now on, if any are to be kept. Call it when training begins."""
     if driver.checkpoints is None:
         return
     saving = trainer.save_checkpoint
@@ -71,3 +72,13 @@ def follow(trainer: Trainer, driver: Driver) -> None:
     resumed = trainer.ckpt_path
     best = _best_unless_newer(trainer, resumed) if driver.setup.checkpoints == "best" else None
     driver.checkpoints.begin(resumed, None if resumed is None else _verdict(trainer, resumed), lambda step: best)
+
+
+def note_monitors(trainer: Trainer, driver: Driver) -> None:
+    """Ask for the best of each monitored value. One that is logged for steps and epochs has a suffix on its key."""
+    for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
+        key = getattr(callback, "monitor", None)
+        mode = getattr(callback, "mode", None)
+        if isinstance(key, str) and key not in _COUNTERS and mode in ("min", "max"):
+            driver.best(key, mode)
+            driver.best(key.removesuffix("_epoch").removesuffix("_step"), mode)

@@ -7,19 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unilog.compat.calls import kept_or_told
 from unilog.compat.wandb import media as wandb_media
 from unilog.compat.wandb.objects import stand_in_for
-from unilog.driver import Driver, Setup
+from unilog.driver import Driver, Setup, StandIn, guarded
 from unilog.run.api import Run
-from unilog.util.notices import Notices
 
 if TYPE_CHECKING:
     from unilog.frameworks.lightning_common.experiment import Experiment
 
 
-class LoggerBase:
-    """Each logger is a `TensorBoardLogger` too. Lightning, and much public code, gives only those their due."""
+class LoggerBase(StandIn):
+    """A logger's methods. Each logger is a `TensorBoardLogger` too, since much code logs its media only to those."""
 
     def __init__(
         self,
@@ -59,10 +57,6 @@ class LoggerBase:
     def driver(self) -> Driver:
         self._driver.handover.arrive()
         return self._driver
-
-    @property
-    def notices(self) -> Notices:
-        return self.driver.notices
 
     @property
     def run(self) -> Run:
@@ -114,11 +108,11 @@ class LoggerBase:
         self._log(metrics, step, "train")
 
     def _log(self, metrics: Mapping[str, object], step: int | None, phase: str) -> None:
-        with self.notices.guard("A call to log_metrics"):
+        with self.driver.notices.guard("A call to log_metrics"):
             values = {key: stand_in_for(value) for key, value in metrics.items()}
-            self.run.log(wandb_media.translate(values, self.notices), step=step, phase=phase)
+            self.run.log(wandb_media.translate(values, self.driver.notices), step=step, phase=phase)
 
-    @kept_or_told
+    @guarded
     def log_hyperparams(
         self, params: object = None, metrics: Mapping[str, object] | None = None, step: int | None = None
     ) -> None:
@@ -127,17 +121,17 @@ class LoggerBase:
         if metrics:
             self.log_metrics(metrics, self.run.step if step is None else step)
 
-    @kept_or_told
+    @guarded
     def log_image(self, key: str, images: Sequence[object], step: int | None = None, **each: Sequence[object]) -> None:
         """Log pictures as ``<key>/0``, ``<key>/1`` and so on, or one as `key`. `caption` is a list as well."""
         self._log_media(wandb_media.Image, key, images, step, each)
 
-    @kept_or_told
+    @guarded
     def log_audio(self, key: str, audios: Sequence[object], step: int | None = None, **each: Sequence[object]) -> None:
         """As `log_image`. Arrays need a list `sample_rate`."""
         self._log_media(wandb_media.Audio, key, audios, step, each)
 
-    @kept_or_told
+    @guarded
     def log_video(self, key: str, videos: Sequence[object], step: int | None = None, **each: Sequence[object]) -> None:
         """As `log_image`, for files or frames in the layout TCHW."""
         self._log_media(wandb_media.Video, key, videos, step, each)
@@ -149,7 +143,7 @@ class LoggerBase:
         media = [kind(item, **dict(zip(each, options, strict=True))) for item, *options in rows]
         self.log_metrics({key: media[0] if len(media) == 1 else media}, step)
 
-    @kept_or_told
+    @guarded
     def log_table(
         self, key: str, columns: Sequence[str] | None = None, data: object = None, dataframe: object = None,
         step: int | None = None,
@@ -159,7 +153,7 @@ class LoggerBase:
 
     log_text = log_table
 
-    @kept_or_told
+    @guarded
     def watch(self, model: object, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
         """Log histograms of ``gradients``, ``parameters`` or ``all``, every `log_freq` steps."""
         if log is not None:

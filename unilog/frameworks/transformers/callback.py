@@ -13,7 +13,6 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from unilog.driver import TRAIN, Driver, Scope, State, batch_size, guarded, unless_compiling
-from unilog.frameworks import monitors
 from unilog.frameworks.transformers import facts
 from unilog.frameworks.transformers.tokens import record_tokens, tokens_in
 
@@ -73,7 +72,8 @@ class Callback(TrainerCallback):  # type: ignore[misc]
             self._beginning = self.driver.state(on_disk=False)
         self.driver.hparams(facts.describe(args, state, model))
         self.driver.follow(model, optimizer, joins_equal_groups=True)
-        monitors.follow_hugging_face(self.driver, args)
+        if key := args.metric_for_best_model:
+            self.driver.best(f"val/{key.removeprefix('eval_')}", "max" if args.greater_is_better else "min")
         self.driver.plan(state.max_steps - state.global_step)
 
     def training_step(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from unilog.journal.calls import TRAIN, Scope
@@ -30,18 +30,19 @@ class PortableProbes:
 
 
 class Probes:
-    """All of it runs on the training thread.
+    """A run's watches, traces and learning rates. All of them run on the training thread.
 
     A framework's driver calls `begin_step` and `end_step`. In a plain loop, each training `log` call ends a step.
     """
 
-    def __init__(self, recorder: Recorder, notices: Notices) -> None:
+    def __init__(self, recorder: Recorder, notices: Notices, rank: Callable[[], int]) -> None:
         self.model: object = None
         self.rates = Rates()
         self.updates = 0
         """How many the run's optimizers have made."""
         self._recorder = recorder
         self._notices = notices
+        self._rank = rank
         self._habits = LoopHabits()
         self._watches: list[Watch] = []
         self._due: list[Watch] = []
@@ -51,7 +52,7 @@ class Probes:
         self._arrived: list[tuple[object, WatchSettings]] = []  # watches whose model may still be being unpickled
 
     def watch(self, model: object, settings: WatchSettings) -> None:
-        watch = Watch(model, settings, self._notices)
+        watch = Watch(model, settings, self._notices, self._rank)
         for earlier in self._watches:
             if earlier.subject.model is watch.subject.model and earlier.include == watch.include:
                 earlier.what -= watch.what  # a notebook cell run again

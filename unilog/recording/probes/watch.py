@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from unilog.backends.settings import lowered
-from unilog.distributed import launch
 from unilog.loggables import Histogram, device
 from unilog.loggables.histograms.kind import histograms_of
 from unilog.recording.probes import traces
@@ -51,13 +50,14 @@ class WatchSettings:
 class Watch:
     """Gathers a due step's values in `found`. Where a layer runs twice in one step, the later pass counts."""
 
-    def __init__(self, model: object, settings: WatchSettings, notices: Notices) -> None:
+    def __init__(self, model: object, settings: WatchSettings, notices: Notices, rank: Callable[[], int]) -> None:
         self.subject = subject_of(model)
         self.what = set(settings.what)
         self.every = settings.every
         self.include = settings.include
         self.found: dict[str, object] = {}
         self._notices = notices
+        self._rank = rank
         self._norm: GlobalNorm | None = None
         self._has_seen_gradients = False
         self._due_steps = 0
@@ -72,7 +72,7 @@ class Watch:
 
     def runs_here(self) -> bool:
         """Rank 0 shows the model. The others only give their part of a sharded model's norm."""
-        return launch.current_rank() == 0 or ("gradients" in self.what and self.subject.is_sharded())
+        return self._rank() == 0 or ("gradients" in self.what and self.subject.is_sharded())
 
     def _wanted(self, series: str) -> bool:
         return not self.include or any(
@@ -80,7 +80,7 @@ class Watch:
         )
 
     def read_weights(self) -> None:
-        if "weights" in self.what and launch.current_rank() == 0:
+        if "weights" in self.what and self._rank() == 0:
             self._bin((f"weights/{name}", value) for name, value in self.subject.weights())
 
     def _bin(self, named: Iterable[tuple[str, object]]) -> None:
@@ -89,7 +89,7 @@ class Watch:
     def read_gradients(self, optimizer: Optimizer | None = None) -> None:
         if "gradients" not in self.what:
             return
-        rank = launch.current_rank()
+        rank = self._rank()
         self._norm = self._norm or GlobalNorm(rank)
         gradients = self._gradients(optimizer, self._norm)
         self._bin((series, gradient) for series, gradient in gradients if rank == 0)
@@ -126,7 +126,7 @@ class Watch:
 
     def arm(self) -> None:
         """Catch activations until `disarm`."""
-        if "activations" not in self.what or self._unhook is not None or launch.current_rank() > 0:
+        if "activations" not in self.what or self._unhook is not None or self._rank() > 0:
             return
         self.drop_unavailable()
         torch = sys.modules["torch"]

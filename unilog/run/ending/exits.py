@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import importlib
 import logging
 import multiprocessing
 import multiprocessing.util
@@ -27,6 +26,8 @@ _SIGTERM_WAIT_BEFORE_HANDLER = 3.0
 
 
 class Living(Protocol):
+    """What this module asks of a run's `Lifecycle`."""
+
     outcome: Outcome
 
     @property
@@ -51,8 +52,6 @@ class _Entry:
     """A later run has begun."""
     dropped: bool = False
     """Nobody holds its `Run` any more."""
-    has_trained: bool = False
-    """A framework has trained it."""
     travels: bool = False
     """A forked worker may train it."""
 
@@ -63,10 +62,10 @@ _finalizer: multiprocessing.util.Finalize | None = None
 
 def register(run: Living) -> None:
     if run not in _runs:
-        importlib.import_module("filelock")  # a run may be opened as late as exit, when importing it would fail
         note_beginning(run)
         _runs[run] = _Entry(_errors())
         hear_sigterm()
+        exit_code.listen()
     go_first()
 
 
@@ -92,14 +91,6 @@ def let_travel(run: Living) -> None:
 
 
 # One run after another
-
-
-def note_training(run: Living) -> None:
-    """A framework begins to train `run`. Nobody may be going to close it, so its status needs the exit code."""
-    note_beginning(run)
-    if run in _runs:
-        _runs[run].has_trained = True
-        exit_code.listen()
 
 
 def note_beginning(run: Living) -> None:
@@ -151,13 +142,12 @@ def close_dropped(folder: Path) -> None:
 
 
 def ending_now(run: Living, exiting: bool = False) -> Ending:
-    """For a run that is closed in a ``finally`` or ``except`` block, or at exit."""
+    """The ending that the errors at hand give a run, in a ``finally`` or ``except`` block, or at exit."""
     earlier = _runs[run].earlier_errors if run in _runs else ()
     handled, uncaught = (None if error in earlier else error for error in _errors())
     exiting = exiting or not threading.main_thread().is_alive()
     if exiting and not hasattr(sys, "ps1"):  # at a prompt, an exception does not end the program
-        exited = exit_code.fatal_exit() if run in _runs and _runs[run].has_trained else None
-        return Ending.of(uncaught or exited or handled)
+        return Ending.of(uncaught or exit_code.fatal_exit() or handled)
     return Ending.of(handled)
 
 

@@ -36,6 +36,8 @@ class _Activity(enum.Enum):
 
 
 class Outcome:
+    """What is known of how a run has gone so far."""
+
     def __init__(self) -> None:
         self.tags: dict[str, str] = {}
         """What was learnt of the run after it had begun."""
@@ -51,13 +53,13 @@ class Outcome:
     def is_superseded(self) -> bool:
         return self._activity is _Activity.SUPERSEDED
 
-    def begin_training(self) -> None:
-        self._activity = _Activity.TRAINING
+    def begin_training(self, has_end: bool = True) -> None:
+        self._activity = _Activity.TRAINING if has_end else _Activity.UNKNOWN
         self._marked = None
         self._signalled_at = None
 
     def rest(self, ending: Ending) -> None:
-        """The first thing that went wrong stays, until training begins again."""
+        """`fit` or `test` is over. The first thing that went wrong stays, until training begins again."""
         self._activity = _Activity.RESTING
         if self._marked is None and ending != Ending():
             self._marked = ending
@@ -77,7 +79,7 @@ class Outcome:
         return self._marked
 
     def final(self, seen: Ending, place: Place, within_epoch: bool, deliberate: bool) -> Ending:
-        """`seen` is what the closer sees of errors. It is not `deliberate` if nobody called `close`."""
+        """How the run ends, given what its closer has `seen`. It is not `deliberate` if nobody called `close`."""
         ending = self._ending(seen, place, within_epoch, deliberate)
         return replace(ending, tags=self.tags | ending.tags)
 

@@ -16,7 +16,7 @@ from unilog.util.notices import Notices
 
 
 class AttemptFiles:
-    """It is made just after the attempt's ``start`` line, and from then on used by the thread that writes."""
+    """An attempt's environment, output and config. It is made just after the ``start`` line, for the writing thread."""
 
     def __init__(self, writer: Writer, capture: Capture, printed: Tap | None, notices: Notices) -> None:
         self._summary = writer.summary

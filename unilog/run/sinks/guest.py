@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from unilog.journal.identity import Identity
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
 from unilog.loggables import HParams, Text
+from unilog.loggables.hparams import flatten
 from unilog.run.options import Options
 from unilog.util.alerts import ALERTS
 from unilog.util.notices import Notices
@@ -136,8 +137,27 @@ class GuestSink:
             self._file.remove()
 
 
+def add_tags(folder: Path, tags: Mapping[str, str], timeout: float) -> bool:
+    """Tag a live or ended run. False if the tags still wait in its inbox, for whoever next holds the journal."""
+    masked = {name: str(value) for name, value in flatten(tags).items()}
+    file = GuestFile(folder)
+    file.append([GuestCall(time.time(), Scope(None, "point"), tags=masked)])
+    deadline = time.monotonic() + timeout
+    summary = Summary.load(folder)
+    while True:
+        if not summary.is_alive(folder):
+            take_in_leftovers(folder)
+        summary = Summary.load(folder)
+        if summary.guests.get(file.writer, 0) >= file.size:
+            file.remove()
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL)
+
+
 def take_in_leftovers(folder: Path) -> None:
-    """Of guests that died before anybody had copied all their values."""
+    """Copy into the journal what guests had left uncopied when they died."""
     notices = Notices()
     with notices.guard(f"Reading what guests left in {folder}"):
         if waiting(folder, {}) and waiting(folder, Summary.load(folder).guests):

@@ -20,14 +20,16 @@ from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
 from unilog.run.options import Options, provenance
+from unilog.run.resume import Opening
 from unilog.run.sinks.attempt_files import AttemptFiles
-from unilog.run.sinks.base import Opening
 from unilog.util import trees
 from unilog.util.notices import Notices
 from unilog.writing.appender import Appender
 
 
 class JournalSink:
+    """Writes a run's journal, and starts and ends its deliveries."""
+
     def __init__(
         self, opening: Opening, options: Options, notices: Notices, flush: Callable[[], None], printed: Tap | None
     ) -> None:
@@ -63,7 +65,7 @@ class JournalSink:
                 self._note_parent(opening.parent)
             self._writer.save_summary()
             self._appender = Appender(self._writer, options.rules, notices)
-            self._dossier = AttemptFiles(self._writer, options.capture, printed, notices)
+            self._attempt_files = AttemptFiles(self._writer, options.capture, printed, notices)
             self._deliveries.start(info)
             undo.pop_all()
 
@@ -89,7 +91,7 @@ class JournalSink:
             ending = next((index for index, item in enumerate(items) if isinstance(item, End)), len(items))
             self._appender.write(items[:ending])
             self._appender.take_in_guests()
-            if additions := self._dossier.additions(items[:ending], ending < len(items)):
+            if additions := self._attempt_files.additions(items[:ending], ending < len(items)):
                 self._appender.write(additions)
             items = items[ending:]
         if items:
@@ -110,7 +112,7 @@ class JournalSink:
         try:
             self._appender.close()
         finally:
-            self._dossier.close()
+            self._attempt_files.close()
             self._writer.close()
             status = DISCARD if discard else summary.marked or "killed"
             self._deliveries.finish(FinishOrder(summary.offset, status), summary.step, at_most)
@@ -119,7 +121,10 @@ class JournalSink:
 
 
 def start_line(opening: Opening, options: Options, summary: Summary, backends: Sequence[Target] = ()) -> Start:
-    """Until it has trained a step, a later attempt leaves the run's command and commit, and a borrower all its tags."""
+    """The line that begins an attempt.
+
+    Until it has trained a step, a later attempt leaves the run's command and commit, and a borrower all its tags.
+    """
     identity = opening.identity
     origin = {name: value for name, value in provenance().items() if name not in options.tags}
     if summary.start is None:

@@ -13,7 +13,7 @@ from unilog.recording.collector import Collector
 from unilog.recording.inbox import Inbox, shift
 from unilog.run.opener import Opener
 from unilog.run.sinks.journal import start_line
-from unilog.util.notices import Notices
+from unilog.util.notices import Notices, SilentNotices
 from unilog.writing.appender import Appender
 
 _UNDO_WAIT = 10.0
@@ -60,7 +60,7 @@ class Provisional:
         return False
 
     def _open(self) -> Appender:
-        silent = _Silent()
+        silent = SilentNotices()  # all that is to be said of these items is said when they go again
         self._writer = Writer(self._opening.identity.folder(self._options.root), silent)
         self._before = self._writer.summary.model_copy(deep=True)
         self._writer.append([start_line(self._opening, self._options, self._before, self._backends)])
@@ -82,10 +82,3 @@ class Provisional:
             if self._before.start is None:
                 remove_run(self._writer.folder, spared=[ARTIFACTS])  # the items still need those
                 self._writer.folder.mkdir(exist_ok=True)
-
-
-class _Silent(Notices):
-    """All that is to be said of these items is said when they go again."""
-
-    def emit(self, level: int, message: str) -> None:
-        pass
