@@ -49,7 +49,7 @@ def test_each_frameworks_callback_and_logger_has_a_docstring():
     """Read from the source, since importing every framework takes long."""
     classes = [
         (path.stem, node)
-        for path in ADAPTERS.glob("*.py")
+        for path in ADAPTERS.rglob("*.py")
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.ClassDef) and node.name.startswith("Unilog")
     ]
