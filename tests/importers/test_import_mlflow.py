@@ -1,12 +1,15 @@
 """`unilog import` on MLflow's stores and server."""
 
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.imports import command, curves, imported, only, times
+from support.imports import command, curves, imported, only, snapshot, times
 from support.stores import mlflow_client
+
+import unilog
 
 PICTURE = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
 
@@ -55,20 +58,71 @@ def test_a_database_is_only_read_and_a_run_is_completed_later(database, tmp_path
     assert "Name it as mlflow:mlflow.db" in command("import", "mlflow.db", fails=True)
 
 
-def test_a_folder_store_in_pages(monkeypatch, tmp_path):
+def test_a_folder_store_that_was_kept_in_git_and_moved(monkeypatch, tmp_path, warnings):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = mlflow_client((tmp_path / "mlruns").as_uri())
+    make(client)
+    client.delete_run(client.create_run("0").info.run_id)
+    id = client.create_run("0", run_name="old").info.run_id
+    Path("mlruns/0", id, "metrics/loss").write_bytes(b"1000 0.5\r\n<<<<<<< HEAD\r\n2000 0.25 3\r\n")
+    shutil.move("mlruns", "project/mlruns")
+    for path in sorted(Path("project").rglob("*"), reverse=True):
+        if path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
+    before = snapshot("project"), sorted(Path("project").rglob("*"))
+    command("import", "project", fails=True)
+    assert "name it as mlflow:" in warnings()[0]
+    command("import", "mlflow:project/mlruns")
+    assert sorted(imported()) == ["first", "old"]
+    assert (snapshot("project"), sorted(Path("project").rglob("*"))) == before
+    check(imported("runs/vision")["first"])
+    assert curves(imported("runs/Default")["old"]) == {"loss": [(0, 0.5), (3, 0.25)]} and "Line 2" in warnings()[-1]
+
+
+@pytest.mark.parametrize("uri", ["{}/private", "http://127.0.0.1:9/0/abc/artifacts"])
+def test_a_store_leads_to_no_other_folder_and_no_web_server(uri, tmp_path, warnings):
+    for folder in ("mlruns/0/abc", "private"):
+        Path(folder).mkdir(parents=True)
+    Path("private/diary.txt").write_text("dear")
+    Path("mlruns/0/abc/meta.yaml").write_text(f"start_time: 1000\nartifact_uri: {uri.format(tmp_path)}\n")
+    command("import", "mlflow:mlruns")
+    assert not only().names and not warnings()
+
+
+def test_a_database_in_pages_that_was_moved_with_its_files(database, monkeypatch, tmp_path):
     from mlflow import MlflowClient
 
-    with monkeypatch.context() as writing:
-        writing.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-        client = mlflow_client((tmp_path / "mlruns").as_uri())
-        make(client)
-        for name in "ab":
-            client.create_run("0", run_name=name)
+    client = mlflow_client(database)
+    make(client, location=(tmp_path / "files").as_uri())
+    for name in "ab":
+        client.create_run("0", run_name=name)
+    shutil.move("files", "moved/files")
+    shutil.copy("mlflow.db", "moved")
     search = MlflowClient.search_runs
     monkeypatch.setattr(MlflowClient, "search_runs", lambda *given, **named: search(*given, **named, max_results=1))
-    command("import", "mlflow:mlruns", "--project", "all")
+    command("import", "mlflow:moved/mlflow.db", "--project", "all")
     assert sorted(imported("runs/all")) == ["a", "b", "first"]
     check(imported()["first"])
+
+
+def test_what_unilog_sent_comes_back_as_the_same_series(database):
+    backend = unilog.backends.MLflow(process=False, every=1)
+    with unilog.start(backend, hparams={"lr": 0.1, "k@": "1"}, capture=()) as run:
+        for step in (1, 2):
+            values = {
+                "train/loss": step, "AR@100": 0.5, "note(s)": f"at {step}", "val/eye": unilog.Image(np.eye(2)),
+                "a/w@": unilog.Histogram(np.arange(9) * step), "sound": unilog.Audio(np.zeros(8), 8_000),
+                "rows": unilog.Table([[-1, "=a,b", None, 0.5]], list("wxyz")), "file": unilog.File(b"\0", "a.bin"),
+            }  # fmt: skip
+            run.log(values, step=step, phase=None)
+        run.log_hparams({"lr": 0.2})
+    command("import", f"mlflow:{database}", "--dir", "back")
+    sent, back = unilog.read(run.dir), only("back")
+    assert (sorted(back.names), curves(back), back.hparams) == (sorted(sent.names), curves(sent), sent.hparams)
+    for name in values.keys() - curves(sent).keys():
+        pair = [[(step, one.model_dump(exclude={"path"})) for step, one in run.media(name)] for run in (sent, back)]
+        assert pair[0] == pair[1]
+    assert "up to date" in command("import", f"mlflow:{database}", "--dir", "back")
 
 
 def test_pictures_keep_their_names_from_mlflow_2(database, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import known
-from support.imports import command, curves, imported, only, snapshot
+from support.imports import command, curves, imported, only, snapshot, times
 
 LOG = "epoch,loss,step,val_loss\n0,0.5,0,\n0,nan,1,\n0,,1,1234.25\n"
 CURVES = {"epoch": [(0, 0), (1, 0), (1, 0)], "loss": [(0, 0.5), (1, "nan")], "val_loss": [(1, 1234.25)]}
@@ -163,3 +163,93 @@ def test_a_trainer_state_with_nan_text_and_lists():
     assert "rows with no step (1)" in command("import", "state.json")
     assert curves(only()) == {"loss": [(1, "nan")], "eval_f1/0": [(1, 1)], "eval_f1/1": [(1, 0.5)]}
     assert only().media("sample")[0][1].text == "a cat"
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+def test_objects_in_yaml_give_their_public_fields():
+    import numpy as np
+    import torch
+    import yaml
+    from omegaconf import OmegaConf
+
+    cycle = {"a": 1}
+    cycle["again"] = cycle
+    objects = {"loss": torch.nn.MSELoss(), "weight": torch.ones(2), "lr": np.float32(0.5), "cycle": cycle}
+    write("metrics.csv", LOG)
+    merged = "base: &base {x: 1, y: 2}\nown: {<<: *base, y: 3}\n"
+    write("hparams.yaml", yaml.dump(objects | {"cfg": OmegaConf.create({"net": {"sizes": [1, 2]}})}) + merged)
+    command("import", ".")
+    assert only().hparams == {
+        "loss.reduction": "mean", "loss.training": True, "weight": "<tensor>", "lr": 0.5, "cfg.net.sizes": "[1, 2]",
+        "cycle.a": 1, "cycle.again": "<cycle>", "base.x": 1, "base.y": 2, "own.x": 1, "own.y": 3,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("form", ["[{}]", "{{<<: [{}]}}"])
+def test_yaml_whose_aliases_stand_for_billions_of_values_is_refused_and_the_curves_arrive(form, warnings):
+    levels = [f"a{n + 1}: &a{n + 1} " + form.format(", ".join([f"*a{n}"] * 10)) for n in range(12)]
+    write("hparams.yaml", "\n".join(["a0: &a0 {x: 1}", *levels]))
+    write("metrics.csv", LOG)
+    command("import", ".")
+    assert curves(only()) == CURVES and "aliases spelled out, and the limit is 100,000" in warnings()[0]
+
+
+def test_the_user_names_the_column_of_steps(warnings):
+    write("logs/a.csv", "Samples,epoch,loss\n10,0,2\n20,0,1\n")
+    write("logs/b.csv", "frame,loss\n5,3\n")
+    write("logs/c.csv", "epoch,loss\n1,4\n")
+    command("import", "logs/b.csv", fails=True)
+    command("import", "logs/c.csv", "--step", "frame", fails=True)
+    assert "'frame,loss'" in warnings()[0] and "--step" in warnings()[0] and "no column 'frame'" in warnings()[1]
+    command("import", "logs", "--step", "samples")
+    assert {name: run.scalars("loss") for name, run in imported().items()} == {"a": [(10, 2), (20, 1)], "c": [(1, 4)]}
+
+
+def test_each_of_ultralytics_folders_is_one_run():
+    from torch.utils.tensorboard import SummaryWriter
+
+    for name in ("train", "train2"):
+        write(f"detect/{name}/args.yaml", f"name: {name}\nlr0: 0.01\n")
+        with SummaryWriter(f"detect/{name}") as writer:
+            writer.add_scalar("train/box_loss", 2, 1)
+            writer.add_scalar("own", 7, 1)
+    write("detect/train/results.csv", "      epoch,   train/box_loss\n          1,                2\n")
+    command("import", "detect")
+    assert sorted(imported()) == ["train", "train2"]
+    for name, run in imported().items():
+        assert curves(run) == {"train/box_loss": [(1, 2)], "own": [(1, 7)]}
+        assert run.hparams == {"name": name, "lr0": 0.01}
+    assert "2 up to date" in command("import", "detect")
+
+
+def test_stable_baselines3s_progress_and_episodes_are_one_run_on_the_timesteps():
+    write("ppo/progress.csv", "train/loss,time/iterations,time/total_timesteps\n,1,32\n0.5,2,64\n")
+    write("ppo/0.monitor.csv", '#{"t_start": 1000.0, "env_id": "Pole"}\nr,l,t\n1.5,10,1.0\n3.5,30,3.0\n')
+    write("ppo/1.monitor.csv", '#{"t_start": 1000.5, "env_id": "Pole"}\nr,l,t\n2.5,20,1.5\n')
+    command("import", "ppo")
+    assert curves(only()) == {
+        "time/iterations": [(32, 1), (64, 2)], "train/loss": [(64, 0.5)],
+        "r": [(10, 1.5), (30, 2.5), (60, 3.5)], "l": [(10, 10), (30, 20), (60, 30)],
+    }  # fmt: skip
+    assert (only().name, only().step, times(only(), "r")) == ("ppo", 64, [1001, 1002, 1003])
+
+
+def test_a_dvclive_folder():
+    from PIL import Image
+
+    write("exp/dvclive/plots/metrics/train/loss.tsv", "timestamp\tstep\tloss\n5000\t0\t2.0\n6000\t1\t1.0\n")
+    write("exp/dvclive/plots/metrics/epoch.tsv", "step\tepoch\n0\t0\n1\t1\n")
+    write("exp/dvclive/metrics.json", '{"train": {"loss": 1.0}, "step": 1, "test": {"acc": 0.5}}')
+    write("exp/dvclive/params.yaml", "lr: 0.1\n")
+    for name in ("samples/0.png", "matrix.png"):
+        write(path := f"exp/dvclive/plots/images/{name}", "")
+        Image.new("RGB", (2, 2)).save(path)
+    command("import", "exp")
+    run = only()
+    assert curves(run) == {"epoch": [(0, 0), (1, 1)], "train/loss": [(0, 2), (1, 1)], "test/acc": [(1, 0.5)]}
+    assert (run.name, run.hparams, times(run, "train/loss")) == ("dvclive", {"lr": 0.1}, [5, 6])
+    assert [step for name in ("samples", "matrix") for step, _ in run.media(name)] == [0, 1]

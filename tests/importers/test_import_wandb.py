@@ -1,6 +1,9 @@
 """`unilog import` on files that W&B's SDK wrote, and on what it sent to a stand-in for the service."""
 
+import json
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +120,56 @@ def test_a_file_that_is_not_wandbs(warnings):
     Path("run-x.wandb").write_bytes(b"")
     command("import", ".", fails=True)
     assert "no file of W&B's" in warnings()[0] and not imported()
+
+
+def items(values):
+    return [{"key": key, "value_json": json.dumps(value)} for key, value in values.items()]
+
+
+def launch(number, *records, **run):
+    """Write a launch's file, of records that are given by their fields."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data = b":W&B\xe1\xbe\x00"
+    for fields in [{"run": {"run_id": "a", "project": "p", "start_time": {"seconds": number}, **run}}, *records]:
+        record = Record(**fields).SerializeToString()
+        data += struct.pack("<IHB", zlib.crc32(b"\x01" + record), len(record), 1) + record
+    (folder := Path(f"wandb/run-{number}")).mkdir(parents=True)
+    (folder / "run-a.wandb").write_bytes(data)
+    return folder
+
+
+def row(step=None, **values):
+    return {"history": {"item": items(values)} | ({} if step is None else {"step": {"num": step}})}
+
+
+def test_a_renamed_and_interrupted_run_in_shared_mode():
+    renamed = {"run": {"run_id": "a", "display_name": "later", "tags": ["best"]}}
+    summary = {"summary": {"update": items({"x": 6, "top": 9})}}
+    launch(1, row(x=5), renamed, row(x=6), summary, {"exit": {"exit_code": 255}}, display_name="first")
+    command("import", "wandb")
+    assert (only().name, only().tags["best"], only().status) == ("later", "", "killed")
+    assert curves(only()) == {"x": [(0, 5), (1, 6)], "top": [(1, 9)]}
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_a_rewind_takes_back_the_later_rows_on_every_axis(between):
+    axis = {"metric": {"name": "y", "step_metric": "tokens"}}
+    launch(1, axis, *(row(step, x=step, y=step, tokens=10 * step) for step in range(4)))
+    if between:
+        command("import", "wandb")
+    launch(2, row(2, x=20), branch_point={"run": "a", "metric": "_step", "value": 1})
+    command("import", "wandb")
+    assert (only().scalars("x"), only().scalars("y")) == ([(0, 0), (1, 1), (2, 20)], [(0, 0), (10, 1)])
+
+
+def test_a_list_of_pictures_whose_row_names_no_files():
+    from PIL import Image
+
+    listed = {"_type": "images/separated", "format": "png", "count": 2}
+    folder = launch(1, row(3, samples=listed)) / "files/media/images"
+    folder.mkdir(parents=True)
+    for index in (0, 1):
+        Image.new("L", (1, 1), index).save(folder / f"samples_3_{index}.png")
+    command("import", "wandb")
+    assert [only().media(f"samples/{index}")[0][1].to_pil().getpixel((0, 0)) for index in (0, 1)] == [0, 1]

@@ -226,3 +226,11 @@ def test_undecodable_text_is_spelled_out_wherever_it_lies():
     assert json.loads(history.tags["caf\\udce9"]) == [{"caf\\udce9": 1}]
     assert history.media("table")[0][1].rows[0][0] == "caf\\udce9"
     assert history.scalars("loss") == [(1, 1)]
+
+
+@pytest.mark.parametrize("leaf", ["a", "a" * 100_000], ids=["short", "long"])
+def test_a_list_that_shares_its_parts_billions_of_times_spoils_no_other_setting(leaf):
+    shared = [leaf]
+    for _ in range(12):
+        shared = [shared] * 10
+    assert HParams({"grid": shared, "lr": 0.1}).values == {"grid": "<list of over 20,000 values>", "lr": 0.1}

@@ -24,9 +24,10 @@ if TYPE_CHECKING:
     from unilog.importers.runs import Outcome
 
 _SOURCE = (
-    "A folder or file (TensorBoard's events, .wandb, Lightning's or Keras's CSV, trainer_state.json), "
-    "mlflow:<tracking URI> or wandb:<entity>/<project>."
+    "A folder or file (TensorBoard's events, .wandb, trainer_state.json, a CSV log, or the logs of Ultralytics, "
+    "Stable-Baselines3 or DVCLive), mlflow:<tracking URI> or wandb:<entity>/<project>."
 )
+_STEP = "The column of a CSV log that gives the steps. Default: step, epoch or another usual name."
 
 
 def import_runs(
@@ -37,6 +38,7 @@ def import_runs(
     root: Annotated[
         Path | None, typer.Option("--dir", help="Where to put the runs. Default: UNILOG_DIR, or runs.")
     ] = None,
+    step: Annotated[str | None, typer.Option("--step", "--step-column", metavar="COLUMN", help=_STEP)] = None,
 ) -> None:
     """Make other trackers' runs into run folders. Importing again adds only what is new."""
     from unilog.importers.sources import find_runs
@@ -44,7 +46,7 @@ def import_runs(
     if project is not None and len(project) > limits.NAME_LENGTH:
         raise ValueError(f"--project has {len(project):,} characters, and the limit is {limits.NAME_LENGTH:,}.")
     with ExitStack() as stack:
-        runs = [run for source in sources for run in find_runs(source, stack)]
+        runs = [run for source in sources for run in find_runs(source, stack, step)]
         progress = stack.enter_context(_progress_bar())
         progress.add_task("", total=len(runs), read="")
         outcomes = [_import(run, root_folder(root), project, progress) for run in runs]
@@ -66,7 +68,7 @@ def _progress_bar() -> Progress:
 
 
 def _import(run: SourceRun, root: Path, project: str | None, progress: Progress) -> Outcome | None:
-    """None if it failed, which does not keep the other runs from being imported."""
+    """Import one run and report on it. None if it failed, which does not keep the other runs from being imported."""
     from unilog.importers.runs import import_run
 
     (task,) = progress.task_ids

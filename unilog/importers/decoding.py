@@ -1,10 +1,15 @@
-"""Makes Loggables of the bytes that other trackers store."""
+"""Makes Loggables and names of the files and JSON that other trackers store."""
 
 from __future__ import annotations
 
+import ast
 import io
+import re
 import wave
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from unilog.loggables import Audio, File, Image, Text, Value, Video
 from unilog.util import limits
@@ -14,11 +19,33 @@ from unilog.util.text import shorten
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp")
 _VIDEOS = (".mp4", ".webm")
 _DOCUMENTS = (".txt", ".md", ".json", ".yaml", ".yml", ".csv", ".tsv", ".log")
+_LITERAL = re.compile(r"True|False|None|-?\d[\d.e+-]{0,30}")
 MEDIA_SUFFIXES = (*_PICTURES, *_VIDEOS, *_DOCUMENTS, ".wav", ".mp3", ".html", ".svg", ".pdf")
+
+Fetch = Callable[[str], bytes]
+"""Gives one of a run's files, by its path."""
+
+
+def fetch(folder: Path, relative: str) -> bytes:
+    """A file within `folder`. No link or ``..`` leads out of that."""
+    path = folder / relative.replace("\\", "/")
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise OSError(f"{path} leads out of the run's files, so it is not followed")
+    limits.check(path.stat().st_size, limits.VALUE_BYTES, "bytes")
+    return path.read_bytes()
+
+
+def leaves(values: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """The values within nested dicts and lists, with their keys and places joined by slashes."""
+    for key, value in values.items():
+        if isinstance(value, dict | list):
+            yield from leaves(value if isinstance(value, dict) else dict(enumerate(value)), f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def picture(data: bytes) -> Value:
-    """A GIF is how trackers store a video."""
+    """A picture, or a video if it is a GIF, which is how trackers store those."""
     return Video(data=data) if data.startswith(b"GIF8") else Image(data)
 
 
@@ -32,8 +59,9 @@ def text(given: str | bytes) -> Text:
     return Text(shorten(mask_text(decoded), limits.TEXT_LENGTH))
 
 
-def by_suffix(name: str, data: bytes) -> Value:
+def of_file(name: str, fetch: Fetch) -> Value:
     """The file `name` as the kind that its suffix says."""
+    data = fetch(name)
     suffix = PurePosixPath(name).suffix.lower()
     if suffix in _PICTURES:
         return picture(data)
@@ -41,6 +69,19 @@ def by_suffix(name: str, data: bytes) -> Value:
         return Video(data=data, suffix=suffix)
     if suffix == ".wav":
         return sound(data)
-    if suffix in _DOCUMENTS:
-        data = mask_text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-    return File(data, name)
+    return File(masked(name, data), name)
+
+
+def masked(name: str, data: bytes) -> bytes:
+    """The bytes of the file `name`, without secrets if it is a text."""
+    is_text = name.lower().endswith(_DOCUMENTS)
+    return mask_text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape") if is_text else data
+
+
+def typed(text: str) -> object:
+    """The number, truth value or None that prints as `text`, or else the text."""
+    if _LITERAL.fullmatch(text):
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(text)
+            return value if str(value) == text else text
+    return text

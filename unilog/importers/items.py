@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unilog.journal.entries import Status
@@ -104,6 +105,30 @@ class SourceRun:
     tags: Mapping[str, str] = field(default_factory=dict)
     stamp: str | None = None
     """Changes whenever the source does. None if only reading it would tell."""
+
+
+def joined(runs: Sequence[SourceRun]) -> SourceRun:
+    """One run, of several logs of the same training. Each adds the series that those before it lack."""
+
+    def read(remarks: Remarks) -> Iterator[Item]:
+        firsts = [item for run in runs for item in itertools.islice(run.read(Remarks()), 1)]
+        yield from sorted((item for item in firsts if isinstance(item, Launch)), key=lambda item: item.time)[:1]
+        known: set[str] = set()
+        for run in runs:
+            own: set[str] = set()
+            for item in run.read(remarks):
+                if isinstance(item, Numbers):
+                    item.values = {name: value for name, value in item.values.items() if name not in known}
+                    own.update(item.values)
+                    yield from [item] if item.values else []
+                elif isinstance(item, TakeBack):
+                    item.steps = {name: step for name, step in item.steps.items() if name not in known}
+                    yield from [item] if item.steps else []
+                elif not isinstance(item, Launch):
+                    yield item
+            known |= own
+
+    return runs[0] if len(runs) == 1 else replace(runs[0], read=read, stamp=digest(*(run.stamp for run in runs)))
 
 
 def digest(*parts: object) -> str:

@@ -16,7 +16,7 @@ _TOGETHER = 0.0005  # seconds, within which the values of one step share a line 
 
 
 class Lines:
-    """Each launch of the source is an attempt. A later import goes on with the last of them.
+    """Writes one run's items to its journal. Each launch is an attempt, and a later import goes on with the last.
 
     `start` is the line that begins an attempt, but for its step and time.
     """
@@ -112,12 +112,13 @@ class Lines:
         step = min(taken.steps.values())
         self._open(step, taken.time)
         seek = self._seek
-        if seek is None or not self._since_seek.union(seek["again"]).isdisjoint(taken.steps):
+        if seek is None or not self._since_seek.isdisjoint(taken.steps):
             seek = {"t": "seek", "step": step, "epoch": 0, "time": taken.time, "again": {}}
             self._lines.append(seek)
             self._seek = seek
             self._since_seek.clear()
         seek["again"].update(taken.steps)
+        self._since_seek.update(taken.steps)
 
     def finish(self, hparams: dict[str, Leaf], status: Status, time: float) -> None:
         """`time` is when the source's run ended, or 0 if that was at its last value."""

@@ -54,7 +54,7 @@ class Outcome:
 
 
 def import_run(source: SourceRun, root: Path, project: str | None, advance: Callable[[int], None]) -> Outcome:
-    """`advance` is told now and then how many items have been read."""
+    """Add to the run's folder what it lacks of `source`. `advance` is told now and then how many items were read."""
     remarks = Remarks()
     identity = _identify(source, root, project, remarks)
     outcome = Outcome(identity.folder(root), remarks=remarks)

@@ -24,6 +24,12 @@ _Json = Leaf | list["_Json"] | dict[str, "_Json"]
 _Parents = tuple[int, ...]  # the ids of the containers around a value
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MAX_ITEMS = 1_000  # of a list or array that is spelled out
+_MAX_IN_SETTING = 20_000  # values, in the lists within one list
+_MAX_VALUES = 20 * limits.HPARAMS  # in a config, where 100 characters of text count as one
+
+
+class _TooLargeError(ValueError):
+    """One setting holds too many values to be spelled out."""
 
 
 class HParams(Value):
@@ -66,16 +72,21 @@ class _Walk:
     """One pass over a config. It bounds the work on a config whose parts are shared many times over."""
 
     def __init__(self) -> None:
-        self._values_left = 50 * limits.HPARAMS
+        self._values = 0
+        self._setting_ends = _MAX_IN_SETTING
 
     def leaves(self, prefix: str, settings: list[configs.Setting], parents: _Parents) -> Iterator[tuple[str, Leaf]]:
         for setting in settings:
+            limits.check(self._values, _MAX_VALUES, "or more values with its shared parts spelled out")
+            self._setting_ends = self._values + _MAX_IN_SETTING
             key = setting.key
             name = prefix + (key if isinstance(key, str) else str(self._plain(key, parents)))
             try:
                 value = setting.read()
                 inner = None if id(value) in parents or len(parents) >= limits.NESTING else configs.settings_of(value)
                 leaf = None if inner else self._plain(value, parents)
+            except _TooLargeError:
+                inner, leaf = None, f"<{type(value).__name__} of over {_MAX_IN_SETTING:,} values>"
             except Exception as error:
                 yield name, f"<unreadable: {type(error).__name__}>"
                 continue
@@ -89,9 +100,9 @@ class _Walk:
                 yield name, leaf
 
     def _plain(self, value: object, parents: _Parents) -> _Json:
-        self._values_left -= 1
-        if self._values_left < 0:
-            raise ValueError("too many values")
+        if self._values > self._setting_ends:
+            raise _TooLargeError
+        self._values += 1 + (min(len(value), limits.TEXT_LENGTH) // 100 if isinstance(value, str | bytes) else 0)
         if isinstance(value, enum.Enum):
             return self._plain(value.value if isinstance(value.value, str) else value.name, parents)
         if value is None or isinstance(value, bool):

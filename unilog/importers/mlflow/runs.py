@@ -1,33 +1,23 @@
-"""The runs of an MLflow store or server."""
+"""Translates MLflow's runs. One that unilog sent there comes back with the names and kinds that it had."""
 
 from __future__ import annotations
 
-import ast
 import functools
+import json
 import math
-import re
 import sqlite3
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 
 from unilog.backends.mlflow import target
-from unilog.backends.mlflow.files import aim_at_server
 from unilog.importers import decoding
 from unilog.importers.items import Config, Ending, Item, Launch, Medium, Numbers, Remarks, SourceRun
-from unilog.importers.mlflow import store
+from unilog.importers.mlflow import files
+from unilog.importers.mlflow.stores import StoredRun, list_runs
 from unilog.journal.entries import SYSTEM, Status
-from unilog.loggables import Value
-from unilog.loggables.hparams import Leaf, flatten
-from unilog.util import limits
+from unilog.loggables.hparams import flatten
 from unilog.util.masking import without_credentials
 from unilog.util.notices import describe
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import FileInfo, Run
 
 _STATUSES: dict[str, Status] = {"FINISHED": "finished", "FAILED": "failed"}
 _TAGS = {
@@ -37,114 +27,79 @@ _TAGS = {
     "mlflow.user": "user",
     "mlflow.parentRunId": "group",
 }
-_IMAGE = re.compile(r"images/(?P<key>.+?)[+%]step[+%](?P<step>-?\d+)[+%]timestamp[+%](?P<time>\d+)[+%].*")
-_LITERAL = re.compile(r"True|False|None|-?\d[\d.e+-]{0,30}")
+_CHANGED = "hparams."  # before the tag that holds a param's later value
+_HPARAMS = "hparams.json"
+_OF_HISTOGRAMS = ("p05", "p25", "p50", "p75", "p95", "min", "max", "mean", "std", "nonfinite")
 
 
 def find_runs(given: str, stack: ExitStack) -> list[SourceRun]:
-    """Those that are not deleted, of all experiments. They can be read until `stack` is closed."""
+    """The runs at a tracking URI, or at MLflow's default one. They can be read until `stack` is closed."""
     uri = target.absolute(given.strip() or target.configured_uri() or target.default_uri())
-    public = without_credentials(uri)
-    client = store.connect(uri, stack)
-    try:
-        return [
-            _run(client, uri, run, experiment.name)
-            for experiment in _pages(client.search_experiments)
-            for run in _pages(client.search_runs, [experiment.experiment_id], order_by=["attributes.start_time ASC"])
-        ]
-    except Exception as error:
-        raise OSError(f"Cannot list the runs of MLflow at {public} ({describe(error)}).") from None
+    return [_source(run, f"mlflow:{without_credentials(uri)}") for run in list_runs(uri, stack)]
 
 
-def _pages(search: Callable[..., Any], *arguments: object, **options: object) -> Iterator[Any]:
-    page = search(*arguments, **options)
-    yield from page
-    while page.token:
-        page = search(*arguments, **options, page_token=page.token)
-        yield from page
-
-
-def _run(client: MlflowClient, uri: str, run: Run, experiment: str) -> SourceRun:
+def _source(run: StoredRun, address: str) -> SourceRun:
+    internal = ("mlflow.", "unilog.", _CHANGED) if _is_unilogs(run) else ("mlflow.", "unilog.")
     tags = {
-        _TAGS.get(name, name): value
-        for name, value in sorted(run.data.tags.items(), key=lambda tag: tag[0] not in _TAGS)  # the user's own win
-        if name in _TAGS or not name.startswith(("mlflow.", "unilog."))
+        _TAGS.get(name) or _original(run, name): value
+        for name, value in sorted(run.tags.items(), key=lambda tag: tag[0] not in _TAGS)  # the user's own win
+        if name in _TAGS or not name.startswith(internal)
     }
-    id = run.info.run_id
-    read = functools.partial(_read, client, uri, id)
-    address = f"mlflow:{without_credentials(uri)}"
-    return SourceRun("mlflow", address, run.info.run_name or id, read, id=id, project=experiment, tags=tags)
+    read = functools.partial(_read, run)
+    return SourceRun("mlflow", address, run.name or run.id, read, id=run.id, project=run.experiment, tags=tags)
 
 
-def _read(client: MlflowClient, uri: str, id: str, remarks: Remarks) -> Iterator[Item]:
-    run = client.get_run(id)
-    began = (run.info.start_time or 0) / 1000
-    ended = (run.info.end_time or 0) / 1000
-    yield Launch(began)
-    yield Config({name: _typed(value) for name, value in flatten(run.data.params).items()})
-    yield from _points(client, run)
+def _is_unilogs(run: StoredRun) -> bool:
+    return "unilog.id" in run.tags
+
+
+def _original(run: StoredRun, name: str) -> str:
+    """The name before unilog changed it for MLflow. A changed one ends in a hash, under which a tag has the first."""
+    return run.tags.get(f"unilog.name.{name[-8:]}", name)
+
+
+def _read(run: StoredRun, remarks: Remarks) -> Iterator[Item]:
+    yield Launch(run.began / 1000)
+    yield _params(run)
+    media: list[Medium] = []
     try:
-        aim_at_server(run, uri)
-        files = list(_files(client, id, None, remarks))
+        if (artifacts := run.artifacts(remarks)) is not None:
+            if _is_unilogs(run) and artifacts.sizes.pop(_HPARAMS, 0):  # whole, and with their types
+                yield Config(json.loads(artifacts.fetch(_HPARAMS)))
+            media = files.media(artifacts, max(run.began, run.ended) / 1000, _is_unilogs(run), remarks)
     except Exception as error:  # the files may lie in a store that this machine cannot reach
         remarks.faults.append(f"Its artifacts could not be listed ({describe(error)}).")
-        files = []
-    yield from sorted(_media(client, run, files, max(began, ended), remarks), key=lambda one: (one.step, one.time))
-    if models := getattr(getattr(run, "outputs", None), "model_outputs", None):
-        remarks.left_out["models"] += len(models)
-    yield Ending(ended, _STATUSES.get(run.info.status, "killed"))
+    for medium in media:
+        medium.name = _original(run, medium.name)
+    yield from _points(run, _own_metrics(run, {medium.name for medium in media}), remarks)
+    yield from media
+    remarks.left_out.update(["models"] * run.models)
+    yield Ending(run.ended / 1000, _STATUSES.get(run.status, "killed"))
 
 
-def _typed(param: Leaf) -> object:
-    """MLflow keeps params as text. One becomes a number again if that prints as the same text."""
-    if isinstance(param, str) and _LITERAL.fullmatch(param):
-        with suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(param)
-            return value if str(value) == param else param
-    return param
+def _params(run: StoredRun) -> Config:
+    """MLflow keeps params as text, and never changes one."""
+    later = {name.removeprefix(_CHANGED): text for name, text in run.tags.items() if name.startswith(_CHANGED)}
+    texts = {_original(run, name): text for name, text in (run.params | (later if _is_unilogs(run) else {})).items()}
+    return Config({name: decoding.typed(str(text)) for name, text in flatten(texts).items()})
 
 
-def _points(client: MlflowClient, run: Run) -> Iterator[Numbers]:
-    """In the order of their times. MLflow gives one series at a time, so they are sorted on the disk."""
+def _own_metrics(run: StoredRun, media: set[str]) -> Iterator[tuple[str, str]]:
+    """Each metric's key and name, without unilog's copies of the loss, and its curves of histograms that are here."""
+    for key in run.metrics:
+        stem, _, label = key.rpartition("/")
+        is_derived = stem == "_loss" or (label in _OF_HISTOGRAMS and _original(run, stem) in media)
+        if not (is_derived and _is_unilogs(run)):
+            yield key, _original(run, key)
+
+
+def _points(run: StoredRun, metrics: Iterable[tuple[str, str]], remarks: Remarks) -> Iterator[Numbers]:
+    """The points in the order of their times. MLflow gives one series at a time, so they are sorted on the disk."""
     with closing(sqlite3.connect("")) as database:
-        database.execute("CREATE TABLE points (time INTEGER, step INTEGER, name TEXT, value)")
-        for name in run.data.metrics:
-            history = client.get_metric_history(run.info.run_id, name)
-            rows = ((point.timestamp, point.step, name, point.value) for point in history)
+        database.execute("CREATE TABLE points (time INTEGER, step INTEGER, value, name TEXT)")
+        for key, name in metrics:
+            rows = ((*point, name) for point in run.history(key, remarks))
             database.executemany("INSERT INTO points VALUES (?, ?, ?, ?)", rows)
-        for time, step, name, value in database.execute("SELECT * FROM points ORDER BY time, step, rowid"):
+        for time, step, value, name in database.execute("SELECT * FROM points ORDER BY time, step, rowid"):
             number = math.nan if value is None else float(value)  # SQLite stores NaN as NULL
             yield Numbers(step, time / 1000, {name: number}, system=name.startswith(SYSTEM))
-
-
-def _files(client: MlflowClient, id: str, folder: str | None, remarks: Remarks) -> Iterator[FileInfo]:
-    entries = client.list_artifacts(id, folder)
-    if any(Path(entry.path).name == "MLmodel" for entry in entries):
-        remarks.leave_out("models")
-        return
-    for entry in entries:
-        yield from _files(client, id, entry.path, remarks) if entry.is_dir else [entry]
-
-
-def _media(client: MlflowClient, run: Run, files: list[FileInfo], time: float, remarks: Remarks) -> Iterator[Medium]:
-    """A file that was logged with no step lies on step 0, under its path."""
-    for file in files:
-        load = functools.partial(_download, client, run, file.path)
-        if not file.path.lower().endswith(decoding.MEDIA_SUFFIXES) or (file.file_size or 0) > limits.VALUE_BYTES // 8:
-            remarks.leave_out("files that are large or no media")
-        elif (image := _IMAGE.fullmatch(file.path)) is None:
-            yield Medium(0, time, file.path, load)
-        elif file.path.endswith(".png"):  # beside it lies a thumbnail
-            yield Medium(int(image["step"]), int(image["time"]) / 1000, re.sub("[~#]", "/", image["key"]), load)
-
-
-def _download(client: MlflowClient, run: Run, path: str) -> Value:
-    """A local file is read where it lies. MLflow refuses names with ``#``, though its release 2 gave pictures those."""
-    from mlflow.utils.file_utils import local_file_uri_to_path
-    from mlflow.utils.uri import is_local_uri
-
-    root = run.info.artifact_uri
-    if is_local_uri(root, is_tracking_or_registry_uri=False):
-        return decoding.by_suffix(path, Path(local_file_uri_to_path(root), path).read_bytes())
-    with tempfile.TemporaryDirectory() as folder:
-        return decoding.by_suffix(path, Path(client.download_artifacts(run.info.run_id, path, folder)).read_bytes())

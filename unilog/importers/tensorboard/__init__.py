@@ -1,1 +1,1 @@
-"""Reads runs from TensorBoard's event files."""
+"""Reads TensorBoard's logs. `runs` is the entry; `events` reads a file, and `values` translates what is in it."""

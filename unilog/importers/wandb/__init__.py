@@ -1,1 +1,1 @@
-"""Reads runs of Weights & Biases, from their files or from the service."""
+"""Reads runs of Weights & Biases. `files` and `service` are the entries, and `history` translates the rows of both."""

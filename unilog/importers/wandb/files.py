@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unilog.importers.items import Config, Ending, Item, Launch, Remarks, SourceRun, stamp_of
+from unilog.importers import decoding
+from unilog.importers.items import Config, Ending, Item, Launch, Medium, Numbers, Remarks, SourceRun, TakeBack, stamp_of
 from unilog.importers.wandb.history import History, Row, tags_of
-from unilog.util import limits
+from unilog.journal.entries import Status
 
 if TYPE_CHECKING:
     from wandb.proto.wandb_internal_pb2 import Record, RunRecord
@@ -28,7 +29,7 @@ _MAGIC = b":W&B"
 _BLOCK = 2**15
 _HEAD = struct.Struct("<IHB")  # a fragment's checksum, length and kind; the file's own header is as long
 _ENDS_RECORD = (1, 4)
-_OPENING = 100  # records, among which the one that describes the run lies
+_STATUSES: dict[int, Status] = {0: "finished", 130: "killed", 137: "killed", 143: "killed", 255: "killed"}
 _OWN_FILE = re.compile(r"media[/\\]|wandb-|config\.yaml$|requirements\.txt$|output\.log$")
 _LEFT_OUT = {
     "stats": "samples of system metrics",
@@ -44,19 +45,28 @@ _LEFT_OUT = {
 class _File:
     path: Path
     run: RunRecord
+    """As it was begun."""
+    latest: RunRecord
+    """With the name, tags and notes that were set since."""
 
     @property
     def began(self) -> float:
         return float(self.run.start_time.ToMicroseconds() / 1e6)
 
+    @property
+    def rewinds_to(self) -> float | None:
+        """The last `_step` that stays, if this launch rewinds the run."""
+        point = self.run.branch_point
+        return point.value if point.run == self.run.run_id else None
+
 
 def find_runs(paths: Iterable[Path]) -> list[SourceRun]:
-    """A run that was resumed has a file for each launch. Of a file's copies, the longest counts."""
+    """The runs in the files. A resumed one has a file for each launch. Of a file's copies, the longest counts."""
     launches: dict[tuple[str, str], dict[float, _File]] = defaultdict(dict)
     unreadable = []
     for path in sorted(paths, key=lambda path: path.stat().st_size):
         try:
-            file = _File(path, _description(path))
+            file = _described(path)
             launches[file.run.project, file.run.run_id][file.began] = file
         except (OSError, ValueError) as error:
             unreadable.append(SourceRun("wandb", str(path), path.stem, functools.partial(_refuse, error), path.stem))
@@ -73,27 +83,28 @@ def _refuse(error: Exception, remarks: Remarks) -> Iterator[Item]:
     raise error
 
 
-def _description(path: Path) -> RunRecord:
-    for record in itertools.islice(_records(path, Remarks()), _OPENING):
-        if record.HasField("run"):
-            return record.run
-    raise ValueError(f"{path} ends before it says which run it holds.")
+def _described(path: Path) -> _File:
+    runs = [record.run for record in _records(path, Remarks()) if record.HasField("run")]
+    if not runs:
+        raise ValueError(f"{path} ends before it says which run it holds.")
+    return _File(path, runs[0], runs[-1])
 
 
 def _run(files: Sequence[_File]) -> SourceRun:
     run = files[-1].run
+    latest = files[-1].latest
     return SourceRun(
         "wandb",
         str(files[0].path),
-        next((file.run.display_name for file in reversed(files) if file.run.display_name), run.run_id),
+        next((file.latest.display_name for file in reversed(files) if file.latest.display_name), run.run_id),
         functools.partial(_read, files),
         id=run.run_id,
         project=run.project or None,
         tags=tags_of(
-            run.tags,
-            group=run.run_group,
+            latest.tags,
+            group=latest.run_group or run.run_group,
             job_type=run.job_type,
-            notes=run.notes,
+            notes=latest.notes,
             sweep=run.sweep_id,
             git_commit=run.git.commit,
         ),
@@ -107,9 +118,40 @@ def _read(files: Sequence[_File], remarks: Remarks) -> Iterator[Item]:
         if record.metric.step_metric:
             axes[record.metric.name or record.metric.glob_name] = record.metric.step_metric
     history = History(axes, (_row(record) for record in _all_records(files) if record.HasField("history")), remarks)
+    trail = _Trail() if any(file.rewinds_to is not None for file in files) else None
     for file in files:
         yield Launch(file.began)
-        yield from _read_launch(file, history, remarks)
+        if trail is not None and file.rewinds_to is not None and (taken := trail.rewind(file.rewinds_to)):
+            history.go_back(trail.reach)
+            yield TakeBack(file.began, taken)
+        for item in _read_launch(file, history, remarks):
+            if trail is not None and isinstance(item, Numbers | Medium):
+                trail.add(history.own_step, item)
+            yield item
+
+
+class _Trail:
+    """The step of each point beside its row's `_step`, since a rewind names the one and takes back the other."""
+
+    def __init__(self) -> None:
+        self._points: dict[str, list[tuple[int, int]]] = defaultdict(list)
+
+    @property
+    def reach(self) -> int:
+        return max((step for points in self._points.values() for _, step in points), default=0)
+
+    def add(self, row: int, item: Numbers | Medium) -> None:
+        for name in item.values if isinstance(item, Numbers) else [item.name]:
+            self._points[name].append((row, item.step))
+
+    def rewind(self, last_row: float) -> dict[str, int]:
+        """Forget the later rows. Returns the first step that each series loses."""
+        taken: dict[str, int] = {}
+        for name, points in self._points.items():
+            while points and points[-1][0] > last_row:
+                _, step = points.pop()
+                taken[name] = min(step, taken.get(name, step))
+        return taken
 
 
 def _all_records(files: Sequence[_File]) -> Iterator[Record]:
@@ -117,7 +159,7 @@ def _all_records(files: Sequence[_File]) -> Iterator[Record]:
 
 
 def _read_launch(file: _File, history: History, remarks: Remarks) -> Iterator[Item]:
-    fetch = functools.partial(_fetch, file.path.parent / FILES)
+    fetch = functools.partial(decoding.fetch, file.path.parent / FILES)
     summary: dict[str, Any] = {}
     saved: set[str] = set()
     ending = Ending(0.0, "killed")
@@ -131,20 +173,20 @@ def _read_launch(file: _File, history: History, remarks: Remarks) -> Iterator[It
         elif kind == "summary":
             _nested(record.summary.update, summary)
         elif kind == "exit":
-            ending = Ending(file.began + record.exit.runtime, "failed" if record.exit.exit_code else "finished")
+            ending = Ending(file.began + record.exit.runtime, _STATUSES.get(record.exit.exit_code, "failed"))
         elif kind == "files":
             saved.update(one.path for one in record.files.files if not _OWN_FILE.match(one.path))
         elif kind in _LEFT_OUT:
             remarks.leave_out(_LEFT_OUT[kind])
     if saved:
         remarks.left_out["saved files"] += len(saved)
-    if ending.status != "killed":
-        yield from history.results(summary, ending.time)
+    yield from history.results(summary, ending.time)
     yield ending
 
 
 def _row(record: Record) -> Row:
-    return {"_step": record.history.step.num, **_nested(record.history.item)}
+    step = record.history.step.num if record.history.HasField("step") else None
+    return {"_step": step, **_nested(record.history.item)}
 
 
 def _nested(items: Iterable[Any], into: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -159,14 +201,6 @@ def _nested(items: Iterable[Any], into: dict[str, Any] | None = None) -> dict[st
             branch = branch[parent]
         branch[last] = json.loads(item.value_json or "null")
     return tree
-
-
-def _fetch(folder: Path, relative: str) -> bytes:
-    path = folder / relative.replace("\\", "/")
-    if not path.resolve().is_relative_to(folder.resolve()):
-        raise OSError(f"{path} leads out of the run's files, so it is not followed")
-    limits.check(path.stat().st_size, limits.VALUE_BYTES, "bytes")
-    return path.read_bytes()
 
 
 def _records(path: Path, remarks: Remarks) -> Iterator[Record]:

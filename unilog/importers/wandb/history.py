@@ -9,14 +9,14 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from unilog.importers import decoding
+from unilog.importers.decoding import Fetch
 from unilog.importers.items import Item, Medium, Numbers, Remarks, whole
 from unilog.loggables import Histogram, Table, Value
 from unilog.loggables.histograms.kind import counted
+from unilog.util import limits
 from unilog.util.text import encodable
 
 Row = Mapping[str, Any]
-Fetch = Callable[[str], bytes]
-"""Gives one of the run's files, by its path."""
 
 _OWN_KEYS = ("_step", "_timestamp", "_runtime", "_wandb", "_unilog", "_unilog_time", "_unilog_start")
 _NONFINITE = ("NaN", "Infinity", "-Infinity")  # as the service spells them
@@ -40,12 +40,15 @@ def _number(value: object) -> float | None:
 
 
 class History:
-    """`axes` has the `step_metric` of each name or glob that `define_metric` was called with.
+    """Puts the values of one run's rows on their steps.
 
-    A series lies on its axis if that holds only whole numbers, which `rows` are searched for. Else it lies on `_step`.
+    `axes` has the `step_metric` of each name or glob that `define_metric` was called with. A series lies on its axis if
+    that holds only whole numbers, which `rows` are searched for. Else it lies on `_step`.
     """
 
     def __init__(self, axes: Mapping[str, str], rows: Iterable[Row], remarks: Remarks) -> None:
+        self.own_step = -1
+        """The `_step` of the latest row. In W&B's shared mode rows have none, and are counted."""
         self._axes = dict(axes)
         self._remarks = remarks
         self._fractional: set[str] = set()
@@ -63,13 +66,14 @@ class History:
         values = dict(leaves(row))
         self._positions |= {name: int(values[name]) for name in (self._used - self._fractional) & values.keys()}
         time = float(row.get("_timestamp") or self._time)
-        own_step = whole(row.get("_step")) or 0
+        given = whole(row.get("_step"))
+        self.own_step = self.own_step + 1 if given is None else given
         numbers: dict[int, dict[str, float]] = {}
         for name, value in values.items():
             axis = self._axis_of(name)
             if axis == name and name in self._positions:  # its curve would be the steps themselves
                 continue
-            step = self._positions.get(axis or "", own_step)
+            step = self._positions.get(axis or "", self.own_step)
             self._reach = max(self._reach, step)
             if (number := _number(value)) is not None:
                 numbers.setdefault(step, {})[name] = number
@@ -92,6 +96,10 @@ class History:
         if values:
             yield Numbers(self._reach, max(time, self._time), values)
 
+    def go_back(self, reach: int) -> None:
+        """After a rewind, the furthest step is `reach`."""
+        self._reach = reach
+
     def _axis_of(self, name: str) -> str | None:
         if name not in self._axis_names:
             globs = (glob for glob in self._axes if glob.endswith("*") and fnmatchcase(name, glob.replace("[", "[[]")))
@@ -108,20 +116,20 @@ class History:
             if value.get(overlay) or value.get(f"all_{overlay}"):
                 self._remarks.leave_out(f"pictures' {overlay}")
         if path := value.get("path"):
-            return {name: functools.partial(_table if value["_type"] == "table-file" else _file, path, fetch)}
-        if not (paths := _paths(value)):
+            load = _table if value["_type"] == "table-file" else decoding.of_file
+            return {name: functools.partial(load, path, fetch)}
+        if not (paths := _paths(value, f"{name}_{self.own_step}")):
             self._remarks.leave_out(f"values of the type {value['_type']}")
-        return {f"{name}/{index}": functools.partial(_file, path, fetch) for index, path in enumerate(paths)}
+        return {f"{name}/{i}": functools.partial(decoding.of_file, path, fetch) for i, path in enumerate(paths)}
 
 
-def _paths(medium: Row) -> list[str]:
-    """The files of a list of media."""
+def _paths(medium: Row, stem: str) -> list[str]:
+    """The files of a list of media. Up to W&B 0.12, a row does not name pictures' files, which begin with `stem`."""
+    if medium["_type"] == "images/separated" and "filenames" not in medium:
+        count = min(whole(medium.get("count")) or 0, limits.LIST_ITEMS)
+        return [f"media/images/{stem}_{index}.{medium.get('format', 'png')}" for index in range(count)]
     listed = medium.get("audio") or medium.get("videos") or medium.get("html") or []
     return medium.get("filenames") or [one["path"] for one in listed if isinstance(one, dict) and "path" in one]
-
-
-def _file(path: str, fetch: Fetch) -> Value:
-    return decoding.by_suffix(path, fetch(path))
 
 
 def _histogram(medium: Row) -> Histogram:

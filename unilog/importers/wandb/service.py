@@ -28,7 +28,7 @@ _ROWS_A_PAGE = 1_000
 
 
 def find_runs(path: str) -> list[SourceRun]:
-    """`path` is ``<entity>/<project>``, or that with ``/<run id>``."""
+    """The runs at `path`, which is ``<entity>/<project>``, or that with ``/<run id>``."""
     parts = path.strip().strip("/").split("/")
     if len(parts) not in (2, 3) or not all(parts):
         raise ValueError(f"Name a W&B project as wandb:<entity>/<project>, not as wandb:{path}.")
@@ -79,7 +79,7 @@ def _read(run: Run, remarks: Remarks) -> Iterator[Item]:
         history = History(_axes(run.rawconfig), _rows(kept), remarks)
         for row in _rows(kept):
             yield from history.items({"_timestamp": began, **row}, functools.partial(_fetch, run))
-    if run.state in _STATUSES:
+    if run.state != "running":
         yield from history.results(run.summary_metrics, ended)
     if run.system_metrics:
         remarks.left_out["series of system metrics"] += len(run.system_metrics)

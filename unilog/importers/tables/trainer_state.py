@@ -114,7 +114,7 @@ def _read(paths: list[Path], remarks: Remarks) -> Iterator[Item]:
 
 def _of_row(row: Mapping[str, object], step: int, time: float, remarks: Remarks) -> Iterator[Item]:
     values = {}
-    for name, value in _leaves({name: value for name, value in row.items() if name != "step"}):
+    for name, value in decoding.leaves({name: value for name, value in row.items() if name != "step"}):
         if (number := _number(value)) is not None:
             values[name] = number
         elif isinstance(value, str) and re.fullmatch(r"[\d\s.,+%-]+", value):
@@ -123,14 +123,6 @@ def _of_row(row: Mapping[str, object], step: int, time: float, remarks: Remarks)
             yield Medium(step, time, name, functools.partial(decoding.text, value))
     if values:
         yield Numbers(step, time, values, max(whole(values.get("epoch", 0) // 1) or 0, 0))
-
-
-def _leaves(values: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in values.items():
-        if isinstance(value, dict | list):
-            yield from _leaves(value if isinstance(value, dict) else dict(enumerate(value)), f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _number(value: object) -> float | None:

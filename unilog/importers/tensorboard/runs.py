@@ -7,22 +7,23 @@ import heapq
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unilog.importers import lightning_hparams
+from unilog.importers import yaml_files
 from unilog.importers.items import Config, Item, Launch, Medium, Numbers, Remarks, SourceRun, TakeBack, stamp_of
-from unilog.importers.tensorboard.event_files import read_events
-from unilog.importers.tensorboard.event_values import HPARAMS_TAG, EventValues
+from unilog.importers.tensorboard.events import read_events
+from unilog.importers.tensorboard.values import HPARAMS_TAG, EventValues
 
 if TYPE_CHECKING:
     from tensorboard.compat.proto.event_pb2 import Event
 
 _PHASES = ("train", "validation", "val", "valid", "eval", "test")
 _BY_TIME = re.compile(r"\d{9,}\.\d+")  # the folder that add_hparams makes
+_NUMBERED = re.compile(r"train-?\d+")  # the runs that follow Ultralytics' first
 _OPENING = 5  # events, among which a file's first value lies
 
 
@@ -40,16 +41,32 @@ class _Part:
 def find_runs(files: Mapping[Path, Sequence[Path]], root: Path) -> dict[Path, SourceRun]:
     """By their folders. `files` has the event files of each folder at or below `root`."""
     parts: dict[Path, list[_Part]] = defaultdict(list)
+    trials = Counter(folder.parent for folder in files if _BY_TIME.fullmatch(folder.name))
+    numbered = {folder.parent for folder in files if _NUMBERED.fullmatch(folder.name)}
+    phased = {one.parent for one in files if one.name == "train" and one != root and _is_phase(one, files)} - numbered
     for folder in sorted(files, key=lambda folder: (len(folder.parts), folder.name != "train", folder)):
-        home, part = _home_of(folder, files, root)
+        home, part = _home_of(folder, files, phased, trials)
         parts[home].append(part)
     return {home: _run(home, own) for home, own in parts.items()}
 
 
-def _home_of(folder: Path, files: Mapping[Path, Sequence[Path]], root: Path) -> tuple[Path, _Part]:
-    """The run's folder, and what `folder` is to that."""
+def _is_phase(train: Path, files: Mapping[Path, Sequence[Path]]) -> bool:
+    """Whether a folder called ``train`` is a part of a run, as Keras's is. Ultralytics calls a whole run so."""
+    if (train / "args.yaml").exists():
+        return False
+    tags = (value.tag for event in _opening(files[train][0]) for value in event.summary.value)
+    return any(train.with_name(name) in files for name in _PHASES[1:]) or not any(t.startswith("train/") for t in tags)
+
+
+def _home_of(
+    folder: Path, files: Mapping[Path, Sequence[Path]], phased: set[Path], trials: Counter[Path]
+) -> tuple[Path, _Part]:
+    """The run's folder, and what `folder` is to that.
+
+    The `phased` folders have a subfolder for each phase, and `trials` counts those that `add_hparams` made in each.
+    """
     part = _Part(files[folder])
-    if folder != root and folder.name in _PHASES and folder.with_name("train") in files:
+    if folder.name in _PHASES and folder.parent in phased:
         return folder.parent, replace(part, prefix=f"{folder.name}/")
     above = next((parent for parent in folder.parents if parent in files), None)
     if above is None:
@@ -60,10 +77,8 @@ def _home_of(folder: Path, files: Mapping[Path, Sequence[Path]], root: Path) -> 
         for start in (chart.replace("/", "_") + "_", chart + "/"):
             if relative.startswith(start):
                 return above, replace(part, suffix="/" + relative.removeprefix(start))
-    if HPARAMS_TAG in tags and _BY_TIME.fullmatch(relative):
-        trials = sum(other.parent == above and bool(_BY_TIME.fullmatch(other.name)) for other in files)
-        if trials == 1:
-            return above, replace(part, is_result=True)
+    if HPARAMS_TAG in tags and _BY_TIME.fullmatch(relative) and trials[above] == 1:
+        return above, replace(part, is_result=True)
     return folder, part
 
 
@@ -76,13 +91,13 @@ def _opening(path: Path) -> list[Event]:
 
 def _run(home: Path, parts: Sequence[_Part]) -> SourceRun:
     files = [path for part in parts for path in part.files]
-    stamp = stamp_of([*files, home / lightning_hparams.FILE])
+    stamp = stamp_of([*files, *yaml_files.beside(home)])
     return SourceRun("tensorboard", str(home), home.name, functools.partial(_read, home, parts), stamp=stamp)
 
 
 def _read(home: Path, parts: Sequence[_Part], remarks: Remarks) -> Iterator[Item]:
     """Lightning has the hyperparameters in its events too, as text and with nested names joined by slashes."""
-    configs = list(lightning_hparams.read(home, remarks))
+    configs = list(yaml_files.configs(yaml_files.beside(home), remarks))
     for item in _read_parts(parts, remarks):
         if configs and isinstance(item, Config):
             item.values = {name.replace("/", "."): value for name, value in item.values.items()}

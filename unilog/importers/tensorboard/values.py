@@ -24,7 +24,7 @@ HPARAMS_TAG = "_hparams_/session_start_info"
 
 
 class EventValues:
-    """For one folder. It remembers each tag's plugin, which TensorFlow may give only with the first value."""
+    """Translates one folder's values. It remembers each tag's plugin, which TensorFlow may give only once."""
 
     def __init__(self, remarks: Remarks) -> None:
         self._remarks = remarks

@@ -1,4 +1,4 @@
-"""The CSV logs of Lightning and Keras, also as a spreadsheet has saved them."""
+"""Reads the numbers in one CSV log, as a trainer wrote it or as a spreadsheet has saved it."""
 
 from __future__ import annotations
 
@@ -7,15 +7,19 @@ import functools
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from unilog.importers import lightning_hparams
-from unilog.importers.items import Item, Launch, Numbers, Remarks, SourceRun, stamp_of, whole
+from unilog.importers.items import Numbers, Remarks, whole
+from unilog.util.masking import mask_text
+from unilog.util.text import shorten
 
-SUFFIXES = (".csv", ".tsv", ".log")
-LIGHTNING = "metrics.csv"
+_STEPS = (  # the columns that give the steps, the first that a file has
+    "step", "time/total_timesteps", "global_step", "trainer/global_step", "epoch", "_step", "total_timesteps",
+    "misc/total_timesteps", "iteration", "iter",
+)  # fmt: skip
 _SEPARATORS = ",;\t| "
 _TITLE_LINES = 20  # that may lie above the header
 _LONGEST_HEADER = 2**22
@@ -29,38 +33,20 @@ _FRACTION = re.compile(r"[+-]?[\d.,'\s\u2019]*([.,])\d+(?:[eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     line: int
     """Counted from 1."""
     separator: str
     names: list[str]
-
-    @property
-    def axis(self) -> int:
-        """The column that gives the steps."""
-        return next(column for column in map(self.column, ("step", "epoch")) if column is not None)
-
-    def column(self, name: str) -> int | None:
-        """One that is spelled just so comes before one in other letter case."""
-        if name in self.names:
-            return self.names.index(name)
-        return next((index for index, own in enumerate(self.names) if own.lower() == name), None)
+    axis: int
+    """The column that gives the steps."""
 
 
-def is_log(path: Path) -> bool:
-    """For a file that was found in a folder, where most tables are no logs."""
-    if path.name.lower() == LIGHTNING:
-        return True
-    try:
-        header = _header_of(path)
-    except (OSError, ValueError):
-        return False
-    return header.column("epoch") == 0 and header.separator in ",;\t" and header.line == 1
-
-
-def run_of(path: Path) -> SourceRun:
-    stamp = stamp_of([path, path.with_name(lightning_hparams.FILE)])
-    return SourceRun("csv", str(path), path.stem, functools.partial(_read, path), stamp=stamp)
+def _column(names: list[str], name: str) -> int | None:
+    """The place of a name. One that is spelled just so comes before one in another letter case."""
+    if name in names:
+        return names.index(name)
+    return next((index for index, own in enumerate(names) if own.lower() == name.lower()), None)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -71,25 +57,32 @@ def _lines(path: Path) -> Iterator[str]:
         raise ValueError(f"{path} is not UTF-8 text. If it is a table, save it as CSV UTF-8.") from None
 
 
-def _header_of(path: Path) -> _Header:
+def header_of(path: Path, step: str | None = None) -> Header:
+    """The first line that has the column `step`, or else a usual one for steps, beside others."""
     lines = list(itertools.islice(_lines(path), _TITLE_LINES))
+    wanted = _STEPS if step is None else (step.strip(),)
     for separator in _SEPARATORS:
         for number, line in enumerate(lines, 1):
             try:
                 names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
             except csv.Error:
                 continue
-            if sum(map(bool, names)) > 1 and not {"step", "epoch"}.isdisjoint(map(str.lower, names)):
-                return _Header(number, separator, names)
-    raise ValueError(f"{path} has no column step or epoch beside others, so it is no log of Lightning's or Keras's.")
+            axis = next((axis for name in wanted if (axis := _column(names, name)) is not None), None)
+            if axis is not None and sum(map(bool, names)) > 1:
+                return Header(number, separator, names, axis)
+    first = shorten(mask_text(" ".join("".join(lines[:1])[:1_000].split())), 200)
+    raise ValueError(
+        f"{path} has no column {'step or epoch' if step is None else repr(step)} beside others. It begins {first!r}. "
+        "Name the column that gives the steps with --step."
+    )
 
 
 class _Table:
     """The rows below the header."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, step: str | None) -> None:
         self.path = path
-        self.header = _header_of(path)
+        self.header = header_of(path, step)
         self.line = 0
         """The number of the row's last line."""
         self.is_ended = True
@@ -131,17 +124,16 @@ class _Table:
         return "."
 
 
-def _read(path: Path, remarks: Remarks) -> Iterator[Item]:
-    """Neither format has times, so all lies at the time of the file."""
-    table = _Table(path)
+def read(path: Path, remarks: Remarks, step_column: str | None = None) -> Iterator[Numbers]:
+    """Each row's numbers, at the time of the file."""
+    table = _Table(path, step_column)
     names = table.header.names
-    if twice := [name for index, name in enumerate(names) if name and names.index(name) != index]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"{path} has two columns called {twice[0]!r}. Rename one.")
     mark = table.decimal_mark()
     time = path.stat().st_mtime
     axis = table.header.axis
-    epochs = table.header.column("epoch")
-    yield Launch(time)
+    epochs = _column(names, "epoch")
     for cells in table.rows():
         if not _is_complete(table, cells, remarks):
             continue
@@ -151,7 +143,6 @@ def _read(path: Path, remarks: Remarks) -> Iterator[Item]:
             continue
         if values := _values(table, cells, axis, mark, remarks):
             yield Numbers(step, time, values, max(_whole_in(cells, epochs, mark) or 0, 0))
-    yield from lightning_hparams.read(path.parent, remarks)
 
 
 def _whole_in(cells: Sequence[str], column: int | None, mark: str) -> int | None:
