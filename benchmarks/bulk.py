@@ -1,4 +1,4 @@
-"""Throughput, import time, memory, and how time grows with a run's size."""
+"""Throughput, import time and memory."""
 
 import importlib
 import resource
@@ -52,25 +52,6 @@ def peak_memory(steps):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def scaling(steps, series):
-    import unilog
-    from unilog.delivery.sync import sync
-
-    values, run = {f"metric{number}": 0.1234567 * number for number in range(series)}, unilog.start([])
-
-    def log():
-        with run:
-            for _ in range(steps):
-                run.log(values)
-
-    def read():
-        history = unilog.read(run.dir)
-        for name in history.names:
-            history.scalars(name)
-
-    return [seconds(log), seconds(read), seconds(lambda: sync([run.dir], ["csv"], None, 30))]
-
-
 def rows():
     found = child(mlflow_rates)
     share = found["unilog"] / found["batches"]
@@ -83,11 +64,3 @@ def rows():
 
     growth = child(peak_memory, 1_000_000) / child(peak_memory, 100_000) - 1
     yield Row("Peak memory at 1,000,000 steps against 100,000, MLflow down", f"{growth:+.1%}", "10%", growth <= 0.1)
-
-    sizes = {"base": (20_000, 10), "steps": (200_000, 10), "series": (20_000, 100)}
-    results = interleaved({name: lambda size=size: child(scaling, *size) for name, size in sizes.items()}, 3)
-    found = {name: [sorted(times)[1] for times in zip(*all_, strict=True)] for name, all_ in results.items()}
-    for name in ("steps", "series"):
-        ratios = [large / small for large, small in zip(found[name], found["base"], strict=True)]
-        result = ", ".join(f"{ratio:.1f}" for ratio in ratios) + " times"
-        yield Row(f"Time to log, read and sync at ten times the {name}", result, "12 times", max(ratios) <= 12)

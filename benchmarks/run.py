@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 
-PARTS = ("jobs", "calls", "loops", "bulk", "reading", "ranks", "capture", "gpu")
+PARTS = ("jobs", "calls", "loops", "bulk", "growth", "reading", "ranks", "capture", "gpu")
 
 
 def print_table(heading, parts):
@@ -21,4 +21,5 @@ if __name__ == "__main__":
     compileall.compile_dir(importlib.util.find_spec("unilog").submodule_search_locations[0], quiet=1)
     wanted = sys.argv[1:] or PARTS
     print_table("Job", [part for part in wanted if part == "jobs"])
-    print_table("Measure", [part for part in wanted if part != "jobs"])
+    print_table("Measure", [part for part in wanted if part not in ("jobs", "growth")])
+    print_table("At ten times the size", [part for part in wanted if part == "growth"])

@@ -87,10 +87,10 @@ class Job:
             elif isinstance(item, Call) and name in item.numbers and item.scope.rank == rank:
                 same = [point for point in points[-3:] if point[:2] == (item.step, item.pass_number)]
                 if not same or points[-1][0] != item.step:
-                    same = [(item.step, item.pass_number, Accumulator(REDUCERS))]
+                    same = [(item.step, item.pass_number, Accumulator())]
                     points += same
-                same[-1][2].add({name: item.numbers[name]}, item.weight)
-        return [(step, values.result()[name]) for step, _, values in points]
+                same[-1][2].add({name: item.numbers[name]}, item.weight, REDUCERS)
+        return [(step, values.result(REDUCERS)[name]) for step, _, values in points]
 
 
 # Waiting

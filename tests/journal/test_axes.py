@@ -1,7 +1,7 @@
 """``x=`` puts a series' value, or the time, in place of the step."""
 
+import itertools
 import math
-import pickle
 import time
 
 import pytest
@@ -10,10 +10,14 @@ from support import stores
 import unilog
 from unilog.backends import CSV, MLflow, Rerun, TensorBoard, WandB
 from unilog.compat import SummaryWriter
+from unilog.journal.curves.records import RecordReader
 from unilog.journal.curves.throttle import Throttle
+from unilog.journal.marks import sealed, unsealed
 from unilog.journal.reader import Reader
 from unilog.journal.summary import Summary
 from unilog.testing import Memory
+from unilog.util.cadences import Cadences
+from unilog.util.notices import Notices
 
 LOSS = [(300, 1.5), (1000, 3.5)]
 ACC = [(0, 0.0), (600, 0.5)]
@@ -74,8 +78,6 @@ def test_late_values_and_media_lie_where_their_step_does():
     ("values", "places", "warning"),
     [
         ([None, None, None], [1, 2, 3], "no value by step 1"),
-        ([10, None, 30], [10, 10, 30], "no value at step 2"),
-        ([10, math.inf, 30], [10, 10, 30], "no value at step 2"),
         ([30, 10, 20], [30, 30, 30], "falls from 30 to 10 at step 2"),
         ([1, 1e30, 1e31], [1, 2**63 - 1, 2**63 - 1], "another unit"),
     ],
@@ -87,6 +89,46 @@ def test_an_axis_that_is_missing_or_falls_warns_once_and_loses_nothing(values, p
     assert memory.scalars("train/loss") == list(zip(places, range(3), strict=True))
     (message,) = [one for one in warnings() if one.startswith("x='tokens'")]
     assert warning in message
+
+
+@pytest.mark.parametrize(
+    ("values", "places"),
+    [
+        ([10, None, 30], [10, 20, 30]),
+        ([10, math.inf, 30], [10, 20, 30]),
+        ([None, None, 30, None, 70, None], [10, 20, 30, 50, 70, 70]),
+    ],
+)
+def test_steps_between_two_values_of_an_axis_lie_between_them(values, places, warnings):
+    with unilog.start([memory := Memory(x="tokens")]) as run:
+        for loss, value in enumerate(values):
+            run.log({"loss": loss} if value is None else {"loss": loss, "tokens": value})
+            run.log({"acc": loss, "note": "hello"}, phase="val")
+            run.flush()
+    history = unilog.read(run.dir)
+    for name in ("train/loss", "val/acc"):
+        assert memory.scalars(name) == list(zip(places, itertools.count())) == history.scalars(name, x="tokens")
+    assert [record.step for record in memory.records if "val/note" in record.values] == places
+    assert not [one for one in warnings() if one.startswith("x=")]
+
+
+def test_thousands_of_steps_wait_for_the_axis_and_each_arrives_once():
+    with unilog.start(CSV(x="tokens")) as run:
+        for step in range(1, 3_001):
+            run.log({"loss": step} | ({} if step % 1_500 else {"tokens": 10 * step}))
+    assert stores.csv_scalars(run.dir)["train/loss"] == [(10 * step, step) for step in range(1, 3_001)]
+    batches = RecordReader(run.dir, Cadences(x="tokens"), [], Notices()).batches(2**40, flush=False)
+    positions = [record.position for records in batches for record in records]
+    assert positions == sorted(set(positions))
+
+
+def test_points_that_have_gone_out_on_their_steps_are_not_joined_by_points_on_the_axis(monkeypatch, warnings):
+    monkeypatch.setattr("unilog.journal.curves.axes._MOST_WAITING", 2)
+    with unilog.start([memory := Memory(x="tokens")]) as run:
+        for step in range(1, 7):
+            run.log({"loss": step} | ({"tokens": 100 * step} if step > 4 else {}))
+    assert [step for step, _ in memory.scalars("train/loss")] == [1, 2, 3, 4, 5, 6] and "no value" in warnings()[0]
+    assert [x for x, _ in unilog.read(run.dir).scalars("loss", x="tokens")] == [100, 200, 300, 400, 500, 600]
 
 
 def test_the_axis_follows_a_rewind():
@@ -140,14 +182,15 @@ def test_time_leaves_out_gaps_and_what_was_taken_back(monkeypatch):
 @pytest.mark.parametrize("x", ["tokens", "time"])
 def test_a_throttle_can_be_saved_and_restored_at_any_line(x):
     lines = list(Reader(train([]).dir))
-    settings = Memory(x=x, every=3, exclude="perf/*")
-    whole, restored = Throttle(settings, dict), Throttle(settings, dict)
+    whole, restored = Throttle.of(Cadences(3, x=x)), Throttle.of(Cadences(3, x=x))
     wanted, found = [], []
-    for offset, entry in lines:
-        whole.feed(offset, entry, wanted)
-        restored = pickle.loads(pickle.dumps(restored))
-        restored.feed(offset, entry, found)
-    assert found == wanted and len(found) > 3
+    for _, entry in lines:
+        whole.feed(entry)
+        wanted += whole.take_due()
+        restored = unsealed(Throttle, sealed(Throttle, restored))
+        restored.feed(entry)
+        found += restored.take_due()
+    assert found == wanted and len(found) > 3 and restored.x.values == whole.x.values
 
 
 def test_steps_that_are_taken_as_given_have_axes_and_best_values():

@@ -71,7 +71,9 @@ def test_the_summary_is_only_a_cache():
     folder = make(hparams={"a": 1})
     cached = Summary.load(folder)
     (folder / "summary.json").write_text("{broken")
-    assert Summary.load(folder).model_dump(exclude={"beat"}) == cached.model_dump(exclude={"beat"})
+    scanned = Summary.load(folder)
+    scanned.last_values(folder)
+    assert scanned.model_dump(exclude={"beat"}) == cached.model_dump(exclude={"beat"})
 
 
 def test_a_full_disk_is_reported_counted_and_outlasted():
@@ -117,3 +119,23 @@ def test_a_folder_and_a_checkpoint_of_format_1_open_whole():
         run.load_state_dict(json.loads((folder / "state.json").read_text()))
         run.log({"loss": 0.5})
     assert stores.csv_scalars(folder)["train/loss"] == [(1, 4), (2, 2), (3, 0.5)]
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_folder_and_a_checkpoint_of_release_0_2_open_go_on_and_sync(fork):
+    folder = Path(shutil.copytree(TESTS / "data" / "release-0.2", "runs/stored/old"))
+    history = unilog.read(folder)
+    assert (history.status, history.hparams, len(history.attempts)) == ("finished", {"width": 8}, 2)
+    assert history.scalars("tokens") == [(1, 10), (2, 20), (3, 25)] and history.scalars("test/acc") == [(2, 0.25)]
+    assert history.scalars("best/val/acc") == [(1, 0.5), (2, 0.75), (3, 0.75)]
+    assert history.media("model")[0][1].path.read_bytes() == b"weights"
+    assert history.media("table")[0][1].rows == ((1, "a"),)
+    assert unilog.runs().table().iloc[0]["val/acc"] == 0.625
+    with unilog.start([], project="stored", fork=fork) as run:
+        run.load_state_dict(json.loads((folder / "state.json").read_text()))
+        run.log({"loss": 0.5, "tokens": 1})
+        run.log({"acc": 0.125}, phase="val")
+    cli("sync", run.dir, "--to", "csv")
+    sent = stores.csv_scalars(run.dir)
+    assert (run.id != "old") == fork and sent["train/loss"] == [(1, 4), (2, 2), (3, 0.5)]
+    assert (sent["train/tokens"][-1], sent["best/val/acc"][-1]) == ((3, 21), (3, 0.75))

@@ -12,8 +12,10 @@ import unilog
 from unilog.delivery.sync import sync
 from unilog.journal.curves.accumulator import Accumulator
 from unilog.journal.curves.cadence import Cadence
+from unilog.journal.curves.records import Outbox
 from unilog.journal.curves.throttle import Throttle
 from unilog.testing import Memory
+from unilog.util.cadences import Cadences
 
 
 def train(*backends, epochs=2, steps=7, each=None):
@@ -58,11 +60,11 @@ def test_windows_follow_explicit_steps_that_skip_the_boundary():
 
 
 def test_auto_keeps_the_start_and_then_bounds_the_rate_and_the_total():
-    cadence = Cadence("auto")
+    cadence = Cadence.of("auto")
     ends = [step for step in range(1, 11_001) if cadence.ends_with(step, step / 1_000)]
     assert ends[:1_000] == list(range(1, 1_001))
     assert 90 <= len(ends) - 1_000 <= 100
-    slow = Cadence("auto")
+    slow = Cadence.of("auto")
     assert sum(slow.ends_with(step, step) for step in range(1, 1_000_001)) < 50_000
 
 
@@ -74,11 +76,11 @@ def throttled(series, steps, seconds, declared=None, placed=None, extra=lambda s
         place = {"step": step, "epoch": 0, "time": 1e9 + step * seconds}
         lines.append({"t": "scalars", **place, "values": dict.fromkeys(names, float(step)), **(placed or {})})
         lines += [place | line for line in extra(step)]
-    throttle = Throttle(Memory(every="auto"), load=None)
-    records = []
+    throttle, outbox = Throttle.of(Cadences("auto")), Outbox(Cadences("auto"), load=None)
     for offset, line in enumerate([*lines, {"t": "end", **place}]):
-        throttle.feed(offset, line, records)
-    return records
+        throttle.feed(line)
+        outbox.add(throttle, offset)
+    return outbox.take()
 
 
 def steps_of(records, name="train/0"):
@@ -104,7 +106,7 @@ def test_auto_sends_every_step_of_few_series_or_of_slow_steps(series, steps, sec
 def test_auto_recovers_from_many_flushes_and_from_a_clock_that_is_set_back():
     flushed = throttled(1_000, 100, 1 / 8, extra=lambda step: [{"t": "flush"}] * (step <= 60))
     assert steps_of(flushed)[:60] == list(range(1, 61)) and steps_of(flushed)[60] <= 69
-    cadence = Cadence("auto")
+    cadence = Cadence.of("auto")
     assert cadence.ends_with(1, 5_000)
     cadence.count(21_000)
     assert [cadence.ends_with(2, 0), cadence.ends_with(3, 0.5), cadence.ends_with(4, 1.5)] == [False, False, True]
@@ -171,13 +173,13 @@ ROWS = st.lists(st.tuples(VALUES, st.integers(1, 64)), min_size=1, max_size=600)
 
 @given(ROWS, st.sampled_from(["mean", "sum", "min", "max", "last"]), st.integers(1, 300))
 def test_merging_in_any_grouping_equals_the_definition(rows, reducer, size):
-    whole = Accumulator({"x": reducer})
+    whole, reducers = Accumulator(), {"x": reducer}
     for start in range(0, len(rows), size):
-        part = Accumulator({"x": reducer})
+        part = Accumulator()
         for value, weight in rows[start : start + size]:
-            part.add({"x": value}, weight)
-        whole.merge(part)
-    result, finite = whole.result(), [row for row in rows if math.isfinite(row[0])]
+            part.add({"x": value}, weight, reducers)
+        whole.merge(part, reducers)
+    result, finite = whole.result(reducers), [row for row in rows if math.isfinite(row[0])]
     if not finite:
         assert not math.isfinite(result["x"]) and len(result) == 1
         return

@@ -14,7 +14,6 @@ from support.processes import cli
 
 import unilog
 from unilog.journal import reader
-from unilog.journal.curves import tally
 from unilog.journal.summary import Summary
 
 NAN = math.nan
@@ -66,7 +65,7 @@ def assert_follows(folder, steps, every):
     st.sampled_from([2, 3, "epoch", "1h"]),
 )
 def test_totals_and_best_values_hold_across_resumes_rewinds_and_forks(monkeypatch, attempts, every):
-    monkeypatch.setattr(tally, "_MARK_EVERY", 600)
+    monkeypatch.setattr("unilog.journal.marks.SPACING", 600)
     root = tempfile.mkdtemp(dir=".")
     steps, states, fork = [], [], False
     for new_steps, back, forks_next in attempts:
@@ -114,7 +113,6 @@ def test_a_long_fork_has_its_parents_total():
 
 
 def test_a_rewind_costs_the_summary_only_the_journals_tail(monkeypatch):
-    monkeypatch.setattr(tally, "_MARK_EVERY", 2_000)
     monkeypatch.setattr("unilog.journal.marks.SPACING", 2_000)
     options = {"id": "a", "reduce": {"tokens": "total"}}
     with unilog.start([], **options) as run:
@@ -132,8 +130,7 @@ def test_a_rewind_costs_the_summary_only_the_journals_tail(monkeypatch):
         run.log({"tokens": 5})
     assert len(decoded) < 300
     decoded.clear()
-    summary = Summary.load(run.dir)
-    assert summary.tally.result(summary.series) == {"train/tokens": 1_905} and not decoded
+    assert Summary.load(run.dir).last_values(run.dir)["train/tokens"] == 1_905 and not decoded
 
 
 def test_an_amount_that_is_nan_adds_nothing():

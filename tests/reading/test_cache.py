@@ -16,21 +16,21 @@ from support.journals import Journal, events
 from support.processes import TESTS
 
 import unilog
-from unilog.backends import CSV
 from unilog.journal import marks, reader
-from unilog.journal.cached import sealed, unsealed
-from unilog.journal.curves.marked import MarkedReader
-from unilog.journal.curves.records import ReaderState, RecordReader
+from unilog.journal.curves.records import RecordReader
+from unilog.journal.curves.replay import Replayed
+from unilog.journal.curves.throttle import Throttle
+from unilog.journal.marks import sealed, unsealed
 from unilog.journal.summary import Summary
 from unilog.loggables.record import split
 from unilog.reading.store import points as cache
+from unilog.util.cadences import Cadences
 from unilog.util.notices import Notices
 
 folders = (Path(f"run-{number}") for number in itertools.count())
 cadences = st.sampled_from([1, 1, 3, "epoch", "1s", "auto"])
 axes = st.sampled_from([None, "tokens", "time"])
 stretches = st.lists(events, min_size=1, max_size=12)
-NO_STATE = {"_notices", "_peers", "_points", "_reader", "restated"}
 MISHAPS = ["none", "none", "none", "deleted", "flipped", "cut", "swapped", "power cut"]
 
 
@@ -38,7 +38,7 @@ MISHAPS = ["none", "none", "none", "deleted", "flipped", "cut", "swapped", "powe
 def small(monkeypatch):
     """So that a few lines make several segments and marks."""
     monkeypatch.setattr(cache, "SEGMENT_BYTES", 1_000)
-    monkeypatch.setattr(cache, "WORTH_STORING", 100)
+    monkeypatch.setattr(marks, "WORTH_STORING", 100)
     monkeypatch.setattr(marks, "SPACING", 300)
     monkeypatch.setattr(reader, "_BATCH_BYTES", 200)
 
@@ -55,7 +55,7 @@ def decoded(monkeypatch):
 def from_the_journal(folder, summary, every, x):
     curves = defaultdict(list)
     media = defaultdict(list)
-    records = RecordReader(folder, CSV(every=every, x=x), summary.rewinds, Notices())
+    records = RecordReader(folder, Cadences(every, x=x), summary.rewinds, Notices(), marked=False)
     for record in itertools.chain.from_iterable(records.batches(summary.offset, flush=True)):
         step = record.x.step if x else record.step
         numbers, objects = split(record)
@@ -66,7 +66,7 @@ def from_the_journal(folder, summary, every, x):
     for points in (*curves.values(), *media.values()):
         points.sort(key=lambda point: point[0])
     places = {name: [records.axis.place([name], point[0]) for point in curves[name]] for name in curves if x}
-    return repr((dict(curves), sorted(media.items()), places))
+    return repr([sorted(part.items()) for part in (curves, media, places)])
 
 
 def from_the_cache(history, every, x):
@@ -76,7 +76,7 @@ def from_the_cache(history, every, x):
     }
     media = {name: [(step, one.text) for step, one in history.media(name)] for name in history.contents.media_counts()}
     places = {name: history.contents.positions(name, x, every).tolist() for name in curves if x}
-    return repr((curves, sorted(media.items()), places))
+    return repr([sorted(part.items()) for part in (curves, media, places)])
 
 
 def befall(folder, mishap, number):
@@ -137,7 +137,7 @@ def fields(value):
     if not type(value).__module__.startswith("unilog"):
         return repr(float(value) if type(value) is int else value)
     names = {*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())}
-    return {name: fields(getattr(value, name)) for name in names - NO_STATE}
+    return {name: fields(getattr(value, name)) for name in names}
 
 
 @given(stretches, cadences, st.sampled_from(["window", "epoch"]), axes)
@@ -146,11 +146,9 @@ def test_a_stored_state_holds_all_that_a_reader_keeps(stretch, every, span, x):
     for event in stretch:
         journal.add(*event)
     summary = Summary.scan(journal.folder)
-    backend = CSV(every=every, media_every=every, span=span, x=x)
-    first, second = (RecordReader(journal.folder, backend, summary.rewinds, Notices()) for _ in range(2))
+    first = RecordReader(journal.folder, Cadences(every, span, every, x), summary.rewinds, Notices())
     list(first.batches(summary.offset, flush=False))
-    second.restore(first.mark(), unsealed(ReaderState, sealed(first.state())))
-    assert fields(second) == fields(first)
+    assert fields(unsealed(Replayed[Throttle], sealed(Replayed[Throttle], first.state))) == fields(first.state)
 
 
 @settings(max_examples=30)
@@ -158,16 +156,16 @@ def test_a_stored_state_holds_all_that_a_reader_keeps(stretch, every, span, x):
 def test_going_on_from_a_mark_gives_the_same_records_and_last_values(rounds, every, x):
     journal = Journal(next(folders))
     folder = journal.folder
-    backend = CSV(every=every, media_every=every, x=x)
+    backend = Cadences(every, media_every=every, x=x)
     cursor = 0
     for stretch in rounds:
         for event in stretch:
             journal.add(*event)
         summary = Summary.scan(folder)
-        marked = MarkedReader(folder, backend, summary.rewinds, Notices())
+        marked = RecordReader(folder, backend, summary.rewinds, Notices())
         marked.skip_towards(cursor)
         sent = []
-        for records in (marked, RecordReader(folder, backend, summary.rewinds, Notices())):
+        for records in (marked, RecordReader(folder, backend, summary.rewinds, Notices(), marked=False)):
             list(records.batches(cursor, flush=False))
             sent.append([(one, one.position) for batch in records.batches(summary.offset, True) for one in batch])
         assert repr(sent[0]) == repr(sent[1])
@@ -178,7 +176,18 @@ def test_going_on_from_a_mark_gives_the_same_records_and_last_values(rounds, eve
         shutil.copy(journal.path, bare)
         with_marks, without = (sorted(Summary.scan(one).last_values(one).items()) for one in (folder, bare))
         assert repr(with_marks) == repr(without)
-        summary.leave_mark(folder)
+
+
+@settings(max_examples=150)
+@given(st.lists(stretches, min_size=1, max_size=3))
+def test_each_last_value_is_the_end_of_its_curve_in_any_journal(rounds):
+    journal = Journal(next(folders))
+    for stretch in rounds:
+        for event in stretch:
+            journal.add(*event)
+        history = unilog.read(journal.folder)
+        ends = {name: history.scalars(name)[-1][1] for name in history.contents.curves() if name != "system/cpu"}
+        assert repr(sorted(history.contents.summary.last_values(journal.folder).items())) == repr(sorted(ends.items()))
 
 
 def train(run, steps):

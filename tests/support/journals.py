@@ -4,7 +4,8 @@ import math
 
 from hypothesis import strategies as st
 
-from unilog.journal.entries import CAPTURED, encode
+from unilog.journal.entries import encode
+from unilog.journal.lines import BESIDE
 
 SERIES = [
     {"name": "train/loss", "role": "train", "reduce": "mean", "epoch_name": "train_epoch/loss"},
@@ -61,7 +62,7 @@ class Journal:
         elif kind == "done":
             self._line("scalars", values={}, at=self.step, writer="guest", offset=self._whole, done=True)
         elif kind == "system":
-            self._line("scalars", values={"system/cpu": self.time}, at=self.step, writer=CAPTURED)
+            self._line("scalars", values={"system/cpu": self.time}, at=self.step, writer=BESIDE)
         elif kind == "media":
             for number in range(count):
                 self._line("media", name=("note", "notes")[count % 2], value={"kind": "text", "text": f"{number}é"})

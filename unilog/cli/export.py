@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from unilog.backends.settings import cadence
 from unilog.cli.arguments import Every, Root, Run
 from unilog.journal.locate import locate
 from unilog.reading.history import History
 from unilog.reading.tables import wide
+from unilog.util.cadences import cadence
 from unilog.util.text import as_csv, for_stdout
 
 _ROWS_AT_ONCE = 1_000

@@ -36,7 +36,7 @@ def _of(row: Row) -> Facts:
         "dir": str(history.dir),
         "status": history.status,
         "steps": summary.step,
-        "total_steps": summary.axis.total_steps,
+        "total_steps": summary.position.total_steps,
         "epochs": summary.epoch,
         "created": summary.created,
         "updated": summary.updated,

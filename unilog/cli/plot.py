@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from unilog.backends.settings import cadence
 from unilog.cli.arguments import Every, Metrics, Root, Runs, Where, X
 from unilog.cli.figure import Entry, Plot, View
 from unilog.reading.names import with_axis
@@ -14,6 +13,7 @@ from unilog.reading.query.columns import GROUP, Catalogue, Column, Row
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_of
 from unilog.reading.runs import labels
+from unilog.util.cadences import cadence
 from unilog.util.text import for_stdout
 
 _GROUP_BY = "Draw runs with the same value of this hyperparameter or tag as their mean. Default: group."

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from unilog.backends.settings import cadence
 from unilog.cli.arguments import Every, Metrics, Root, Runs, Where, X
 from unilog.reading.names import with_axis
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_of
+from unilog.util.cadences import cadence
 from unilog.util.paths import write_whole
 from unilog.util.text import for_stdout
 

@@ -137,21 +137,29 @@ class Pool:
             return
         merged = self._here if call.step == call.at or call.scope.shared else self._elsewhere
         if key not in merged:
-            merged[key] = _Merged(call, Accumulator(self._reducers_of(key.scope)), now)
-        merged[key].values.add(numbers, call.weight)
+            merged[key] = _Merged(call, Accumulator(), now)
+        merged[key].values.add(numbers, call.weight, self._reducers_of(key.scope))
 
     def take_here(self, epoch: int) -> Iterator[Call]:
         merged = self._here
         self._here = {}
         for key, one in merged.items():
-            yield from _calls(key, one, epoch)
+            yield from self._calls(key, one, epoch)
 
     def take_elsewhere(self, awaited: Collection[int], before: float) -> Iterator[Call]:
         """Those that the `awaited` ranks have given or passed over, and those that are held since `before`."""
         for key in sorted(self._elsewhere, key=lambda key: key.step):
             furthest = self._step.furthest.get(key.scope._replace(rank=None), {})
             if self._elsewhere[key].since <= before or all(furthest.get(rank, -1) >= key.step for rank in awaited):
-                yield from _calls(key, self._elsewhere.pop(key), epoch=0)
+                yield from self._calls(key, self._elsewhere.pop(key), epoch=0)
+
+    def _calls(self, key: _Key, merged: _Merged, epoch: int) -> Iterator[Call]:
+        first = merged.first
+        for numbers, weight in merged.values.parts(self._reducers_of(key.scope)):
+            yield Call(
+                key.step, first.at, max(first.epoch, epoch), first.time, key.scope, weight, numbers,
+                pass_number=key.pass_number,
+            )  # fmt: skip
 
     def end_step(self) -> set[str]:
         """Returns the names of the sums that still lack a term, and are given up."""
@@ -163,12 +171,3 @@ class Pool:
 def whole_numbers(numbers: Mapping[str, float], shares: Mapping[str, Share]) -> dict[str, float]:
     """Those that mean something without the other ranks."""
     return {name: value for name, value in numbers.items() if name not in shares or shares[name].terms == 1}
-
-
-def _calls(key: _Key, merged: _Merged, epoch: int) -> Iterator[Call]:
-    first = merged.first
-    for numbers, weight in merged.values.parts():
-        yield Call(
-            key.step, first.at, max(first.epoch, epoch), first.time, key.scope, weight, numbers,
-            pass_number=key.pass_number,
-        )  # fmt: skip

@@ -14,7 +14,7 @@ from unilog.journal import artifacts
 from unilog.journal.artifacts import Finder, Logged, Score
 from unilog.journal.calls import PassEnd, Scope
 from unilog.journal.names import split_key
-from unilog.journal.rewinds import surviving
+from unilog.journal.rewinds import Rewinds
 from unilog.journal.summary import Summary
 from unilog.loggables import Artifact
 from unilog.run.lifecycle import Lifecycle
@@ -154,7 +154,7 @@ class Checkpoints:
                 )
                 self._life.notices.warn("no monitor", message)
                 return _Choice("checkpoints/last", step)
-            if summary.latest.reached.get(monitor.series) != step:
+            if summary.reach.run_steps.get(monitor.series) != step:
                 message = f"The checkpoint of step {step:,} has no {monitor.series!r}, so it cannot be the best."
                 self._life.notices.warn("not evaluated", f"{message} Evaluate on the steps that are saved.")
                 return None
@@ -191,7 +191,7 @@ class Checkpoints:
         with self._lock:
             self._read_further()
             ours = [one for one in self._logged if one.line["name"] == self._series]
-        return next((one for one in reversed(ours) if surviving(rewinds, one.offset, one.line)), None)
+        return next((one for one in reversed(ours) if Rewinds(rewinds).surviving(one.offset, one.line)), None)
 
     def _remove_replaced(self) -> None:
         """Remove each copy for which the journal has the line of one that replaces it."""

@@ -14,6 +14,7 @@ from unilog.journal.calls import Monitor, Scope
 from unilog.journal.entries import Reducer, Repeats
 from unilog.journal.folder import is_run
 from unilog.journal.identity import Identity, Place
+from unilog.journal.names import mode_of
 from unilog.journal.summary import Summary
 from unilog.run.api import Run, parts_of
 from unilog.run.ending.outcome import Ending
@@ -22,7 +23,6 @@ from unilog.run.opener import fresh
 from unilog.run.options import Options
 from unilog.run.parts import Parts
 from unilog.util.notices import Notices
-from unilog.writing.rules import mode_of
 
 _FREE_FLUSHES = 10
 _FLUSH_EVERY = 30.0

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from unilog.importers.items import Item, Launch, Medium, Numbers, TakeBack
-from unilog.journal.entries import CAPTURED, Entry
+from unilog.journal.entries import Entry
+from unilog.journal.lines import BESIDE
 from unilog.journal.reader import Reader
 
 
@@ -28,7 +29,7 @@ class Ledger:
             if entry["t"] == "start":
                 is_imported = "imported" in entry
                 self._launches.add(entry["time"])
-            elif is_imported and entry.get("writer", CAPTURED) == CAPTURED:  # else it was added here
+            elif is_imported and entry.get("writer", BESIDE) == BESIDE:  # else it was added here
                 self._marks.extend(_marks_of(entry))
         np.frombuffer(self._marks, dtype=np.int64).sort()
         self._ticked = bytearray(len(self._marks))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from unilog.importers.items import Launch, Medium, Numbers, Remarks, TakeBack
 from unilog.journal import media
-from unilog.journal.entries import CAPTURED, Entry, Media, Scalars, SeekLine, Start, Status, ValueLine
+from unilog.journal.entries import Entry, Media, Scalars, SeekLine, Start, Status, ValueLine
+from unilog.journal.lines import BESIDE
 from unilog.journal.writer import Writer
 from unilog.loggables.base import settle
 from unilog.loggables.hparams import Leaf
@@ -30,7 +31,7 @@ class Lines:
         self._series = set(writer.summary.series)
         self._launch: Launch | None = None  # it is written with its first line, which tells its step
         self._is_open = False
-        self._front = writer.summary.axis.reach  # the furthest step of this attempt
+        self._front = writer.summary.position.reach  # the furthest step of this attempt
         self._time = writer.summary.updated
         self._previous: Scalars | None = None
         self._seek: SeekLine | None = None
@@ -54,7 +55,7 @@ class Lines:
             "values": dict(values),
         }
         if numbers.system:
-            line["writer"] = CAPTURED
+            line["writer"] = BESIDE
             line["at"] = self._front
             self._lines.append(line)
         elif not self._joins_last_line(line):
@@ -128,10 +129,10 @@ class Lines:
         is_ours = "imported" in (summary.start or ())
         ends_otherwise = is_ours and not (summary.ended and summary.attempts[-1].marked == status)
         if changed or ends_otherwise or self._launch is not None:
-            self._open(summary.axis.reach, self._time)
+            self._open(summary.position.reach, self._time)
         if changed:
             self._lines.append(
-                {"t": "hparams", "step": summary.axis.reach, "epoch": 0, "time": self._time, "values": changed}
+                {"t": "hparams", "step": summary.position.reach, "epoch": 0, "time": self._time, "values": changed}
             )
         self._time = max(self._time, time)
         if self._is_open:
@@ -156,14 +157,14 @@ class Lines:
         else:
             self._time = max(self._time, time)
             if summary.ended:  # until its next end, the run counts as unfinished
-                self._lines.append({"t": "flush", "step": summary.axis.reach, "epoch": 0, "time": summary.updated})
+                self._lines.append({"t": "flush", "step": summary.position.reach, "epoch": 0, "time": summary.updated})
 
     def _end(self, status: Status) -> None:
         self._commit()
         summary = self._writer.summary
         if "imported" in (summary.start or ()) and not summary.ended:
             self._lines.append(
-                {"t": "end", "step": summary.axis.reach, "epoch": 0, "time": self._time, "status": status}
+                {"t": "end", "step": summary.position.reach, "epoch": 0, "time": self._time, "status": status}
             )
             self._commit()
         self._is_open = False

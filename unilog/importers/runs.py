@@ -29,7 +29,7 @@ from unilog.journal.folder import IMPORT_STAMP, is_run, journal_size, remove_if_
 from unilog.journal.identity import Identity
 from unilog.journal.locate import launch_folder
 from unilog.journal.reader import Reader
-from unilog.journal.rewinds import surviving
+from unilog.journal.rewinds import Rewinds
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
 from unilog.loggables.hparams import Leaf, flatten
@@ -204,9 +204,10 @@ def _count_taken_back(folder: Path, summary: Summary, since: int) -> int:
     if len(earlier) == len(summary.rewinds):
         return 0
     count = 0
+    before, after = Rewinds(earlier), Rewinds(summary.rewinds)
     for offset, entry in Reader(folder).up_to(summary.rewinds[-1].offset):
-        count += _count_values(surviving(earlier, offset, entry))
-        count -= _count_values(surviving(summary.rewinds, offset, entry))
+        count += _count_values(before.surviving(offset, entry))
+        count -= _count_values(after.surviving(offset, entry))
     return count
 
 

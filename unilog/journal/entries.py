@@ -12,9 +12,6 @@ from typing_extensions import NotRequired, TypedDict
 from unilog.loggables.hparams import Leaf
 
 FORMAT = 1
-CAPTURED = "unilog"
-"""The `writer` of what is recorded beside the training: system metrics, alerts, stacks, the diff and the output."""
-SYSTEM = "system/"
 
 Reducer = Literal["mean", "sum", "min", "max", "last"]
 Reduction = Literal["mean", "sum", "min", "max", "last", "total"]
@@ -33,7 +30,7 @@ class Line(TypedDict):
     time: float
 
 
-class Target(TypedDict):
+class StoredBackend(TypedDict):
     """A backend that the run was started with."""
 
     key: str
@@ -51,7 +48,7 @@ class Start(Line):
     name: str
     tags: dict[str, str]
     host: str
-    backends: list[Target]
+    backends: list[StoredBackend]
     origin: NotRequired[dict[str, str]]
     adopted: NotRequired[bool]  # the run goes on from a checkpoint whose folder is gone
     imported: NotRequired[str]  # the tracker or format that this attempt was imported from
@@ -148,11 +145,6 @@ class Count(Line):
 Entry = Start | Series | Scalars | Media | HParamsLine | EpochLine | SeekLine | FlushLine | RewindLine | Count
 
 
-def run_step(line: Scalars | Media) -> int:
-    """The step of the run that a line's values depend on, which decides whether a rewind takes them back."""
-    return line.get("at", line["step"])
-
-
 class FormatError(ValueError):
     """The journal was written by a newer release."""
 
@@ -185,3 +177,6 @@ def _check_format(entry: object) -> None:
             f"This run has journal format {version}, which is newer than this unilog reads (up to {FORMAT}). "
             "Upgrade the unilog-ml package."
         )
+
+
+Target = StoredBackend

@@ -9,15 +9,14 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import filelock
 
 from unilog.util.notices import describe
 from unilog.util.paths import ATTEMPTS, inside
 
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
-
 JOURNAL = "journal.jsonl"
+SUMMARY = "summary.json"
 ARTIFACTS = "artifacts"
 IMPORT_STAMP = "import.stamp"
 CACHE = "cache"
@@ -27,7 +26,7 @@ MOMENT = 1.0
 _OURS = (
     JOURNAL,
     "journal.lock",
-    "summary.json",
+    SUMMARY,
     CACHE,
     "media",
     IMPORT_STAMP,
@@ -75,10 +74,8 @@ def find_runs(root: Path) -> Iterator[Path]:
             yield Path(current)
 
 
-def try_lock(folder: Path, name: str, wait: float = 0) -> BaseFileLock | None:
+def try_lock(folder: Path, name: str, wait: float = 0) -> filelock.BaseFileLock | None:
     """The lock, held; or None if someone else has it. The system releases it when its process dies."""
-    import filelock
-
     lock = filelock.FileLock(inside(folder, f"{name}.lock"), thread_local=False)
     try:
         lock.acquire(timeout=wait)
@@ -91,7 +88,7 @@ class AlreadyOpenError(RuntimeError):
     """Someone else is writing the run."""
 
 
-def lock_journal(folder: Path, wait: float = MOMENT) -> BaseFileLock:
+def lock_journal(folder: Path, wait: float = MOMENT) -> filelock.BaseFileLock:
     lock = try_lock(folder, "journal", wait)
     if lock is None:
         raise AlreadyOpenError(

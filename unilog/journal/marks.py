@@ -1,23 +1,41 @@
-"""Places in the journal from which a fold over its lines can go on, so that it need not begin at the first."""
+"""Marks under a run's ``cache/``: places in the journal from which a fold can go on, and how its state is stored."""
 
 from __future__ import annotations
 
+import base64
+import functools
+import hashlib
 import itertools
+import shutil
 import zlib
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
-from unilog.journal.cached import cache_folder, make_cache_folder, sealed, unsealed
-from unilog.journal.folder import journal_path
+from pydantic import ConfigDict, PlainSerializer, PlainValidator, TypeAdapter
+
+from unilog.journal.folder import CACHE, journal_path
 from unilog.journal.rewinds import Rewind
 from unilog.util.paths import inside, write_whole
 
 T = TypeVar("T")
+FORMAT = 2
+"""Of all files in the cache. Raise it when a fold's state changes, or what the fold makes of the same lines."""
 SPACING = 2**21  # bytes of the journal: some 5,000 steps of ten series
+WORTH_STORING = 2**15
+"""Fewer bytes of the journal are read about as fast as a file of the cache."""
 _TAIL = 4_096  # bytes; lines hold times, so these tell one journal from any other
+
+if TYPE_CHECKING:
+    Integers = array[int]
+    Floats = array[float]
+else:  # a fold's long lists of numbers, which are stored as their bytes
+    _AS_TEXT = PlainSerializer(lambda numbers: base64.b64encode(numbers).decode(), str)
+    Integers = Annotated[Any, PlainValidator(lambda text: array("q", base64.b64decode(text))), _AS_TEXT]
+    Floats = Annotated[Any, PlainValidator(lambda text: array("d", base64.b64decode(text))), _AS_TEXT]
 
 
 @dataclass(frozen=True)
@@ -55,9 +73,12 @@ def _tail(folder: Path, offset: int) -> int:
         return zlib.crc32(file.read(offset - start))
 
 
-def is_due(marked: int, offset: int, end: int) -> bool:
-    """Whether a fold on its way to `end` leaves a mark at `offset`. Far from the end, it would soon be thinned out."""
-    return offset - marked >= max(SPACING, end - offset)
+def is_due(marked: int, offset: int, end: int, is_last: bool = False) -> bool:
+    """Whether a fold on its way to `end` leaves a mark at `offset`. Far from the end, it would soon be thinned out.
+
+    Where this fold stops, the next will begin, so its last mark pays sooner.
+    """
+    return offset - marked >= max(min(SPACING, WORTH_STORING) if is_last else SPACING, end - offset)
 
 
 def _thinned(offsets: Sequence[int]) -> list[int]:
@@ -97,7 +118,7 @@ class Marks(Generic[T]):
 
     def add(self, mark: Mark, state: T) -> int:
         """Returns its size."""
-        data = sealed(mark) + sealed(state)
+        data = sealed(Mark, mark) + sealed(self._kind, state)
         with suppress(OSError):
             make_cache_folder(self._folder, self._name)
             write_whole(self._path(mark.offset), data)
@@ -128,3 +149,49 @@ class Marks(Generic[T]):
 
     def _path(self, offset: int) -> Path:
         return inside(cache_folder(self._folder, self._name), f"{offset}.jsonl")
+
+
+def digest(value: object) -> str:
+    """A short name for settings."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def cache_folder(folder: Path, name: str) -> Path:
+    """One fold's own. Raises OSError if a link leads out of the run's."""
+    return inside(inside(folder, CACHE), name)
+
+
+def make_cache_folder(folder: Path, name: str) -> Path:
+    """It never brings back a run that has been deleted. In a shared run's folder, the others can write to it too."""
+    path = cache_folder(folder, name)
+    for level in (path.parent, path):
+        if not level.is_dir():
+            level.mkdir(exist_ok=True)
+            with suppress(OSError):
+                shutil.copymode(folder, level)
+    return path
+
+
+def sealed(kind: type[T], value: T) -> bytes:
+    """A dataclass as a line of JSON, after a line with its checksum."""
+    data = _adapter(kind).dump_json((value,)) + b"\n"  # type: ignore[arg-type]
+    return _seal(data) + data
+
+
+def unsealed(kind: type[T], stored: bytes) -> T:
+    """Raises ValueError if it is damaged, or of another format."""
+    data = stored.partition(b"\n")[2]
+    if not stored.startswith(_seal(data)):
+        raise ValueError("its checksum is wrong")
+    value: T = _adapter(kind).validate_json(data)[0]  # type: ignore[arg-type]
+    return value
+
+
+def _seal(data: bytes) -> bytes:
+    return b'{"format":%d,"crc32":%d}\n' % (FORMAT, zlib.crc32(data))
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    exact = ConfigDict(ser_json_inf_nan="constants")
+    return TypeAdapter(tuple[kind], config=exact)  # a dataclass takes no config of its own here

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from unilog.journal.entries import Entry, run_step
-
-EPOCH = "epoch"
-"""The series that counts the ends of epochs."""
+from unilog.journal import lines
+from unilog.journal.entries import Entry
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Rewind:
     @property
     def first_step(self) -> int:
         """No line of an earlier step is touched."""
-        return min(self.again.values(), default=self.step)
+        return min(self.again.values(), default=self.step if self.names else self.step + 1)
 
     def takes_step(self, step: int) -> bool:
         return step > self.step and not self.again
@@ -48,45 +47,58 @@ class Rewind:
 
     def leaves(self, entry: Entry) -> Entry | None:
         """What is left of an earlier line."""
+        step = lines.judged_step(entry)
         if entry["t"] == "scalars":
-            step = run_step(entry)
-            if step < self.first_step:
-                return entry
-            if self.takes_step(step):
-                return None
-            return {**entry, "values": {name: v for name, v in entry["values"].items() if not self.takes(name, step)}}
+            if not self.takes_step(step):
+                values = {name: value for name, value in entry["values"].items() if not self.takes(name, step)}
+                return {**entry, "values": values}
+            # It may end a pass over a step that stands, which must not merge with the next one.
+            return {**entry, "step": self.step, "at": self.step} if lines.is_done(entry) else None
         if entry["t"] == "media":
-            return None if self.takes(entry["name"], run_step(entry)) else entry
+            return None if self.takes(entry["name"], step) else entry
         if entry["t"] == "epoch" and self.again:
-            skips = [name for name in self.again if self.takes(name, entry["step"])]
+            skips = [name for name in self.again if self.takes(name, step)]
             return {**entry, "skips": [*entry.get("skips", ()), *skips]}
-        if entry["t"] == "series" or entry["t"] in ("hparams", "start", "rewind", "lost"):
+        return None if self.takes_step(step) and entry["t"] != "start" else entry
+
+
+class Rewinds:
+    """All of a journal's rewinds, in its order. Judging a line takes no longer for those that do not touch it."""
+
+    def __init__(self, rewinds: Iterable[Rewind]) -> None:
+        self.all = list(rewinds)
+        self.last_offset = self.all[-1].offset if self.all else -1
+        self._offsets = [rewind.offset for rewind in self.all]
+        self._first_steps = [rewind.first_step for rewind in self.all]
+        self._deeper = [len(self.all)] * len(self.all)  # for each, the next one that goes further back
+        for index in reversed(range(len(self.all))):
+            deeper = index + 1
+            while deeper < len(self.all) and self._first_steps[deeper] >= self._first_steps[index]:
+                deeper = self._deeper[deeper]
+            self._deeper[index] = deeper
+
+    def touching(self, offset: int, step: float) -> Iterator[Rewind]:
+        """Those that reach a line of `step` at `offset`."""
+        index = bisect_right(self._offsets, offset)
+        while index < len(self.all):
+            if self._first_steps[index] > step:
+                index = self._deeper[index]
+                continue
+            if offset < self.all[index].before:
+                yield self.all[index]
+            index += 1
+
+    def surviving(self, offset: int, entry: Entry) -> Entry | None:
+        """What is left of the line at `offset`."""
+        if offset > self.last_offset:
             return entry
-        return None if self.takes_step(entry["step"]) else entry
-
-
-def judged_step(entry: Entry) -> int:
-    """No rewind whose first step lies beyond this one changes what a reader makes of the line."""
-    if entry["t"] == "scalars" or entry["t"] == "media":
-        return entry.get("at", entry["step"])
-    if entry["t"] == "series" or entry["t"] in ("hparams", "rewind", "lost"):
-        return -1
-    return entry["step"]
-
-
-def applying_to(rewinds: Sequence[Rewind], offset: int) -> list[Rewind]:
-    """Those of a journal's rewinds that reach the line at `offset`."""
-    later = rewinds[bisect_right(rewinds, offset, key=lambda rewind: rewind.offset) :]
-    return [rewind for rewind in later if offset < rewind.before]
-
-
-def surviving(rewinds: Sequence[Rewind], offset: int, entry: Entry) -> Entry | None:
-    """What is left of the line at `offset`."""
-    if not rewinds or offset > rewinds[-1].offset:
+        for rewind in self.touching(offset, lines.judged_step(entry)):
+            left = rewind.leaves(entry)
+            if left is None:
+                return None
+            entry = left
         return entry
-    for rewind in applying_to(rewinds, offset):
-        left = rewind.leaves(entry)
-        if left is None:
-            return None
-        entry = left
-    return entry
+
+    def first_step_touched(self, offset: int) -> float:
+        """No line from `offset` on is touched if its step is an earlier one."""
+        return min(self._first_steps[bisect_right(self._offsets, offset) :], default=math.inf)

@@ -7,52 +7,88 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from unilog.journal import lines
 from unilog.journal.attempts import Attempt, AttemptSoFar
-from unilog.journal.curves.latest import Latest
-from unilog.journal.curves.recall import Recall, Recalled
-from unilog.journal.curves.tally import Tally
+from unilog.journal.curves.last_values import replay_last_values
 from unilog.journal.entries import (
-    CAPTURED,
     Entry,
     FlushLine,
+    HParamsLine,
     Media,
     Scalars,
     SeekLine,
     Series,
     Start,
     Status,
-    Target,
-    run_step,
+    StoredBackend,
 )
-from unilog.journal.folder import Stamp, is_locked, is_run
+from unilog.journal.folder import SUMMARY, Stamp, is_locked, is_run
 from unilog.journal.identity import Parent, Place, Progress
+from unilog.journal.lines import AXIS
+from unilog.journal.names import VAL_BATCH
+from unilog.journal.position import Position, Reach
 from unilog.journal.reader import Located, Reader, first_start
 from unilog.journal.rewinds import Rewind
-from unilog.journal.standing import Axis, Label, Settings
 from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
 
 HEARTBEAT = 5.0
 _SILENCE = 60.0  # after which a run on another machine counts as dead
-_QUICK_RECOUNT = 2**24  # bytes; more of them would hold up the lines of a run that is going
-_FILE = "summary.json"
+_PROBE = 0.1  # seconds, for which another reader may hold the lock of a run that is dead
+
+
+@dataclass
+class Label:
+    """What the run is called, and where it comes from."""
+
+    start: Start | None = None
+    """The latest."""
+    tags: dict[str, str] = field(default_factory=dict)
+    parent: Parent | None = None
+    adopted: bool = False
+
+    def add_tags(self, tags: Mapping[str, str]) -> None:
+        self.tags = {**self.tags, **tags}  # a new dict, since the old one is also the start line's
+
+
+@dataclass
+class StoredHParams:
+    """The run's hyperparameters."""
+
+    values: dict[str, Leaf] = field(default_factory=dict)
+    chosen: set[str] = field(default_factory=set)
+    """Those that the user gave."""
+
+    def fold(self, line: HParamsLine) -> None:
+        self.values.update(line["values"])
+        self.chosen.update(() if line.get("auto") else line["values"])
+
+    def is_news(self, name: str, value: Leaf, auto: bool) -> bool:
+        """A value that was found unasked never replaces the user's."""
+        differs = repr(self.values.get(name, ...)) != repr(value)
+        return differs and name not in self.chosen if auto else differs or name not in self.chosen
+
+
+@dataclass
+class LastKnown:
+    """Each series' last value in the lines before `offset`."""
+
+    offset: int = 0
+    values: dict[str, float] = field(default_factory=dict)
 
 
 class Coverage(BaseModel):
     """How much of the journal a summary has taken in."""
 
-    model_config = ConfigDict(ser_json_inf_nan="strings")
-
     offset: int = 0
     stamp: Stamp | None = None
     """The journal's, when the summary was last brought up to its end."""
-    recalled: Recalled | None = None
-    """The last values, where a rewind made it necessary to look them up. They hold while the offset stays."""
     is_stored: bool = Field(default=False, exclude=True)
     """Whether the summary was loaded from a file that covers the whole journal."""
 
@@ -60,20 +96,20 @@ class Coverage(BaseModel):
 class Summary(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
-    format: Literal[2] = 2
+    format: Literal[3] = 3
     """Of this cache. One of another format is built anew from the journal."""
     coverage: Coverage = Field(default_factory=Coverage)
     beat: float = 0
     updated: float = 0
     lost: int = 0
     label: Label = Field(default_factory=Label)
-    axis: Axis = Field(default_factory=Axis)
+    position: Position = Field(default_factory=Position)
     attempts: list[AttemptSoFar] = Field(default_factory=list)
-    settings: Settings = Field(default_factory=Settings)
+    settings: StoredHParams = Field(default_factory=StoredHParams)
     series: dict[str, Series] = Field(default_factory=dict)
-    latest: Latest = Field(default_factory=Latest)
-    tally: Tally = Field(default_factory=Tally)
-    backends: dict[str, Target] = Field(default_factory=dict)
+    reach: Reach = Field(default_factory=Reach)
+    last: LastKnown = Field(default_factory=LastKnown)
+    backends: dict[str, StoredBackend] = Field(default_factory=dict)
     rewinds: list[Rewind] = Field(default_factory=list)
     guests: dict[str, int] = Field(default_factory=dict)
     """How much of each guest's file is in the journal."""
@@ -83,7 +119,7 @@ class Summary(BaseModel):
         if not is_run(folder):
             raise FileNotFoundError(f"{folder} is not a run's folder: it holds no journal.")
         try:
-            summary = cls.model_validate_json(inside(folder, _FILE).read_bytes())
+            summary = cls.model_validate_json(inside(folder, SUMMARY).read_bytes())
         except (OSError, ValueError):
             return cls.scan(folder)
         stamp = Stamp.of(folder)
@@ -107,96 +143,71 @@ class Summary(BaseModel):
         self.coverage.stamp = Stamp.of(folder) if limit is None else None  # first, since the journal may grow meanwhile
         reader = Reader(folder, self.offset)
         while (found := reader.read(limit)) is not None:
-            self._fold(found)
-        self.coverage.offset = reader.offset
+            self.apply(found, reader.offset)
 
     def save(self, folder: Path) -> None:
         """For the journal's writer."""
-        if self.ended or self.offset - self.tally.counted_to < _QUICK_RECOUNT:  # once, and not by each reader
-            self.tally.recount(folder, self.rewinds, self.offset, self.series)
         if not self.is_from_elsewhere:  # a guest on this machine says nothing of a process on another
             self.beat = time.time()
-        is_in_doubt = self.ended and self._known_last_values() is None
-        if is_in_doubt and Recall(folder, self.rewinds).distance(self.offset) < _QUICK_RECOUNT:
-            self.last_values(folder)
         stamp = Stamp.of(folder)
         self.coverage.stamp = stamp if stamp.size == self.offset else None
-        write_whole(folder / _FILE, self.model_dump_json().encode())
+        write_whole(folder / SUMMARY, self.model_dump_json().encode())
 
     def refresh(self, folder: Path) -> None:
         """For a reader of a run that nobody is writing: spare the next one the work, if the folder allows it."""
-        is_complete = self.tally.count is not None and self._known_last_values() is not None
+        is_complete = self.last.offset == self.offset
         if (is_complete and self.coverage.is_stored) or self.start is None or not os.access(folder, os.W_OK):
             return
         with suppress(OSError):
             self.last_values(folder)
             if self.coverage.stamp == Stamp.of(folder):
-                write_whole(folder / _FILE, self.model_dump_json().encode())
+                write_whole(folder / SUMMARY, self.model_dump_json().encode())
 
-    def leave_mark(self, folder: Path) -> int:
-        """After a rewind, the last values are then found from here on. Returns the mark's size."""
-        reach = max([self.axis.reach, *self.latest.reached.values()])
-        return Recall(folder, self.rewinds).leave_mark(self.offset, reach, self.latest)
-
-    def apply(self, entries: Sequence[Entry | None], lines: Sequence[bytes]) -> None:
-        """Take in lines that were just appended. Where the entry is None, only the line's length counts."""
-        located = []
-        offset = self.offset
-        for entry, line in zip(entries, lines, strict=True):
-            if entry is not None:
-                located.append((offset, entry))
-            offset += len(line)
-        self._fold(located)
-        self.coverage.offset = offset
-
-    def _fold(self, located: Sequence[Located]) -> None:
+    def apply(self, located: Sequence[Located], end: int) -> None:
+        """Take in the next lines, which end at the offset `end`."""
         updated = self.updated  # assigning through pydantic for each line would cost more than writing it
-        tally = self.tally
         for following, (offset, entry) in enumerate(located, 1):
             if entry["t"] == "series":
                 self.series[entry["name"]] = entry
-                self.latest.declare(entry)
-                tally.declare(entry, self.series, has_values=entry.get("best_of") in self.latest.reached)
                 continue
-            if entry.get("writer") == CAPTURED:  # it says nothing of where the run stands
-                continue
-            if tally.in_use:
-                tally.fold(offset, entry, self.series)
             if following < len(located) and self._is_outdone(entry, located[following][1]):
+                continue
+            if lines.is_beside(entry):
                 continue
             if entry["t"] == "scalars" or entry["t"] == "media":
                 self._fold_values(entry)
             else:
                 self._fold_event(offset, entry)
-            if entry.get("writer"):  # a guest does not keep the run alive
-                continue
-            updated = max(updated, entry["time"]) if entry["t"] != "start" else entry["time"]
-            if self.attempts:
-                self.attempts[-1].end_time = updated
+            if (copied := lines.copied_by(entry)) is not None:
+                self.guests[copied[0]] = copied[1]
+            if lines.is_runs_own(entry):  # a guest does not keep the run alive
+                updated = max(updated, entry["time"]) if entry["t"] != "start" else entry["time"]
+                if self.attempts:
+                    self.attempts[-1].end_time = updated
         self.updated = updated
+        self.coverage.offset = end
 
     def _is_outdone(self, entry: Entry, following: Entry) -> bool:
         """Whether the next line leaves no trace of this one. That holds for most steps, and saves most of the work."""
-        if entry["t"] != "scalars" or following["t"] != "scalars" or "at" in entry or "at" in following:
+        if entry["t"] != "scalars" or following["t"] != "scalars":
             return False
         covered = following["step"] > entry["step"] and entry["values"].keys() <= following["values"].keys()
-        return covered and bool(self.attempts) and self.attempts[-1].first_step is not None
+        has_trained = bool(self.attempts) and self.attempts[-1].first_step is not None
+        return covered and has_trained and lines.stream_of(entry) == lines.stream_of(following) == AXIS
 
     def _fold_values(self, line: Scalars | Media) -> None:
-        axis = self.axis
-        step = run_step(line)
-        if step > axis.reach:
-            axis.reach = step
-            axis.step = max(axis.step, step) if "at" in line else step
-        if "offset" in line:
-            self.guests[line.get("writer", "")] = line["offset"]
+        position = self.position
+        step = lines.run_step(line)
+        on_axis = lines.stream_of(line) == AXIS
+        if step > position.reach:
+            position.reach = step
+            position.step = step if on_axis else max(position.step, step)
+        self.reach.add(line)
         if line["t"] == "media":
-            self.latest.add_media(line)
             return
-        self.latest.add_scalars(line)
-        if "at" in line:
-            if next(iter(line["values"]), "").startswith("val_batch/") and "offset" not in line:
-                axis.val_batches = line["step"]
+        if not on_axis:
+            if next(iter(line["values"]), "").startswith(VAL_BATCH) and lines.copied_by(line) is None:
+                position.val_batches = line["step"]
         elif self.attempts and step > self.attempts[-1].last_step:
             self._fold_new_step(self.attempts[-1], line)
 
@@ -209,26 +220,25 @@ class Summary(BaseModel):
         attempt.last_step = line["step"]
 
     def _fold_event(self, offset: int, entry: Entry) -> None:
-        axis = self.axis
-        self.latest.add_event(entry)
+        assert entry["t"] != "series"
+        self.label.add_tags(lines.tags_of(entry))
         if entry["t"] == "start":
             self._fold_start(offset, entry)
         elif entry["t"] == "hparams":
             self.settings.fold(entry)
-            self.label.add_tags(entry.get("tags", {}))
-            if "offset" in entry:
-                self.guests[entry.get("writer", "")] = entry["offset"]
         elif entry["t"] == "epoch":
-            axis.end_epoch(entry["epoch"], entry["step"])
+            self.position.end_epoch(entry["epoch"], entry["step"])
         elif entry["t"] == "flush" or entry["t"] == "end":
             self._fold_flush(offset, entry)
         elif entry["t"] == "plan":
-            axis.total_steps = entry["count"]
+            self.position.total_steps = entry["count"]
         elif entry["t"] == "lost":
             self.lost += entry["count"]
         elif (rewind := Rewind.of(offset, entry)) is not None:
-            self._fold_rewind(rewind)
-        if entry["t"] == "rewind" or (entry["t"] == "seek" and "again" not in entry):
+            self.rewinds.append(rewind)
+            self.reach.take_back(rewind)
+            self.position.take_back(rewind, self.reach.furthest())
+        if lines.moves_run(entry):
             self._go_to(Place(entry["step"], entry["epoch"]))
         if entry["t"] == "seek" and "parent" in entry:
             self._fold_parent(entry)
@@ -241,23 +251,16 @@ class Summary(BaseModel):
         self.label.adopted |= start.get("adopted", False)
 
     def _fold_flush(self, offset: int, line: FlushLine) -> None:
-        if line.get("quiet"):
+        if lines.is_pause(line):
             return
-        self.axis.step = line["step"]
-        self.label.add_tags(line.get("tags", {}))
+        self.position.step = line["step"]
         if self.attempts:
             self.attempts[-1].marked = line.get("status")
             self.attempts[-1].end_offset = offset if line["t"] == "end" else None
 
-    def _fold_rewind(self, rewind: Rewind) -> None:
-        self.rewinds.append(rewind)
-        self.latest.take_back(rewind)
-        self.tally.take_back(rewind)
-        self.axis.take_back(rewind, self.latest.furthest())
-
     def _go_to(self, place: Place) -> None:
-        self.axis.step = place.step
-        self.axis.epoch = place.epoch
+        self.position.step = place.step
+        self.position.epoch = place.epoch
         if self.attempts:
             attempt = self.attempts[-1]
             attempt.last_step = place.step
@@ -295,13 +298,13 @@ class Summary(BaseModel):
 
     @property
     def step(self) -> int:
-        return max(self.axis.step, self.axis.floor)
+        return max(self.position.step, self.position.floor)
 
     @property
     def epoch(self) -> int:
-        if self.axis.floor > self.axis.step:
-            return max([self.axis.epoch, *self.axis.epoch_ends])
-        return self.axis.epoch
+        if self.position.floor > self.position.step:
+            return max([self.position.epoch, *self.position.epoch_ends])
+        return self.position.epoch
 
     @property
     def created(self) -> float:
@@ -344,37 +347,35 @@ class Summary(BaseModel):
         return [attempt.seen(running=alive and attempt is self.attempts[-1]) for attempt in self.attempts]
 
     def progress(self) -> Progress:
-        ends = self.latest.ends_on_axis()
+        ends = self.reach.ends_on_axis()
         key_ends = {
             one["key"]: ends[name] for name, one in self.series.items() if name in ends and one["role"] == "train"
         }
-        return Progress(Place(self.step, self.epoch), self.axis.val_batches, dict(self.axis.epoch_ends), key_ends)
+        position = self.position
+        return Progress(Place(self.step, self.epoch), position.val_batches, dict(position.epoch_ends), key_ends)
 
     def last_values(self, folder: Path) -> dict[str, float]:
-        """Each series' last value. Reads the journal only if a rewind has taken one of them back."""
-        values = self._known_last_values()
-        if values is None:
-            self.coverage.recalled = Recall(folder, self.rewinds).up_to(self.offset)
-            values = self.coverage.recalled.values
-        self.tally.recount(folder, self.rewinds, self.offset, self.series)
-        running = self.tally.result(self.series)
-        return {**values, **{n: value for n, value in running.items() if n in values or "best_of" in self.series[n]}}
+        """Each series' last value. Unless the writer has just noted them, they are replayed from the last mark."""
+        if self.last.offset != self.offset:
+            replay = replay_last_values(folder, self.rewinds, self.offset)
+            while replay.advance(self.offset):
+                pass
+            self.last = LastKnown(self.offset, replay.state.fold.result())
+        return self.last.values
 
-    def _known_last_values(self) -> Mapping[str, float] | None:
-        recalled = self.coverage.recalled
-        if recalled is not None and recalled.offset == self.offset:
-            return recalled.values
-        return self.latest.result()
+    def is_alive(self, folder: Path, at_a_glance: bool = False) -> bool:
+        """Whether a process is writing the run. Locks may not reach across machines, so its heartbeat counts too.
 
-    def is_alive(self, folder: Path) -> bool:
-        """Whether a process is writing the run. Locks may not reach across machines, so its heartbeat counts too."""
+        `at_a_glance`, a held lock and a fresh heartbeat suffice, although the holder could be another reader.
+        """
         if self.ended:
             return False
-        beating = time.time() - max(self.beat, self.updated) < _SILENCE
+        silence = time.time() - max(self.beat, self.updated)
         try:
-            return is_locked(folder, wait=0.1) or (beating and self.is_from_elsewhere)
+            wait = 0 if at_a_glance and silence < 3 * HEARTBEAT else _PROBE
+            return (silence < _SILENCE and self.is_from_elsewhere) or is_locked(folder, wait)
         except OSError:  # a folder that we may only read
-            return beating
+            return silence < _SILENCE
 
     @property
     def is_from_elsewhere(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -12,24 +12,19 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from unilog.backends import Backend
 from unilog.journal import media
-from unilog.journal.curves.axes import Axis, axis_for
-from unilog.journal.curves.marked import MarkedReader
+from unilog.journal.curves.axes import Axis, SeriesAxis, axis_for, series_for
+from unilog.journal.curves.records import RecordReader
+from unilog.journal.names import find_series
 from unilog.journal.summary import Summary
-from unilog.loggables import Artifact, Loggable, Record
+from unilog.loggables import Artifact, Loggable
 from unilog.loggables.artifact import is_replaced
-from unilog.reading.spelling import find_series
 from unilog.reading.store.points import Points
 from unilog.reading.store.segments import Column
+from unilog.util.cadences import Cadences, cadence
 from unilog.util.notices import Notices
 
 _OUTLINE_PARTS = 40
-
-
-class _Cadence(Backend):
-    def write(self, records: Sequence[Record]) -> None:
-        raise NotImplementedError("it only carries settings")
 
 
 class Curve:
@@ -140,10 +135,10 @@ class Contents:
         self._axes: dict[str, Axis | None] = {}
 
     def curves(self, every: int | str = 1) -> Mapping[str, Curve]:
-        settings = _Cadence(every=every)
-        if settings.every not in self._curves:
-            self._curves[settings.every] = _Curves(Points(self.folder, self.summary, settings, self.notices))
-        return self._curves[settings.every]
+        every = cadence(every)
+        if every not in self._curves:
+            self._curves[every] = _Curves(Points(self.folder, self.summary, every, self.notices))
+        return self._curves[every]
 
     def _any_curves(self) -> _Curves:
         """Names and media are the same at every cadence."""
@@ -175,15 +170,16 @@ class Contents:
 
     def _axis(self, x: str | None) -> Axis | None:
         """What `x` puts in place of the step, or None for the step itself."""
-        settings = _Cadence(every="epoch", x=x)  # an axis is the same at every cadence, and this one costs least
-        if settings.x is None or axis_for(settings.x) is None:
+        if (axis := axis_for(x)) is None:
             return None
-        if settings.x not in self._axes:
-            reader = MarkedReader(self.folder, settings, self.summary.rewinds, self.notices)
+        name = (isinstance(axis, SeriesAxis) and series_for(axis, self.summary.series.values())) or axis.name
+        if name not in self._axes:
+            cadences = Cadences("epoch", x=name)  # an axis is the same at every cadence, and this one costs least
+            reader = RecordReader(self.folder, cadences, self.summary.rewinds, self.notices)
             reader.skip_towards(self.summary.offset)
             deque(reader.batches(self.summary.offset, flush=True), maxlen=0)
-            self._axes[settings.x] = reader.axis
-        return self._axes[settings.x]
+            self._axes[name] = reader.axis
+        return self._axes[name]
 
     def outline(self, name: str) -> Outline:
         values = self.curves()[name].values

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from unilog.journal.attempts import Attempt
 from unilog.journal.curves.axes import axis_for
 from unilog.journal.locate import locate
+from unilog.journal.names import mode_of
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
 from unilog.reading import tables
 from unilog.reading.contents import Contents
 from unilog.util.paths import ENVIRONMENT, attempt_file
 from unilog.util.text import suggest
-from unilog.writing.rules import mode_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +35,7 @@ class History:
 
     def __init__(self, folder: Path, attempt: int | None = None) -> None:
         summary = Summary.load(folder)
-        alive = summary.is_alive(folder)
+        alive = summary.is_alive(folder, at_a_glance=True)
         if not alive:
             summary.refresh(folder)
         if attempt is not None:

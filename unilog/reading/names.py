@@ -6,10 +6,10 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 
 from unilog.journal.curves.axes import SeriesAxis, axis_for
+from unilog.journal.names import find_series, matches, spellings
 from unilog.reading.history import History
-from unilog.reading.spelling import find_series
 from unilog.util.notices import tell
-from unilog.util.text import candidates, likeness, matches, spellings
+from unilog.util.text import candidates, likeness
 
 _NEAR = 0.6
 _MAX_NEAR = 3

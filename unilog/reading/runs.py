@@ -13,13 +13,13 @@ import numpy as np
 
 from unilog.journal.curves.axes import axis_for
 from unilog.journal.locate import root_folder
+from unilog.journal.names import mode_of
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names, with_axis
 from unilog.reading.query.columns import Catalogue, Row, project_of
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_in
 from unilog.util.notices import tell
-from unilog.writing.rules import mode_of
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,10 +9,11 @@ import heapq
 import itertools
 import re
 import sys
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
+from typing import Any, TypeVar
 
+_Word = TypeVar("_Word")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COMPARED = 100  # characters of a name; difflib's work grows with their square, or faster
 _CANDIDATES = 50
@@ -67,22 +68,6 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - len(mark)] + mark
 
 
-def spellings(series: str) -> tuple[str, str, str]:
-    """The ways people write ``val/loss``: as it is, ``val_loss`` and ``loss``, in lower case."""
-    series = series.lower()
-    return series, series.replace("/", "_", 1), series.split("/", 1)[-1]
-
-
-def selects(series: str, glob: str) -> bool:
-    """Whether `glob` fits the whole name, or is one of its spellings."""
-    return glob.lower() in spellings(series) or fnmatchcase(series.lower(), glob.lower())
-
-
-def matches(series: str, glob: str) -> bool:
-    """As `selects`, but the glob may leave out the phase."""
-    return selects(series, glob) or fnmatchcase(spellings(series)[2], glob.lower())
-
-
 def likeness(word: str, name: str) -> float:
     """How alike two names are, from 0 to 1, in any letter case."""
     return difflib.SequenceMatcher(None, name[-_COMPARED:].lower(), word[-_COMPARED:].lower()).ratio()
@@ -107,3 +92,15 @@ def nearest(word: str, known: Iterable[str], count: int) -> list[str]:
 def suggest(word: str, known: Iterable[str]) -> str:
     close = nearest(word, known, 1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def lowered(value: Any) -> Any:
+    """A word as it is compared, and anything else as it is."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def one_of(what: str, given: object, choices: Sequence[_Word]) -> _Word:
+    """The choice that `given` spells in any letter case. `what` names the option for the error."""
+    if lowered(given) not in choices:
+        raise ValueError(f"{what} is {given!r}. Use one of: {', '.join(map(str, choices))}.")
+    return choices[choices.index(lowered(given))]

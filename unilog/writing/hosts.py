@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from unilog.journal.calls import Sample
-from unilog.journal.entries import SYSTEM
-from unilog.journal.names import PROCESS
+from unilog.journal.names import PROCESS, SYSTEM
 
 _PERIODS_MISSED = 3  # after which a rank counts as gone
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from unilog.journal import lines
 from unilog.journal.calls import (
     Alert,
     Call,
@@ -23,10 +24,11 @@ from unilog.journal.calls import (
     Scope,
     Seek,
 )
-from unilog.journal.entries import Entry, FlushLine, HParamsLine, Media, Scalars, SeekLine, ValueLine
+from unilog.journal.entries import Entry, Media, Scalars, ValueLine
 from unilog.journal.guests import Arrival
+from unilog.journal.lines import AXIS, EVALUATION, Moment
 from unilog.journal.media import readable_by_all
-from unilog.journal.rewinds import EPOCH
+from unilog.journal.names import EPOCH, VAL_BATCH
 from unilog.journal.writer import Writer
 from unilog.util.notices import Notices
 from unilog.writing.notes import NoteLines
@@ -56,15 +58,15 @@ class LineBuilder:
         self._shapes: dict[tuple[Scope, tuple[str, ...]], _Shape] = {}
         self._speed = Speedometer()
         self._quiet = QuietWatch()
-        self._retakes = Replacements(writer.summary)
+        self._replacements = Replacements(writer.summary)
         self._notes = NoteLines(writer, notices)
         self._loss_was_finite = True
         self._lines: list[Entry] = []
 
     def commit(self) -> None:
-        lines = self._lines
+        gathered = self._lines
         self._lines = []
-        self._writer.append(lines)
+        self._writer.append(gathered)
 
     # Values
 
@@ -79,17 +81,15 @@ class LineBuilder:
     def _add_scalars(self, call: Call) -> None:
         shape = self._shape(call.scope, tuple(call.numbers))
         values = self._named(shape, call)
-        line: Scalars = {"t": "scalars", "step": call.step, "epoch": call.epoch, "time": call.time, "values": values}
-        if call.weight != 1:
-            line["weight"] = call.weight
+        line = lines.scalars(_moment(call), values, call.weight)
         if shape.only_points:
             self._speed.pause()
         if shape.has_points and call.pass_number:
-            line["evaluation"] = call.pass_number
+            lines.put_in_pass(line, call.pass_number)
         if shape.only_points or call.step != call.at:
             _mark_if_off_axis(line, call)
-        if self._retakes.concern(call.at):
-            self._retake(values, call)
+        if self._replacements.concern(call.at):
+            self._replace(values, call)
         if not (shape.weightless and self._joins_last_line(line)):
             self._lines.append(line)
 
@@ -115,7 +115,7 @@ class LineBuilder:
     def _joins_last_line(self, line: Scalars) -> bool:
         """Put a step's learning rates on the line of its losses, since every line costs each backend time."""
         last = self._lines[-1] if self._lines else None
-        if last is None or last["t"] != "scalars" or "at" in last or "at" in line:
+        if last is None or last["t"] != "scalars" or not lines.stream_of(last) == lines.stream_of(line) == AXIS:
             return False
         same_place = last["step"] == line["step"] and last["epoch"] == line["epoch"]
         if not same_place or not last["values"].keys().isdisjoint(line["values"]):
@@ -130,58 +130,38 @@ class LineBuilder:
             return
         _mark_if_off_axis(line, call)
         if late:
-            line.setdefault("at", call.at)
-            line["late"] = True
-        if self._retakes.concern(call.at) and stored["kind"] != "text" and not late:
-            self._retake([line["name"]], call)
+            lines.put_late(line, call.at)
+        if self._replacements.concern(call.at) and stored["kind"] != "text" and not late:
+            self._replace([line["name"]], call)
         self._lines.append(line)
 
     def _media_line(self, call: Call, key: str, stored: dict[str, object]) -> Media | None:
         name = self._shape(call.scope, (key,)).names[0]
-        if name is None:
-            return None
-        return readable_by_all(
-            {"t": "media", "step": call.step, "epoch": call.epoch, "time": call.time, "name": name, "value": stored}
-        )
+        return None if name is None else readable_by_all(lines.media(_moment(call), name, stored))
 
     def add_guest(self, arrival: Arrival) -> None:
         """Nothing of a guest's moves the run's step, or takes a point back. Commit before this."""
         guest = arrival.call
         summary = self._writer.summary
         if guest.tags:
-            self._add_tags(arrival)
+            tags = lines.tags(Moment(summary.step, summary.epoch, guest.time), guest.tags)
+            lines.note_copied(tags, arrival.writer, arrival.offset)
+            self._lines.append(tags)
             return
         step = summary.step if guest.step is None else guest.step
         scope = guest.scope._replace(joined=True)
         call = Call(step, min(step, summary.step), summary.epoch, guest.time, scope, guest.weight, guest.numbers)
-        lines: list[Scalars | Media] = []
+        added: list[Scalars | Media] = []
         if guest.numbers:
             values = self._named(self._shape(call.scope, tuple(call.numbers)), call)
-            lines.append({**_empty_line(call.step, call.epoch, call.time), "values": values, "weight": call.weight})
-        lines += filter(None, (self._media_line(call, key, stored) for key, stored in guest.media.items()))
-        if not lines:
-            lines.append({**_empty_line(call.step, call.epoch, call.time), "done": True})
-        for line in lines:
-            line["at"] = call.at
-            line["writer"] = arrival.writer
-            line["evaluation"] = guest.pass_number
-        lines[-1]["offset"] = arrival.offset
-        self._lines += lines
-
-    def _add_tags(self, arrival: Arrival) -> None:
-        """They go on a line of hyperparameters, which no rewind takes back and no fork inherits."""
-        summary = self._writer.summary
-        line: HParamsLine = {
-            "t": "hparams",
-            "step": summary.step,
-            "epoch": summary.epoch,
-            "time": arrival.call.time,
-            "values": {},
-            "tags": arrival.call.tags,
-            "writer": arrival.writer,
-            "offset": arrival.offset,
-        }
-        self._lines.append(line)
+            added.append(lines.scalars(_moment(call), values, call.weight))
+        added += filter(None, (self._media_line(call, key, stored) for key, stored in guest.media.items()))
+        added = added or [lines.done(_moment(call), call.at, arrival.writer)]
+        for line in added:
+            lines.put_off_axis(line, call.at, arrival.writer)
+            lines.put_in_pass(line, guest.pass_number)
+        lines.note_copied(added[-1], arrival.writer, arrival.offset)
+        self._lines += added
 
     def _shape(self, scope: Scope, keys: tuple[str, ...]) -> _Shape:
         if (shape := self._shapes.get((scope, keys))) is not None:
@@ -209,64 +189,56 @@ class LineBuilder:
     def note_pause(self) -> None:
         """Let the backends have the last step, if no other has come for a while."""
         if (last := self._quiet.due(time.monotonic())) is not None:
-            self._lines.append({"t": "flush", "step": last.at, "epoch": last.epoch, "time": time.time(), "quiet": True})
+            self._lines.append(lines.pause(Moment(last.at, last.epoch, time.time())))
 
     # Going back
 
-    def _retake(self, names: Iterable[str], call: Call) -> None:
+    def _replace(self, names: Iterable[str], call: Call) -> None:
         if call.scope.on_axis and call.step != call.at:  # an evaluation of an earlier checkpoint only adds
             return
-        here = Event(call.at, call.epoch, call.time)
-        if replaced := self._retakes.replaced(names, call.step, call.at):
-            self._lines.append(
-                {"t": "rewind", "step": here.step, "epoch": here.epoch, "time": here.time, "names": replaced}
-            )
-        self._take_back(self._retakes.logged_again(names, call.step, call.at), here)
+        here = Moment(call.at, call.epoch, call.time)
+        if replaced := self._replacements.replaced(names, call.step, call.at):
+            self._lines.append(lines.rewind(here, replaced))
+        self._take_back(self._replacements.logged_again(names, call.step, call.at), here)
 
-    def _take_back(self, again: dict[str, int], here: Event) -> None:
+    def _take_back(self, again: dict[str, int], here: Moment) -> None:
         if again:
-            self._lines.append({**_seek_line(here), "again": again, "before": self._retakes.began_at})
+            self._lines.append(lines.logged_again(here, again, self._replacements.began_at))
 
     def _add_seek(self, seek: Seek) -> None:
         self.commit()
         self._quiet.forget()
         summary = self._writer.summary
-        going_back = f"The run goes back from step {summary.axis.reach:,} to step {seek.step:,}"
+        going_back = f"The run goes back from step {summary.position.reach:,} to step {seek.step:,}"
         if seek.inferred:
             self._notices.emit(
                 logging.INFO, f"{going_back} in the series that are logged again. The others stay whole."
             )
-            self._lines.append(_seek_line(seek))
-            self._take_back(self._retakes.go_back(seek.step), seek)
+            self._lines.append(lines.seek(_moment(seek)))
+            self._take_back(self._replacements.go_back(seek.step), _moment(seek))
             return
-        if summary.axis.reach > seek.step:
+        if summary.position.reach > seek.step:
             self._notices.emit(logging.INFO, f"{going_back}, where its checkpoint was saved.")
-            self._lines.append({"t": "rewind", "step": seek.step, "epoch": seek.epoch, "time": seek.time})
-        line = _seek_line(seek)
-        if seek.parent is not None:
-            line["parent"] = seek.parent
+            self._lines.append(lines.rewind(_moment(seek)))
         if seek.parent is not None or not self._lines:
-            self._lines.append(line)
+            self._lines.append(lines.seek(_moment(seek), seek.parent))
         self.commit()
-        self._retakes.resume(seek.step, summary.latest.reached)
+        self._replacements.resume(seek.step, summary.reach.run_steps)
 
     # Other events
 
     def add_event(self, event: Event) -> None:
-        step = event.step
         if isinstance(event, HParamsChange):
             self._add_hparams(event)
         elif isinstance(event, Note):
             self._lines += self._notes.of(event)
         elif isinstance(event, Plan):
-            self._lines.append(
-                {"t": "plan", "step": step, "epoch": event.epoch, "time": event.time, "count": event.last_step}
-            )
+            self._lines.append(lines.plan(_moment(event), event.last_step))
         elif isinstance(event, Monitor):
             self._names.monitor(event.name, event.mode)
             self._lines += self._names.take_declared()
         elif isinstance(event, PassEnd):
-            self._lines.append({**_empty_line(step, event.epoch, event.time), "at": step, "writer": "", "done": True})
+            self._lines.append(lines.done(_moment(event), event.step, EVALUATION))
         else:
             self._read_speed()
             self._speed.pause()
@@ -278,51 +250,33 @@ class LineBuilder:
                 self._add_flush(event)
 
     def _add_epoch_end(self, end: EpochEnd) -> None:
-        if self._retakes.concern(end.step):
-            self._take_back(self._retakes.logged_again([EPOCH], end.step, end.step), end)
-        self._lines.append({"t": "epoch", "step": end.step, "epoch": end.epoch, "time": end.time})
+        if self._replacements.concern(end.step):
+            self._take_back(self._replacements.logged_again([EPOCH], end.step, end.step), _moment(end))
+        self._lines.append(lines.epoch_end(_moment(end)))
 
     def _add_flush(self, event: Flush | End) -> None:
         self._quiet.forget()
-        line: FlushLine = {"t": "flush", "step": event.step, "epoch": event.epoch, "time": event.time}
-        if event.status is not None:
-            line["status"] = event.status
-        if isinstance(event, End):
-            line["t"] = "end"
-            if event.status == "finished" and event.step:
-                self._names.check_bests()
-            if event.tags:
-                line["tags"] = event.tags
-        self._lines.append(line)
+        if isinstance(event, Flush):
+            self._lines.append(lines.flush(_moment(event), event.status))
+            return
+        if event.status == "finished" and event.step:
+            self._names.check_bests()
+        self._lines.append(lines.end(_moment(event), event.status, event.tags))
 
     def _add_hparams(self, change: HParamsChange) -> None:
         self.commit()
         is_news = self._writer.summary.settings.is_news
         if values := {name: value for name, value in change.values.items() if is_news(name, value, change.auto)}:
-            line: HParamsLine = {
-                "t": "hparams",
-                "step": change.step,
-                "epoch": change.epoch,
-                "time": change.time,
-                "values": values,
-            }
-            if change.auto:
-                line["auto"] = True
-            self._lines.append(line)
+            self._lines.append(lines.hparams(_moment(change), values, change.auto))
 
 
 def _mark_if_off_axis(line: ValueLine, call: Call) -> None:
     """The coming step is on the axis, since its values may be logged in any order."""
     if call.scope.on_axis and call.step != call.at:
-        line["at"] = min(call.step, call.at)
-        line["writer"] = ""
-    elif not 0 <= call.step - call.at <= 1 or call.scope.phase == "val_batch":
-        line["at"] = call.at
+        lines.put_off_axis(line, min(call.step, call.at), EVALUATION)
+    elif not 0 <= call.step - call.at <= 1 or f"{call.scope.phase}/" == VAL_BATCH:
+        lines.put_off_axis(line, call.at)
 
 
-def _empty_line(step: int, epoch: int, time: float) -> Scalars:
-    return {"t": "scalars", "step": step, "epoch": epoch, "time": time, "values": {}}
-
-
-def _seek_line(event: Event) -> SeekLine:
-    return {"t": "seek", "step": event.step, "epoch": event.epoch, "time": event.time}
+def _moment(item: Call | Event) -> Moment:
+    return Moment(item.step, item.epoch, item.time)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import socket
 from collections.abc import Iterable
 
-from unilog.journal import media
+from unilog.journal import lines, media
 from unilog.journal.calls import Alert, Document, Note, Sample
-from unilog.journal.entries import CAPTURED, Entry, Media, Scalars
+from unilog.journal.entries import Entry
+from unilog.journal.lines import BESIDE, Moment
 from unilog.journal.writer import Writer
 from unilog.loggables import File, Text, Value
 from unilog.util import limits
@@ -35,14 +36,14 @@ class NoteLines:
         return self._alert(note)
 
     def _alert(self, alert: Alert) -> list[Entry]:
-        lines: list[Entry] = []
+        found: list[Entry] = []
         if alert.stacks and (not self._is_echo(alert, alert.stacks) or alert.rank == 0):
             name = "stacks" if alert.rank == 0 else f"rank{alert.rank}/stacks"
-            lines += self._file(alert, name, "stacks.txt", alert.stacks, alert.step)
+            found += self._file(alert, name, "stacks.txt", alert.stacks, alert.step)
         if alert.text and not self._is_echo(alert, alert.text):
-            lines += self._value(alert, ALERTS, Text(alert.text), alert.step)
+            found += self._value(alert, ALERTS, Text(alert.text), alert.step)
             self._notices.alerts.post(alert.text)
-        return lines
+        return found
 
     def _is_echo(self, alert: Alert, text: str) -> bool:
         """Whether another rank has said the same, as all do that run the same code."""
@@ -54,10 +55,8 @@ class NoteLines:
         if len(self._declared) > limits.SERIES // 2 and not self._declared.issuperset(values):
             self._notices.warn("hosts", "The run has too many series, so further system metrics are left out.")
             values = {name: value for name, value in values.items() if name in self._declared}
-        line: Scalars = {
-            "t": "scalars", "step": note.step, "epoch": note.epoch, "time": note.time, "values": values,
-            "at": note.step, "writer": CAPTURED,
-        }  # fmt: skip
+        line = lines.scalars(Moment(note.step, note.epoch, note.time), values)
+        lines.put_off_axis(line, note.step, BESIDE)
         return [*self._declare(values), line] if values else []
 
     def _file(self, note: Note, name: str, file_name: str, text: str, at: int) -> list[Entry]:
@@ -68,13 +67,11 @@ class NoteLines:
             return []
 
     def _value(self, note: Note, name: str, value: Value, at: int) -> list[Entry]:
-        line: Media = {
-            "t": "media", "step": note.step, "epoch": note.epoch, "time": note.time, "name": name,
-            "value": media.store(self._writer.folder, value), "at": at, "writer": CAPTURED,
-        }  # fmt: skip
+        line = lines.media(Moment(note.step, note.epoch, note.time), name, media.store(self._writer.folder, value))
+        lines.put_off_axis(line, at, BESIDE)
         return [*self._declare([name]), line]
 
     def _declare(self, names: Iterable[str]) -> list[Entry]:
         new = [name for name in names if name not in self._declared and name not in self._writer.summary.series]
         self._declared.update(new)
-        return [{"t": "series", "name": name, "key": "", "role": "point", "reduce": "last"} for name in new]
+        return [lines.point_series(name) for name in new]

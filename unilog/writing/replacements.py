@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from unilog.journal.rewinds import EPOCH
+from unilog.journal.names import EPOCH
 from unilog.journal.summary import Summary
 
 
@@ -20,9 +20,9 @@ class Replacements:
     def __init__(self, summary: Summary) -> None:
         self.began_at = summary.offset
         """This attempt's own lines are never taken back for being logged again."""
-        self._reached = dict(summary.latest.reached)  # by the series that earlier attempts logged, and this one has not
-        if summary.axis.epoch_ends:
-            self._reached.setdefault(EPOCH, max(summary.axis.epoch_ends.values()))
+        self._reached = dict(summary.reach.run_steps)  # of series that only earlier attempts have logged
+        if summary.position.epoch_ends:
+            self._reached.setdefault(EPOCH, max(summary.position.epoch_ends.values()))
         self._found_at = summary.step
         self._early: dict[str, int] = {}  # the steps of what was logged before going back was noticed
         self._gone_back = False

@@ -4,20 +4,63 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar, cast, get_args
+from typing import Generic, TypeVar, cast, get_args
 
-from unilog.backends.settings import lowered
 from unilog.journal.calls import Call, Item, Scope
-from unilog.journal.entries import Mode, Reducer, Reduction
-from unilog.journal.names import PhasedKey, ends_in_phase, split_key
-from unilog.util.text import matches
+from unilog.journal.entries import Reducer, Reduction
+from unilog.journal.names import (
+    Fit,
+    PhasedKey,
+    ends_in_phase,
+    fit,
+    is_glob,
+    mode_of,
+    rephrased,
+    spellings,
+    split_key,
+)
+from unilog.util.text import one_of
 
 _LAST = re.compile(r"(?i)(^|[/_.-])(lr|learning[_ -]?rate)($|[/_.\d-])|^(\w+/)?epoch$")
 _COPY = re.compile(rf"(.*) \[reduce=({'|'.join(get_args(Reduction))})\]", re.DOTALL)
 
-_Word = TypeVar("_Word")
+T = TypeVar("T")
+
+
+class ByName(Generic[T]):
+    """What the user has said of some series, by names or globs. The first that fits a series counts.
+
+    A name in another letter case counts only while no series has it exactly.
+    """
+
+    def __init__(self, given: Mapping[str, T]) -> None:
+        self.given = dict(given)
+        self._ranks = {word: rank for rank, word in enumerate(given)}
+        self._globs = list(filter(is_glob, given))
+        self._by_spelling: dict[str, list[str]] = defaultdict(list)  # so that thousands of names cost no more than one
+        for word in given:
+            for spelling in {word.lower(), rephrased(word.lower()) or ""}:
+                self._by_spelling[spelling].append(word)
+        self._met_exactly: set[str] = set()
+
+    def fitting(self, name: str, key: str) -> dict[str, Fit]:
+        """The words that fit the series `name`, which is logged as `key`."""
+        spelled = {*spellings(name), key, f"{name.partition('/')[0]}/{key}", f"train/{key}"} - {""}
+        words = [*self._globs, *(word for one in spelled for word in self._by_spelling.get(one.lower(), ()))]
+        return {word: found for word in words if (found := fit(word, name, key)) is not None}
+
+    def meet(self, name: str, key: str) -> None:
+        """Note that the run has such a series."""
+        self._met_exactly.update(word for word, found in self.fitting(name, key).items() if not found.in_other_case)
+
+    def get(self, name: str, key: str) -> T | None:
+        fits = self.fitting(name, key)
+        loose = {word for word, found in fits.items() if found.in_other_case and not found.is_glob}
+        words = (fits.keys() - loose) or (loose - self._met_exactly)
+        return self.given[min(words, key=self._ranks.__getitem__)] if words else None
 
 
 class Rules:
@@ -26,8 +69,15 @@ class Rules:
     def __init__(self, reduce: object = None, best: object = None) -> None:
         reduce = _mapping(reduce, "reduce maps names or globs to reducers, as in {'tokens': 'total'}.")
         best = _mapping(best, "best maps names or globs to 'min' or 'max', as in {'val/acc': 'max'}.")
-        self.reduce = {glob: _reductions(glob, given) for glob, given in reduce.items()}
-        self.best = {glob: mode_of(f"best[{glob!r}]", given) for glob, given in best.items()}
+        self.reduce = ByName({glob: _reductions(glob, given) for glob, given in reduce.items()})
+        self.best = ByName({glob: mode_of(f"best[{glob!r}]", given) for glob, given in best.items()})
+
+    def meet(self, scope: Scope, keys: Iterable[str]) -> None:
+        """Note a call's keys before any is asked about, so that an exact name wins among them."""
+        for key in keys:
+            name = str(split_key(scope.phase, key))
+            self.reduce.meet(name, key)
+            self.best.meet(name, key)
 
     def reductions(self, scope: Scope, key: str, so_far: Sequence[Reduction] = ()) -> Sequence[Reduction]:
         """The first is that of the key's own series. `so_far` is what an earlier attempt has used."""
@@ -42,11 +92,10 @@ class Rules:
         return [default if found[0] == "total" and scope.reduce != "sum" else found[0]]
 
     def _chosen(self, scope: Scope, key: str, name: str) -> Sequence[Reduction]:
-        as_given = str(PhasedKey(scope.phase, key))
-        for glob, reductions in self.reduce.items():
-            if fits(name, glob) or glob in (key, as_given) or (ends_in_phase(key) and matches(as_given, glob)):
-                return reductions
-        return ()
+        found = self.reduce.get(name, key)
+        if found is None and ends_in_phase(key):  # as in "Loss/*"
+            found = self.reduce.get(str(PhasedKey(scope.phase, key)), key)
+        return found or ()
 
     def reducer(self, scope: Scope, key: str) -> Reducer:
         """How the key's values of one step merge."""
@@ -54,7 +103,7 @@ class Rules:
 
     def with_copies(self, items: list[Item]) -> list[Item]:
         """For ranks, whose values are merged before they have names."""
-        if all(len(reductions) == 1 for reductions in self.reduce.values()):
+        if all(len(reductions) == 1 for reductions in self.reduce.given.values()):
             return items
         return [self._with_copies(item) if isinstance(item, Call) else item for item in items]
 
@@ -86,18 +135,6 @@ def merging(reduction: Reduction) -> Reducer:
     return "sum" if reduction == "total" else reduction
 
 
-def fits(name: str, glob: str) -> bool:
-    """Whether `glob` means the series, also where it spells the phase as a key may: ``eval_acc``, ``Acc/val``."""
-    split = split_key("train", glob)
-    return matches(name, glob) or (split.bare != glob and matches(name, str(split)))
-
-
-def mode_of(what: str, given: object) -> Mode:
-    """``min`` or ``max``, in any letter case."""
-    modes: tuple[Mode, ...] = get_args(Mode)
-    return _one_of(what, given, modes)
-
-
 def _mapping(given: object, advice: str) -> dict[str, object]:
     if given and not isinstance(given, Mapping):
         raise TypeError(advice)
@@ -107,10 +144,7 @@ def _mapping(given: object, advice: str) -> dict[str, object]:
 def _reductions(glob: str, given: object) -> list[Reduction]:
     choices: tuple[Reduction, ...] = get_args(Reduction)
     words: Iterable[object] = given if given and isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    return list(dict.fromkeys(_one_of(f"reduce[{glob!r}]", word, choices) for word in words))
+    return list(dict.fromkeys(one_of(f"reduce[{glob!r}]", word, choices) for word in words))
 
 
-def _one_of(what: str, given: object, choices: Sequence[_Word]) -> _Word:
-    if lowered(given) not in choices:
-        raise ValueError(f"{what} is {given!r}. Use one of: {', '.join(map(str, choices))}.")
-    return choices[choices.index(lowered(given))]
+__all__ = ["ByName", "Rules", "copy_keys", "merging", "mode_of", "original_of"]

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from unilog.journal.calls import Scope
 from unilog.journal.entries import Mode, Reduction, Role, Series, reductions_of
-from unilog.journal.names import PhasedKey, phase_of, split_key
+from unilog.journal.names import BEST, TRAIN_EPOCH, PhasedKey, epoch_name_of, is_detail, phase_of, split_key
 from unilog.util import limits
 from unilog.util.notices import Notices
 from unilog.util.text import encodable, suggest
-from unilog.writing.rules import Rules, copy_keys, fits, merging, original_of
-
-_SIDE_SERIES = re.compile(r"rank\d+/|val_batch/")  # which have no best values
+from unilog.writing.rules import ByName, Rules, copy_keys, merging, original_of
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,13 +46,14 @@ class Names:
         self._shared: dict[str, str] = {}  # the second key of each series that the trainer and a guest spell apart
         self._checked: set[str] = set()
         self._declared: list[Series] = []
-        self._monitors: dict[str, Mode] = {}
+        self._monitors: ByName[Mode] = ByName({})
         self._bests = {series["best_of"]: series for series in known.values() if "best_of" in series}
 
     def of(self, scope: Scope, keys: Iterable[str]) -> list[str | None]:
         """Each key's series, or None for one past the limit."""
         keys = list(keys)
         new = [key for key in keys if (scope, key) not in self._names]
+        self._rules.meet(scope, new)
         for key in sorted(new, key=functools.partial(_turn, scope)):
             if len(self._series) >= limits.SERIES and str(split_key(scope.phase, key)) not in self._series:
                 self._notices.problem("series", f"Skipped {key!r}: a run has at most {limits.SERIES:,} series.")
@@ -159,7 +157,7 @@ class Names:
             self._declared.append(series)
 
     def _epoch_name(self, name: str) -> str:
-        epoch_name = f"train_epoch/{name.removeprefix('train/')}"
+        epoch_name = epoch_name_of(name)
         while epoch_name in self._epoch_names:  # "loss" under phase=None, beside "train/loss"
             epoch_name += "_"
         self._epoch_names.add(epoch_name)
@@ -169,20 +167,23 @@ class Names:
 
     def monitor(self, name: str, mode: Mode) -> None:
         """A framework watches the series that `name` means, now or later. The first to name one decides its mode."""
-        if name not in self._monitors:
-            self._monitors[name] = mode
+        if name not in self._monitors.given:
+            self._monitors = ByName({**self._monitors.given, name: mode})
+            for series in self._series.values():
+                self._monitors.meet(series["name"], series["key"])
             for series in list(self._series.values()):
                 self._declare_bests(series)
 
     def _declare_bests(self, series: Series) -> None:
-        if "best_of" in series or _SIDE_SERIES.match(series["name"]):
+        if "best_of" in series or is_detail(series["name"]):
             return
         for name in filter(None, (series["name"], series.get("epoch_name"))):
-            unasked = {} if name in self._bests or name.startswith("test/") else self._monitors
-            rules = itertools.chain(self._rules.best.items(), unasked.items())
-            if mode := next((mode for glob, mode in rules if _means(glob, name, series)), None):
+            mode = _mode_for(self._rules.best, name, series)
+            if mode is None and name not in self._bests and not name.startswith("test/"):
+                mode = _mode_for(self._monitors, name, series)
+            if mode is not None:
                 key = f"{name} [best]"
-                own = self._free(key, f"best/{name}", f"best/{name}")
+                own = self._free(key, BEST + name, BEST + name)
                 best: Series = {
                     "t": "series",
                     "name": own,
@@ -196,9 +197,11 @@ class Names:
 
     def check_bests(self) -> None:
         """Tell of each name in `best=` that no series has answered to."""
-        keys = {series["key"] for series in self._series.values()}
-        for glob in self._rules.best:
-            if glob not in keys and not any(fits(name, glob) for name in self._bests):
+        answered = {series["key"] for series in self._series.values()}
+        for name in self._bests:
+            answered.update(self._rules.best.fitting(name, self._series[name]["key"] if name in self._series else ""))
+        for glob in self._rules.best.given:
+            if glob not in answered:
                 hint = suggest(glob, self._series)
                 self._notices.warn(("best", glob), f"best= names {glob!r}, but the run has no such series.{hint}")
 
@@ -208,8 +211,9 @@ def _turn(scope: Scope, key: str) -> int:
     return 2 if original_of(key) is not None else split_key(scope.phase, key).bare != key
 
 
-def _means(glob: str, name: str, series: Series) -> bool:
+def _mode_for(modes: ByName[Mode], name: str, series: Series) -> Mode | None:
     """`name` is that of `series`, or of the epoch values that unilog makes of it, which only their own name means."""
-    if name != series["name"]:
-        return glob.lower().startswith("train_epoch") and fits(name, glob)
-    return fits(name, glob) or glob == series["key"]
+    if name == series["name"]:
+        return modes.get(name, series["key"])
+    words = [word for word in modes.fitting(name, "") if word.lower().startswith(TRAIN_EPOCH.rstrip("/"))]
+    return modes.given[words[0]] if words else None

@@ -14,7 +14,8 @@ from unilog.importers import decoding
 from unilog.importers.items import Config, Ending, Item, Launch, Medium, Numbers, Remarks, SourceRun
 from unilog.importers.mlflow import files
 from unilog.importers.mlflow.stores import StoredRun, list_runs
-from unilog.journal.entries import SYSTEM, Status
+from unilog.journal.entries import Status
+from unilog.journal.names import SYSTEM
 from unilog.loggables.hparams import flatten
 from unilog.util.masking import without_credentials
 from unilog.util.notices import describe

@@ -10,7 +10,7 @@ from pathlib import Path
 from unilog.importers import decoding, yaml_files
 from unilog.importers.items import Item, Launch, Medium, Numbers, Remarks, SourceRun, stamp_of
 from unilog.importers.tables import csv_file
-from unilog.journal.entries import SYSTEM
+from unilog.journal.names import SYSTEM
 
 PLOTS = "plots"
 _LATEST = "metrics.json"

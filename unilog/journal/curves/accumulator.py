@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import mul
+
+from unilog.journal.names import NONFINITE
 
 Part = tuple[dict[str, float], float]
 """Values, and the weight that they share."""
 
-NONFINITE = "nonfinite/"
+Reducers = Mapping[str, str]
+"""By name. The default is the mean."""
+
 _FOLD_AT = 256
 
 
@@ -54,82 +59,64 @@ class _Total:
         return self.last if reducer == "last" else self.value
 
 
-@dataclass
-class AccumulatorState:
-    parts: list[Part]
-    totals: dict[str, _Total]
-    count: int
-
-
+@dataclass(slots=True)
 class Accumulator:
     """Merges values by name. Adding only queues them; the arithmetic is done by column, many rows at a time."""
 
-    __slots__ = ("_count", "_parts", "_reducers", "_totals")
+    queued: list[Part] = field(default_factory=list)
+    totals: dict[str, _Total] = field(default_factory=dict)
+    count: int = 0
+    """Of the parts that are in `totals`."""
 
-    def __init__(self, reducers: Mapping[str, str]) -> None:
-        self._reducers = reducers
-        self._parts: list[Part] = []
-        self._totals: dict[str, _Total] = {}
-        self._count = 0
+    def add(self, values: dict[str, float], weight: float, reducers: Reducers) -> None:
+        self.queued.append((values, weight))
+        if len(self.queued) >= _FOLD_AT:
+            self._fold(reducers)
 
-    def state(self) -> AccumulatorState:
-        return AccumulatorState(self._parts, self._totals, self._count)
+    def merge(self, other: Accumulator, reducers: Reducers) -> None:
+        self.queued += other.parts(reducers) if other.totals else other.queued
+        if len(self.queued) >= _FOLD_AT:
+            self._fold(reducers)
 
-    @classmethod
-    def restored(cls, reducers: Mapping[str, str], state: AccumulatorState) -> Accumulator:
-        accumulator = cls(reducers)
-        accumulator._parts = state.parts
-        accumulator._totals = state.totals
-        accumulator._count = state.count
-        return accumulator
-
-    def __bool__(self) -> bool:
-        return bool(self._parts or self._totals)
-
-    def add(self, values: dict[str, float], weight: float) -> None:
-        self._parts.append((values, weight))
-        if len(self._parts) >= _FOLD_AT:
-            self._fold()
-
-    def merge(self, other: Accumulator) -> None:
-        self._parts += other.contents()
-        if len(self._parts) >= _FOLD_AT:
-            self._fold()
-
-    def contents(self) -> Sequence[Part]:
-        """Parts that give the same result, found with as little work as possible."""
-        return self.parts() if self._totals else self._parts
-
-    def split(self) -> dict[str, Accumulator]:
+    def split(self, reducers: Reducers) -> dict[str, Accumulator]:
         """The same values, each name by itself."""
-        apart: dict[str, Accumulator] = defaultdict(lambda: Accumulator(self._reducers))
-        for values, weight in self.contents():
+        apart: dict[str, Accumulator] = defaultdict(Accumulator)
+        for values, weight in self.parts(reducers) if self.totals else self.queued:
             for name, value in values.items():
-                apart[name].add({name: value}, weight)
+                apart[name].add({name: value}, weight, reducers)
         return apart
 
-    def result(self) -> dict[str, float]:
-        """Each name's value, and a count under ``nonfinite/<name>`` where finite and other values were mixed."""
+    def result(self, reducers: Reducers) -> dict[str, float]:
+        """Each name's value, and a count under ``nonfinite/<name>`` where finite and other values were mixed.
+
+        It may be the very dict that was added.
+        """
         if (merged := self._unmerged()) is not None:
             return merged
-        self._fold()
+        self._fold(reducers)
         merged = {}
-        for name, total in self._totals.items():
-            merged[name] = total.bad_sum if total.order < 0 else total.result(self._reducers.get(name, "mean"))
+        for name, total in self.totals.items():
+            merged[name] = total.bad_sum if total.order < 0 else total.result(reducers.get(name, "mean"))
             if total.bad and total.order >= 0:
                 merged[NONFINITE + name] = float(total.bad)
         return merged
 
-    def parts(self) -> list[Part]:
+    def peek(self, reducers: Reducers) -> dict[str, float]:
+        """As `result`, but a later merge still gets the parts, and so rounds only once."""
+        if self.totals:
+            return self.result(reducers)
+        return self.queued[0][0] if len(self.queued) == 1 else Accumulator(list(self.queued)).result(reducers)
+
+    def parts(self, reducers: Reducers) -> list[Part]:
         """As few parts as give the same result, here and merged with others."""
         if self._unmerged() is not None:
-            return list(self._parts)
-        self._fold()
+            return list(self.queued)
+        self._fold(reducers)
         finite: dict[float, dict[str, float]] = defaultdict(dict)
         others: list[dict[str, float]] = []
-        for name, total in self._totals.items():
+        for name, total in self.totals.items():
             if total.order >= 0:
-                finite[total.weight][name] = total.result(self._reducers.get(name, "mean"))
+                finite[total.weight][name] = total.result(reducers.get(name, "mean"))
             others += [{} for _ in range(total.bad - len(others))]
             for values in others[: total.bad]:
                 values[name] = total.bad_sum
@@ -137,25 +124,33 @@ class Accumulator:
 
     def _unmerged(self) -> dict[str, float] | None:
         """All values, if no name occurs twice."""
-        if self._totals:
+        if self.totals:
             return None
+        if len(self.queued) == 1:
+            return self.queued[0][0]
         merged: dict[str, float] = {}
         count = 0
-        for values, _ in self._parts:
+        for values, _ in self.queued:
             merged.update(values)
             count += len(values)
             if len(merged) < count:
                 return None
         return merged
 
-    def _fold(self) -> None:
+    def _fold(self, reducers: Reducers) -> None:
+        """Each name's values are taken in their order, so its result does not depend on the names beside it."""
         groups = defaultdict(list)
-        for order, (values, weight) in enumerate(self._parts, self._count):
+        for order, (values, weight) in enumerate(self.queued, self.count):
             groups[tuple(values)].append((order, weight, *values.values()))
-        self._count += len(self._parts)
-        self._parts = []
+        self.count += len(self.queued)
+        self.queued = []
+        by_name = defaultdict(list)
         for names, rows in groups.items():
             orders, weights, *columns = zip(*rows, strict=True)
             for name, column in zip(names, columns, strict=True):
-                total = self._totals.get(name) or self._totals.setdefault(name, _Total())
-                total.add(self._reducers.get(name, "mean"), column, weights, orders)
+                by_name[name].append((orders, weights, column))
+        for name, (first, *others) in by_name.items():
+            in_order = itertools.chain.from_iterable(zip(*one, strict=True) for one in (first, *others))
+            orders, weights, column = zip(*sorted(in_order), strict=True) if others else first
+            total = self.totals.get(name) or self.totals.setdefault(name, _Total())
+            total.add(reducers.get(name, "mean"), column, weights, orders)

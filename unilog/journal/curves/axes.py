@@ -5,211 +5,230 @@ from __future__ import annotations
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unilog.journal.entries import Entry, Series, reductions_of
-from unilog.journal.rewinds import EPOCH
-from unilog.util.text import spellings, suggest
+from unilog.journal import lines
+from unilog.journal.curves.windows import Due
+from unilog.journal.entries import Entry, Series
+from unilog.journal.lines import AXIS
+from unilog.journal.marks import Floats, Integers
+from unilog.journal.names import EPOCH, VAL_BATCH, Fit, Form, fit
+from unilog.util.text import suggest
 
 # Hugging Face's count, and ours where it keeps none. Each stands in for a name before it that the run lacks.
 _TOKENS = ("tokens", "num_input_tokens_seen", "input_tokens_seen")
+_MOST_WAITING = 10_000  # records
+_WORRYING = 60.0  # seconds for which points have waited for the axis's first value
 
 
 @dataclass
-class AxisState:
-    series: str | None
-    problem: str | None
-    steps: bytes
-    values: bytes
-    distance: float = math.inf
-    holds: bool = False
-    elapsed: float = 0.0
-    counted_to: float = math.inf
-
-
 class Axis:
-    """A value for each step, which never falls. All steps are kept, since values can come late for any of them."""
+    """A value for some steps, which never falls. All are kept, since points can come late for any step.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.series: str | None = None
-        """The one whose values `note` wants."""
-        self.problem: str | None = None
-        """The first thing that the user should hear of."""
-        self._steps = array("q")
-        self._values = array("d")
+    Between two of them the value is interpolated, and before the first it rises from 0. After the last it stays.
+    """
 
-    def state(self) -> AxisState:
-        return AxisState(self.series, self.problem, self._steps.tobytes(), self._values.tobytes())
+    name: str
+    problem: str | None = None
+    """The first thing that the user should hear of."""
+    steps: Integers = field(default_factory=lambda: array("q"))
+    values: Floats = field(default_factory=lambda: array("d"))
 
-    def restore(self, state: AxisState) -> None:
-        self.series = state.series
-        self.problem = state.problem
-        self._steps = array("q", state.steps)
-        self._values = array("d", state.values)
-
-    def see(self, entry: Entry) -> None:
+    def see(self, line: Entry) -> None:
         """Called with each line."""
 
     def pass_over(self) -> None:
         """Called in place of `see`, for a line that a rewind took back."""
 
-    def expect(self, step: int, names: Collection[str], trained: bool) -> None:
-        """The step has points to place. `names` are the run's series."""
+    def note_among(self, step: int, values: Mapping[str, float]) -> None:
+        """Called with the values of each complete step."""
+
+    def placeable(self, due: list[Due], names: Collection[str], is_last: bool) -> list[Due]:
+        """What can be placed now, of `due` and of what has waited. `names` are the run's series."""
+        return due
+
+    def tell(self, problem: str) -> None:
+        self.problem = self.problem or f"x={self.name!r} {problem}"
 
     def note(self, step: int, value: float) -> None:
         if not math.isfinite(value):
             return
-        index = bisect_left(self._steps, step)
-        if index and value < self._values[index - 1]:
-            self.problem = self.problem or (
-                f"x={self.name!r} falls from {self._values[index - 1]:g} to {value:g} at step {step:,}. An axis cannot "
-                "go back, so points stay at its highest value so far. If it is an amount for each step, add it up "
-                f"with reduce={{{self.name!r}: 'total'}}."
+        index = bisect_left(self.steps, step)
+        if index and value < self.values[index - 1]:
+            self.tell(
+                f"falls from {self.values[index - 1]:g} to {value:g} at step {step:,}. An axis cannot go back, so "
+                "points stay at its highest value so far. If it is an amount for each step, add it up with "
+                f"reduce={{{self.name!r}: 'total'}}."
             )
-            value = self._values[index - 1]
-        if index < len(self._steps) and self._steps[index] == step:
-            self._values[index] = value
+            value = self.values[index - 1]
+        if index < len(self.steps) and self.steps[index] == step:
+            self.values[index] = value
         else:
-            self._steps.insert(index, step)
-            self._values.insert(index, value)
-
-    def at(self, step: int) -> float:
-        """The last value up to `step`. Before the first, the step itself."""
-        index = bisect_right(self._steps, step)
-        return self._values[index - 1] if index else float(step)
+            self.steps.insert(index, step)
+            self.values.insert(index, value)
 
     def place(self, names: Iterable[str], step: int) -> float:
-        """Where the series `names` have their points of `step`. Validation batches stay on their own counter."""
-        return float(step) if all(name.startswith("val_batch/") for name in names) else self.at(step)
+        """Where the series `names` have their points of `step`."""
+        if all(map(_keeps_its_steps, names)):
+            return float(step)
+        index = bisect_left(self.steps, step)
+        if index < len(self.steps) and self.steps[index] == step:
+            return self.values[index]
+        return float(self._between(np.array([step]), slice(max(index - 1, 0), index + 1))[0])
 
     def place_all(self, name: str, steps: NDArray[np.int64]) -> NDArray[np.float64]:
         """What `place` gives for each of one series' steps."""
-        if name.startswith("val_batch/"):
+        return steps.astype(float) if _keeps_its_steps(name) else self._between(steps, slice(None))
+
+    def _between(self, steps: NDArray[np.int64], known: slice) -> NDArray[np.float64]:
+        if not self.steps:
             return steps.astype(float)
-        indices = np.searchsorted(self._steps, steps, side="right")
-        return np.where(indices > 0, np.append(0.0, self._values)[indices], self._before_first(steps))
+        places, values = self.steps[known], self.values[known]
+        if not known.start and places[0] > 0:
+            places.insert(0, 0)
+            values.insert(0, min(values[0], 0.0))
+        return np.interp(steps, places, values)
 
-    def _before_first(self, steps: NDArray[np.int64]) -> NDArray[np.float64]:
-        return steps.astype(float)
+
+def _keeps_its_steps(name: str) -> bool:
+    """Validation batches stay on their own counter."""
+    return name.startswith(VAL_BATCH)
 
 
+@dataclass
 class SeriesAxis(Axis):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._distance = math.inf  # between `name` and `series`
-        self._holds = False  # whether a step without a value has the last one by right
-        if name.lower() == EPOCH:
-            self.series = EPOCH
-            self._distance = 0
-            self._holds = True
-            self.note(0, 0.0)
+    """The values of the series that `name` means. A step's points wait until it has one on or after that step."""
 
-    def state(self) -> AxisState:
-        return replace(super().state(), distance=self._distance, holds=self._holds)
+    kind: Literal["series"] = "series"
+    series: str | None = None
+    fit: Fit | None = None
+    """How well `name` fits `series`."""
+    waiting: list[Due] = field(default_factory=list)
+    turn: int = 0
+    waits_after: int = 0
+    """The last step that could be placed when `waiting` was last gone through."""
+    is_given_up: bool = False
+    """Whether points have gone out on their steps, for want of any value. All others must then follow them."""
 
-    def restore(self, state: AxisState) -> None:
-        super().restore(state)
-        self._distance = state.distance
-        self._holds = state.holds
+    def see(self, line: Entry) -> None:
+        if line["t"] == "series" and not self.steps:
+            found = _fit_as_axis(self.name, line)
+            if found is not None and (self.fit is None or found < self.fit):
+                self.series, self.fit = line["name"], found
 
-    def see(self, entry: Entry) -> None:
-        if entry["t"] != "series":
-            return
-        if (distance := _distance(self.name, entry)) < self._distance:
-            self._distance = distance
-            self.series = entry["name"]
-            del self._steps[:]
-            del self._values[:]
-        if entry["name"] == self.series:
-            self._holds = reductions_of(entry)[0] == "total"
+    def note_among(self, step: int, values: Mapping[str, float]) -> None:
+        if self.series is not None and self.series in values and not self.is_given_up:
+            self.note(step, values[self.series])
 
-    def expect(self, step: int, names: Collection[str], trained: bool) -> None:
-        if self.problem is not None or not step:
-            return
-        index = bisect_right(self._steps, step)
-        if not index:
-            hint = suggest(self.name, names) or suggest(f"train/{self.name}", names)
-            self.problem = (
-                f"x={self.name!r} has no value by step {step:,}, so points stay on their steps until it has one. "
-                f"Log it in every training step.{'' if self.series else hint}"
-            )
-        elif trained and self._steps[index - 1] != step and not self._holds:
-            self.problem = (
-                f"x={self.name!r} has no value at step {step:,}, so such steps' points are placed at its last value. "
-                "Log it in every training step."
-            )
-
-
-def _distance(wanted: str, series: Series) -> float:
-    """How well a name fits a series. Without a phase, it never means an evaluation's."""
-    name = series["name"]
-    whole, joined, bare = spellings(name)
-    lowered = wanted.lower()
-    training = name.startswith("train/")
-    fits = [
-        wanted == name,
-        lowered in (whole, joined),
-        training and wanted == series["key"],
-        training and lowered in (bare, series["key"].lower()),
-        training and lowered.removeprefix("train/") in _TOKENS and bare in _TOKENS[1:],
-    ]
-    return fits.index(True) if any(fits) else math.inf
+    def placeable(self, due: list[Due], names: Collection[str], is_last: bool) -> list[Due]:
+        if self.is_given_up:
+            return due
+        known = self.steps[-1] if self.steps else 0
+        ready: list[Due] = []
+        if known > self.waits_after:
+            ready = [one for one in self.waiting if one.moment.step <= known]
+            self.waiting = [one for one in self.waiting if one.moment.step > known]
+            self.waits_after = known
+        self.turn += 1
+        for one in due:
+            one.turn = self.turn
+            is_ready = one.moment.step <= known or one.hparams or all(map(_keeps_its_steps, one.numbers or [""]))
+            (ready if is_ready else self.waiting).append(one)
+        if not self.waiting:
+            return ready
+        is_over = is_last or len(self.waiting) > _MOST_WAITING
+        first = self.waiting[0].moment
+        if not self.steps and (is_over or self.waiting[-1].moment.time - first.time > _WORRYING):
+            hint = "" if self.series else suggest(self.name, names) or suggest(f"train/{self.name}", names)
+            self.tell(f"has no value by step {first.step:,}. If none comes, all points go on their steps.{hint}")
+        if is_over:
+            self.is_given_up = not self.steps
+            ready += self.waiting
+            self.waiting = []
+        return ready
 
 
+@dataclass
+class EpochAxis(Axis):
+    """The number of finished epochs, which every step has by right."""
+
+    kind: Literal["epoch"] = "epoch"
+
+    def note_among(self, step: int, values: Mapping[str, float]) -> None:
+        if EPOCH in values:
+            self.note(step, values[EPOCH])
+
+    def _between(self, steps: NDArray[np.int64], known: slice) -> NDArray[np.float64]:
+        return np.append(0.0, self.values[known])[np.searchsorted(self.steps[known], steps, side="right")]
+
+
+@dataclass
 class TimeAxis(Axis):
     """Seconds from the run's start to each step's first line, without what lies between attempts or was taken back."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._elapsed = 0.0
-        self._counted_to = math.inf  # the time on the wall
+    kind: Literal["time"] = "time"
+    elapsed: float = 0.0
+    counted_to: float = math.inf
+    """The time on the wall."""
 
-    def state(self) -> AxisState:
-        return replace(super().state(), elapsed=self._elapsed, counted_to=self._counted_to)
-
-    def restore(self, state: AxisState) -> None:
-        super().restore(state)
-        self._elapsed = state.elapsed
-        self._counted_to = state.counted_to
-
-    def see(self, entry: Entry) -> None:
-        if entry["t"] == "series" or entry.get("writer"):
+    def see(self, line: Entry) -> None:
+        if line["t"] == "series" or not lines.is_runs_own(line):
             return
-        if entry["t"] in ("start", "seek", "rewind") or entry.get("after_gap"):
-            self._counted_to = entry["time"]
-            if entry["t"] == "seek" and "again" not in entry:
-                self._go_back(entry["step"])
-        elif entry["t"] in ("scalars", "media", "epoch"):
-            self._elapsed += max(entry["time"] - self._counted_to, 0)
-            if "at" not in entry or entry["time"] > self._counted_to:  # a late line may carry an old time
-                self._counted_to = entry["time"]
-            if "at" not in entry and (not self._steps or entry["step"] > self._steps[-1]):
-                self.note(entry["step"], self._elapsed)
+        if lines.follows_gap(line):
+            self.counted_to = line["time"]
+            if line["t"] == "seek" and lines.moves_run(line):
+                self._go_back(line["step"])
+        elif line["t"] == "scalars" or line["t"] == "media" or line["t"] == "epoch":
+            on_axis = line["t"] == "epoch" or lines.stream_of(line) == AXIS
+            self.elapsed += max(line["time"] - self.counted_to, 0)
+            if on_axis or line["time"] > self.counted_to:  # a late line may carry an old time
+                self.counted_to = line["time"]
+            if on_axis and (not self.steps or line["step"] > self.steps[-1]):
+                self.note(line["step"], self.elapsed)
 
     def _go_back(self, step: int) -> None:
-        index = bisect_right(self._steps, step)
-        if index < len(self._steps):
-            del self._steps[index:]
-            del self._values[index:]
-            self._elapsed = self.at(step)
+        index = bisect_right(self.steps, step)
+        if index < len(self.steps):
+            del self.steps[index:]
+            del self.values[index:]
+            self.elapsed = self.values[-1] if index else 0.0
 
     def pass_over(self) -> None:
-        self._counted_to = math.inf
+        self.counted_to = math.inf
 
-    def at(self, step: int) -> float:
-        return super().at(step) if self._steps and step >= self._steps[0] else 0.0
-
-    def _before_first(self, steps: NDArray[np.int64]) -> NDArray[np.float64]:
-        return np.zeros(len(steps))
+    def _between(self, steps: NDArray[np.int64], known: slice) -> NDArray[np.float64]:
+        return super()._between(steps, known) if self.steps else np.zeros(len(steps))
 
 
-def axis_for(x: object) -> Axis | None:
-    """None for the step. A plug-in may have a setting of its own that is called `x`."""
-    if not isinstance(x, str) or x.lower() == "step":
+AnyAxis = SeriesAxis | EpochAxis | TimeAxis
+
+
+def axis_for(x: str | None) -> AnyAxis | None:
+    """None for the step."""
+    if x is None or (x := x.strip()).lower() == "step":
         return None
-    return TimeAxis(x) if x.lower() == "time" else SeriesAxis(x)
+    return TimeAxis(x) if x.lower() == "time" else EpochAxis(x) if x.lower() == EPOCH else SeriesAxis(x)
+
+
+def series_for(axis: SeriesAxis, declared: Iterable[Series]) -> str | None:
+    """The one of a run's series that an axis means."""
+    for series in declared:
+        axis.see(series)
+    return axis.series
+
+
+def _fit_as_axis(word: str, series: Series) -> Fit | None:
+    """Without a phase, a word never means an evaluation's series."""
+    name = series["name"]
+    is_training = name.startswith("train/")
+    found = fit(word, name, series["key"])
+    if found is not None and found.form <= (Form.REPHRASED if is_training else Form.JOINED):
+        return found
+    if is_training and word.lower().removeprefix("train/") in _TOKENS and name.removeprefix("train/") in _TOKENS[1:]:
+        return Fit(is_glob=True, in_other_case=True, form=Form.GLOB)
+    return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from unilog.backends.settings import seconds
+from unilog.util.cadences import seconds
 
 _AUTO_EVERY_STEP = 1_000
 _AUTO_SECONDS = 0.1
@@ -36,73 +36,64 @@ class Allowance:
 
 
 @dataclass
-class CadenceState:
-    began: float | None
-    seen: int
-    held: int
-    allowance: Allowance
-
-
 class Cadence:
-    def __init__(self, every: int | str) -> None:
-        self.per_epoch = every == "epoch"
-        self._steps = every if isinstance(every, int) else 0
-        self._auto = every == "auto"
-        self._seconds = _AUTO_SECONDS if self._auto else seconds(str(every))
-        self._began: float | None = None
-        self._seen = 0
-        self._held = 0
-        self._allowance = Allowance()
+    """One of `steps`, `seconds` and `per_epoch` says how long a window is. ``auto`` also has an `allowance`."""
 
-    def state(self) -> CadenceState:
-        return CadenceState(self._began, self._seen, self._held, self._allowance)
+    steps: int
+    seconds: float | None
+    per_epoch: bool
+    allowance: Allowance | None
+    began: float | None = None
+    seen: int = 0
+    """How many steps it has seen in all, and `held` in the open window."""
+    held: int = 0
 
-    def restore(self, state: CadenceState) -> None:
-        self._began = state.began
-        self._seen = state.seen
-        self._held = state.held
-        self._allowance = state.allowance
+    @classmethod
+    def of(cls, every: int | str) -> Cadence:
+        if every == "auto":
+            return cls(0, _AUTO_SECONDS, False, Allowance())
+        return cls(every if isinstance(every, int) else 0, seconds(str(every)), every == "epoch", None)
 
     def ends_between(self, last: int, step: int) -> bool:
         """Whether a boundary lies on or after the window's `last` step and before `step`."""
-        return self._steps > 0 and (last - 1) // self._steps < (step - 1) // self._steps
+        return self.steps > 0 and (last - 1) // self.steps < (step - 1) // self.steps
 
     def ends_with(self, step: int, time: float) -> bool:
-        if self._steps:
-            return step % self._steps == 0
-        if self._seconds is None:
+        if self.steps:
+            return step % self.steps == 0
+        if self.seconds is None:
             return False
-        self._seen += 1
-        self._held += 1
-        if self._began is None or time < self._began:  # the first step, or the clock was set back
-            self._began = time
-        due = time - self._began >= self._seconds
-        if self._auto:
-            self._allowance.move_to(time)
-            due = self._seen <= _AUTO_EVERY_STEP or (due and self._held * _AUTO_THINNING >= self._seen)
-            due = due and self._allowance.points > 0
+        self.seen += 1
+        self.held += 1
+        if self.began is None or time < self.began:  # the first step, or the clock was set back
+            self.began = time
+        due = time - self.began >= self.seconds
+        if self.allowance is not None:
+            self.allowance.move_to(time)
+            due = self.seen <= _AUTO_EVERY_STEP or (due and self.held * _AUTO_THINNING >= self.seen)
+            due = due and self.allowance.points > 0
         if due:
             self._begin(time)
         return due
 
     def ends_in_pause(self, time: float) -> bool:
         """Whether the window ends at `time`, although no step has come."""
-        if self._seconds is None or self._began is None or time - self._began < self._seconds:
+        if self.seconds is None or self.began is None or time - self.began < self.seconds:
             return False
         self._begin(time)
         return True
 
     def is_outlasted(self, steps: int, since: float, time: float) -> bool:
         """Whether a gap of this many steps, from the time `since` to `time`, is a whole window long."""
-        if self._seconds is None:
-            return 0 < self._steps <= steps
-        return time - since >= self._seconds and self._allowance.left_at(time) > 0
+        if self.seconds is None:
+            return 0 < self.steps <= steps
+        return time - since >= self.seconds and (self.allowance is None or self.allowance.left_at(time) > 0)
 
     def count(self, points: int) -> None:
         """A window has ended, and has given the backend this many points."""
-        if self._auto:
-            self._allowance.spend(points)
+        if self.allowance is not None:
+            self.allowance.spend(points)
 
     def _begin(self, time: float) -> None:
-        self._began = time
-        self._held = 0
+        self.began = time
+        self.held = 0

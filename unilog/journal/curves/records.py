@@ -3,166 +3,176 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from unilog.backends import Backend
-from unilog.journal import media
+from unilog.journal import lines, media
 from unilog.journal.curves.axes import Axis
-from unilog.journal.curves.outbox import LoadMedia
-from unilog.journal.curves.throttle import Throttle, ThrottleState
-from unilog.journal.entries import CAPTURED, Entry
-from unilog.journal.marks import Mark
-from unilog.journal.reader import Reader
-from unilog.journal.rewinds import Rewind, applying_to, judged_step, surviving
-from unilog.loggables import Record
+from unilog.journal.curves.replay import Replay
+from unilog.journal.curves.throttle import Throttle
+from unilog.journal.curves.windows import Due
+from unilog.journal.entries import Entry
+from unilog.journal.marks import digest
+from unilog.journal.names import NONFINITE, selects
+from unilog.journal.rewinds import Rewind
+from unilog.loggables import HParams, Record
+from unilog.loggables.record import OnAxis, Values
+from unilog.util.cadences import Cadences
 from unilog.util.notices import Notices
 
+RECORDS_PER_LINE = 1024
+"""A record's position is its line's offset times this, plus its number. More borrow from the line's further bytes."""
+_LAST_NUMBER = 16 * RECORDS_PER_LINE - 1
+_LAST_STEP = 2**63 - 1  # that trackers can store
 _TELLING_STEPS = 3  # after this many steps of an attempt, its first training step is in the journal
 
-
-@dataclass
-class ReaderState:
-    throttle: ThrottleState
-    step: int
-    steps_to_tell: int
-    reach: int
-    furthest: int
-    is_settled: bool
+LoadMedia = Callable[[dict[str, object]], object]
+_Joined = tuple[Due, dict[str, float], dict[str, object]]
 
 
-class RecordReader:
-    """Starts at the journal's beginning, or where another has left off, leaving out what `rewinds` took back.
-
-    It stops at a rewind that is not among `rewinds`, and is then `outdated`: a new reader must take over.
-    """
+class RecordReader(Replay[Throttle]):
+    """A replay of a throttle. If it is `marked`, the next one with its settings need not read the journal again."""
 
     def __init__(
         self,
         folder: Path,
-        settings: Backend,
+        cadences: Cadences,
         rewinds: Sequence[Rewind],
         notices: Notices,
         load: LoadMedia | None = None,
+        marked: bool = True,
     ) -> None:
-        self.outdated = False
+        name = "windows-" + digest((cadences.every, cadences.span, cadences.media_every, cadences.x))
+        super().__init__(folder, Throttle.of(cadences), rewinds, notices, name if marked else None)
         self.restated = 0
         """Rises with each line that may have changed the run's tags or status."""
-        self.is_settled = False
-        """Whether the last line was an ``end``, so that no step or window is open."""
-        self._folder = folder
-        self._rewinds = list(rewinds)
-        self._reader = Reader(folder, notices=notices)
-        self._throttle = Throttle(settings, load or functools.partial(media.load, folder))
+        self._outbox = Outbox(cadences, load or functools.partial(media.load, folder))
         self._notices = notices
-        self._step = 0
-        self._steps_to_tell = 0
-        self._reach = -1  # the furthest step of a line that a further rewind could change
-        self._furthest = -1  # of a line that a rewind has taken back
-
-    def state(self) -> ReaderState:
-        return ReaderState(
-            self._throttle.state(), self._step, self._steps_to_tell, self._reach, self._furthest, self.is_settled
-        )
-
-    def mark(self) -> Mark:
-        """What `state` depends on."""
-        furthest = max(self._reach, self._furthest)
-        touching = [number for number, one in enumerate(self._rewinds, 1) if one.first_step <= furthest]
-        return Mark.at(self._folder, self.offset, self._reach, self._rewinds[: max(touching, default=0)])
-
-    def restore(self, mark: Mark, state: ReaderState) -> None:
-        """Before the first `read`, go on from a mark that holds."""
-        self._reader.offset = mark.offset
-        self._throttle.restore(state.throttle)
-        self._step = state.step
-        self._steps_to_tell = state.steps_to_tell
-        self._reach = state.reach
-        self._furthest = state.furthest
-        self.is_settled = state.is_settled
-
-    @property
-    def damaged(self) -> list[int]:
-        """The offsets of the lines that it has skipped."""
-        return self._reader.damaged
-
-    @property
-    def offset(self) -> int:
-        return self._reader.offset
+        self._steps_to_tell = _TELLING_STEPS
+        self._told_step = 0
 
     @property
     def total_steps(self) -> int | None:
-        return self._throttle.total_steps
+        return self.state.fold.total_steps
 
     @property
     def axis(self) -> Axis | None:
         """What the settings' `x` names, as far as the journal has been read."""
-        return self._throttle.x
+        return self.state.fold.x
 
     def read(self, limit: int | None = None) -> list[Record] | None:
         """The records of the next lines. None when there are no more lines for now."""
-        found = None if self.outdated else self._reader.read(limit)
-        if found is None:
-            return None
-        records: list[Record] = []
-        known_until = self._rewinds[-1].offset if self._rewinds else -1
-        for offset, entry in found:
-            if entry["t"] == "scalars":
-                if "at" not in entry:
-                    if self._steps_to_tell and entry["step"] != self._step:
-                        self._steps_to_tell -= 1
-                        self.restated += 1
-                    self._step = entry["step"]
-            elif offset > known_until and Rewind.of(offset, entry) is not None:
-                self.outdated = True
-                self._reader.offset = offset
-                break
-            elif entry["t"] in ("start", "seek", "rewind", "end"):
-                self._steps_to_tell = _TELLING_STEPS
-                self.restated += 1
-            elif "tags" in entry:
-                self.restated += 1
-            if offset > known_until:
-                self._feed(offset, entry, records)
-            else:
-                self._feed_surviving(offset, entry, records)
-        self._check_axis()
-        return records
-
-    def _feed(self, offset: int, entry: Entry, records: list[Record]) -> None:
-        if (step := judged_step(entry)) > self._reach:
-            self._reach = step
-        self.is_settled = entry["t"] == "end"
-        self._throttle.feed(offset, entry, records)
-
-    def _check_axis(self) -> None:
-        if self.axis is not None and self.axis.problem is not None:
-            self._notices.warn(("x", self.axis.name), self.axis.problem)
-
-    def _feed_surviving(self, offset: int, entry: Entry, records: list[Record]) -> None:
-        left = surviving(self._rewinds, offset, entry)
-        if entry["t"] == "start" and any(one.takes_step(entry["step"]) for one in applying_to(self._rewinds, offset)):
-            left = None  # it must not cut the windows of steps that stand
-        if left is not None:
-            self._feed(offset, left, records)
-            return
-        self._furthest = max(self._furthest, judged_step(entry))
-        if entry["t"] != "series" and entry.get("writer") != CAPTURED:
-            step = entry.get("at", entry["step"])
-            assert isinstance(step, int)
-            if entry["t"] != "media" or step > self._step:  # else it was taken back by name, from a step that stands
-                self._throttle.pass_over(offset, step, records)
+        return self._records() if self.advance(limit, self._gather) else None
 
     def flush(self) -> list[Record]:
-        """What an ``end`` line at this offset would give. For a run that died, or is still going."""
-        records: list[Record] = []
-        self._feed_surviving(self.offset, {"t": "end", "step": self._step, "epoch": 0, "time": 0.0}, records)
-        self._check_axis()
-        return records
+        """What an ``end`` line at this offset would give."""
+        self.end()
+        self._outbox.add(self.state.fold, self.offset)
+        return self._records()
 
     def batches(self, limit: int, flush: bool) -> Iterator[list[Record]]:
         while (records := self.read(limit)) is not None:
             yield records
         if flush:
             yield self.flush()
+
+    def _gather(self, offset: int, line: Entry) -> None:
+        if line["t"] in ("start", "seek", "rewind", "end") or lines.tags_of(line):
+            self._steps_to_tell = _TELLING_STEPS
+            self.restated += 1
+        elif self._steps_to_tell and self.state.step != self._told_step:
+            self._steps_to_tell -= 1
+            self._told_step = self.state.step
+            self.restated += 1
+        if self.state.fold.due:
+            self._outbox.add(self.state.fold, offset)
+
+    def _records(self) -> list[Record]:
+        if self.axis is not None and self.axis.problem is not None:
+            self._notices.warn(("x", self.axis.name), self.axis.problem)
+        return self._outbox.take()
+
+
+class Outbox:
+    """Makes records of what falls due with each line, as far as the backend wants it."""
+
+    def __init__(self, cadences: Cadences, load: LoadMedia) -> None:
+        self._load = load
+        self._wanted = _Filter(cadences) if cadences.include is not None or cadences.exclude else None
+        self._windows_only = cadences.windows_only
+        self._records: list[Record] = []
+
+    def add(self, throttle: Throttle, offset: int) -> None:
+        """Take what the line at `offset` has made due."""
+        all_due = throttle.take_due()
+        joined: list[_Joined] = []
+        for due in all_due:
+            self._join(joined, due)
+        for number, (first, numbers, objects) in enumerate(joined):
+            step, epoch, time = first.moment
+            if not self._windows_only or any(due.is_window and due.moment.step == step for due in all_due):
+                position = offset * RECORDS_PER_LINE + min(number, _LAST_NUMBER)
+                record = Record(step, epoch, time, Values(numbers, objects), position)
+                self._records.append(record if throttle.x is None else _placed(record, throttle.x))
+
+    def take(self) -> list[Record]:
+        records = self._records
+        self._records = []
+        return records
+
+    def _join(self, joined: list[_Joined], due: Due) -> None:
+        """What falls due together for one step is one record, unless a name would occur twice."""
+        if due.hparams is not None:
+            if not self._windows_only:
+                joined.append((due, {}, {"hparams": HParams(values=due.hparams)}))
+            return
+        wanted = self._wanted
+        numbers = dict(due.numbers) if wanted is None else {k: v for k, v in due.numbers.items() if k in wanted}
+        objects = {}
+        if due.media is not None and (wanted is None or due.media["name"] in wanted):
+            objects[due.media["name"]] = self._load(lines.stored_value(due.media))
+        if not (names := numbers or objects):
+            return
+        into = None
+        for earlier in reversed(joined[-2:]):
+            if earlier[0].moment.step == due.moment.step and earlier[0].turn == due.turn:
+                if any(name in earlier[1] or name in earlier[2] for name in names):
+                    break  # the later value must come later
+                into = earlier
+        if into is None:
+            joined.append((due, numbers, objects))
+        else:
+            into[1].update(numbers)
+            into[2].update(objects)
+
+
+def _placed(record: Record, axis: Axis) -> Record:
+    value = axis.place(record.values, record.step)
+    step = min(max(round(value), 0), _LAST_STEP)
+    if step != round(value):
+        axis.tell(
+            f"is {value:g} at step {record.step:,}, but where it stands in for the step, it stops at 0 and at "
+            f"{_LAST_STEP:.1e}. Log it in another unit."
+        )
+    return replace(record, step=step, x=OnAxis(axis.name, value, record.step))
+
+
+class _Filter:
+    """A backend's `include` and `exclude`."""
+
+    def __init__(self, cadences: Cadences) -> None:
+        self._include = cadences.include
+        self._exclude = cadences.exclude or ()
+        self._answers: dict[str, bool] = {}
+
+    def __contains__(self, name: str) -> bool:
+        if name not in self._answers:
+            included = self._include is None or _any_selects(self._include, name)
+            self._answers[name] = included and not _any_selects(self._exclude, name)
+        return self._answers[name]
+
+
+def _any_selects(globs: Sequence[str], name: str) -> bool:
+    """A count of values that are not finite follows its series."""
+    return any(selects(one, glob) for one in (name, name.removeprefix(NONFINITE)) for glob in globs)

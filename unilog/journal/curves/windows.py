@@ -1,250 +1,196 @@
-"""Summarises complete steps at a cadence. Pure: it takes steps and gives back what is due."""
+"""Summarises complete steps at a cadence. Pure: it takes steps, and appends what is due to a list."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sized
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from unilog.journal.curves.accumulator import NONFINITE, Accumulator, AccumulatorState
-from unilog.journal.curves.cadence import Cadence, CadenceState
+from unilog.journal.curves.accumulator import Accumulator, Reducers
+from unilog.journal.curves.cadence import Cadence
 from unilog.journal.entries import Media
+from unilog.journal.lines import Moment
+from unilog.journal.names import NONFINITE
+from unilog.loggables.hparams import Leaf
 
 
-class Moment(NamedTuple):
-    step: int
-    epoch: int
-    time: float
+@dataclass(slots=True)
+class Due:
+    """What a backend is to get for one step: numbers, one other value, or the run's hyperparameters."""
 
-
-EmitNumbers = Callable[[Moment, dict[str, float]], None]
-
-
-@dataclass
-class WindowState:
-    cadence: CadenceState
-    last: Moment
-    held: AccumulatorState | None
-    so_far: AccumulatorState | None
-    new_epoch: bool
-
-
-@dataclass
-class WindowsState:
-    own: WindowState
-    step: int
-    late: dict[str, WindowState]
-    heard_at: dict[str, int]
+    moment: Moment
+    numbers: dict[str, float] = field(default_factory=dict)
+    is_window: bool = False
+    media: Media | None = None
+    hparams: dict[str, Leaf] | None = None
+    turn: int = 0
+    """Where it has waited for its place on an axis, this is the same for all that fell due with one line."""
 
 
 @dataclass
-class MediaWindowState:
-    cadence: CadenceState | None
-    held: dict[str, tuple[Moment, Media]]
-    last: int
-
-
 class ScalarWindow:
-    """If it is one of many `peers`, which hold a series each, its cadence counts a point for each of them."""
+    """The steps since a backend's last point."""
 
-    def __init__(
-        self, every: int | str, span: str, reducers: Mapping[str, str], emit: EmitNumbers, peers: Sized = ()
-    ) -> None:
-        self.cadence = Cadence(every)
-        self._peers = peers
-        self.last = Moment(0, 0, 0.0)
-        self._reducers = reducers
-        self._emit = emit
-        self._held: Accumulator | None = None
-        self._so_far = Accumulator(reducers) if span == "epoch" else None
-        self._new_epoch = False
+    cadence: Cadence
+    so_far: Accumulator | None
+    """The epoch's, if each point covers that."""
+    peers: int = 0
+    """If it is one of several windows that hold a series each, its cadence counts a point for each of them."""
+    last: Moment = Moment(0, 0, 0.0)  # noqa: RUF009 (it is immutable)
+    held: Accumulator | None = None
+    new_epoch: bool = False
 
-    def state(self) -> WindowState:
-        held = None if self._held is None else self._held.state()
-        so_far = None if self._so_far is None else self._so_far.state()
-        return WindowState(self.cadence.state(), self.last, held, so_far, self._new_epoch)
+    @classmethod
+    def of(cls, every: int | str, span: str) -> ScalarWindow:
+        return cls(Cadence.of(every), Accumulator() if span == "epoch" else None)
 
-    def restore(self, state: WindowState) -> None:
-        self.cadence.restore(state.cadence)
-        self.last = state.last
-        self._held = None if state.held is None else Accumulator.restored(self._reducers, state.held)
-        self._so_far = None if state.so_far is None else Accumulator.restored(self._reducers, state.so_far)
-        self._new_epoch = state.new_epoch
-
-    def add(self, moment: Moment, values: Accumulator) -> None:
+    def add(self, moment: Moment, values: Accumulator, reducers: Reducers, due: list[Due]) -> None:
         if moment.step < self.last.step:
-            self.flush()
-        self.reach(moment.step)
-        if self._so_far is not None:
-            if self._new_epoch:
-                self._so_far = Accumulator(self._reducers)
-                self._new_epoch = False
-            self._so_far.merge(values)
-        if self._held is None:
-            self._held = values
+            self.flush(reducers, due)
+        self.reach(moment.step, reducers, due)
+        if self.so_far is not None:
+            if self.new_epoch:
+                self.so_far = Accumulator()
+                self.new_epoch = False
+            self.so_far.merge(values, reducers)
+        if self.held is None:
+            self.held = values
         else:
-            self._held.merge(values)
+            self.held.merge(values, reducers)
         self.last = moment
         if self.cadence.ends_with(moment.step, moment.time):
-            self.flush()
+            self.flush(reducers, due)
 
-    def reach(self, step: int) -> None:
-        if self._held is not None and self.cadence.ends_between(self.last.step, step):
-            self.flush()
+    def reach(self, step: int, reducers: Reducers, due: list[Due]) -> None:
+        if self.held is not None and self.cadence.ends_between(self.last.step, step):
+            self.flush(reducers, due)
 
-    def pause(self, time: float) -> None:
-        if self._held is not None and self.cadence.ends_in_pause(time):
-            self.flush()
-
-    def end_epoch(self) -> None:
-        self._new_epoch = True
-        if self.cadence.per_epoch:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._held is None:
+    def flush(self, reducers: Reducers, due: list[Due]) -> None:
+        if self.held is None:
             return
-        values = self._held.result()
-        self._held = None
-        if self._so_far is not None:
-            so_far = self._so_far.result()
+        values = self.held.result(reducers)
+        self.held = None
+        if self.so_far is not None:
+            so_far = self.so_far.result(reducers)
             names = [*values, *(NONFINITE + name for name in values if NONFINITE + name in so_far)]
             values = {name: so_far[name] if name in so_far else values[name] for name in names}
-        self.cadence.count(len(self._peers) or len(values))
-        self._emit(self.last, values)
+        self.cadence.count(self.peers or len(values))
+        due.append(Due(self.last, values, True))
 
 
+@dataclass
 class ScalarWindows:
     """The run's own window, and one for each series whose steps lag behind the run's or count something else.
 
     Such a series' window ends at its own steps' boundaries, or once the run has gone a whole window without it.
     """
 
-    def __init__(self, every: int | str, span: str, reducers: Mapping[str, str], emit: EmitNumbers) -> None:
-        self._new = functools.partial(ScalarWindow, every, span, reducers, emit)
-        self._own = self._new()
-        self._reducers = reducers
-        self._step = 0  # the run's
-        self._late: dict[str, ScalarWindow] = {}
-        self._heard_at: dict[str, int] = {}  # the run's step at each waiting late series' last value
+    every: int | str
+    span: str
+    own: ScalarWindow
+    step: int = 0
+    """The run's."""
+    late: dict[str, ScalarWindow] = field(default_factory=dict)
+    heard_at: dict[str, int] = field(default_factory=dict)
+    """The run's step at each waiting late series' last value."""
 
-    def state(self) -> WindowsState:
-        late = {name: window.state() for name, window in self._late.items()}
-        return WindowsState(self._own.state(), self._step, late, self._heard_at)
+    @classmethod
+    def of(cls, every: int | str, span: str) -> ScalarWindows:
+        return cls(every, span, ScalarWindow.of(every, span))
 
-    def restore(self, state: WindowsState) -> None:
-        self._own.restore(state.own)
-        self._step = state.step
-        self._heard_at = state.heard_at
-        self._meet(state.late)
-        for name, window in state.late.items():
-            self._late[name].restore(window)
-
-    def add(self, moment: Moment, values: Accumulator) -> None:
-        if moment.step < self._own.last.step or (self._heard_at and moment.step == self._own.last.step):
-            self.add_late(moment, values)
+    def add(self, moment: Moment, values: Accumulator, reducers: Reducers, due: list[Due]) -> None:
+        if moment.step < self.own.last.step or (self.heard_at and moment.step == self.own.last.step):
+            self.add_late(moment, values, reducers, due)
             return
-        self._own.add(moment, values)
-        self._step = moment.step
-        if self._heard_at:
-            self._flush_outlasted(moment)
+        self.own.add(moment, values, reducers, due)
+        self.step = moment.step
+        if self.heard_at:
+            self._flush_outlasted(moment, reducers, due)
 
-    def add_late(self, moment: Moment, values: Accumulator) -> None:
-        apart = values.split()
-        self._meet(apart)
-        for name, own in apart.items():
-            self._add_apart(name, moment, own)
+    def add_late(self, moment: Moment, values: Accumulator, reducers: Reducers, due: list[Due]) -> None:
+        self._add_apart(moment, values.split(reducers), reducers, due)
 
-    def add_given(self, moment: Moment, values: Mapping[str, float]) -> None:
+    def add_given(self, moment: Moment, values: Mapping[str, float], reducers: Reducers, due: list[Due]) -> None:
         """For series whose steps are taken as given, so that each point lies on a step which its series has had."""
-        is_new_step = moment.step > self._step
-        self._step = max(self._step, moment.step)
-        self._meet(values)
-        for name, value in values.items():
-            own = Accumulator(self._reducers)
-            own.add({name: value}, 1.0)
-            self._add_apart(name, moment, own)
+        is_new_step = moment.step > self.step
+        self.step = max(self.step, moment.step)
+        apart = {name: Accumulator([({name: value}, 1.0)]) for name, value in values.items()}
+        self._add_apart(moment, apart, reducers, due)
         if is_new_step:
-            self._flush_outlasted(moment)
+            self._flush_outlasted(moment, reducers, due)
 
-    def _meet(self, names: Iterable[str]) -> None:
-        """All at once, so that series which are logged together count as many peers, and keep the same windows."""
-        for name in names:
-            if name not in self._late:
-                self._late[name] = self._new(peers=self._late)
+    def _add_apart(self, moment: Moment, apart: Mapping[str, Accumulator], reducers: Reducers, due: list[Due]) -> None:
+        # All windows first, so that series which are logged together count as many peers, and keep the same windows.
+        self.late.update({name: ScalarWindow.of(self.every, self.span) for name in apart if name not in self.late})
+        for name, values in apart.items():
+            self._window_of(name).add(moment, values, reducers, due)
+            self.heard_at[name] = self.step
 
-    def _add_apart(self, name: str, moment: Moment, values: Accumulator) -> None:
-        self._late[name].add(moment, values)
-        self._heard_at[name] = self._step
+    def _window_of(self, name: str) -> ScalarWindow:
+        window = self.late[name]
+        window.peers = len(self.late)
+        return window
 
-    def _flush_outlasted(self, now: Moment) -> None:
-        for name, step in list(self._heard_at.items()):
-            window = self._late[name]
+    def _flush_outlasted(self, now: Moment, reducers: Reducers, due: list[Due]) -> None:
+        for name, step in list(self.heard_at.items()):
+            window = self._window_of(name)
             if window.cadence.is_outlasted(now.step - step, window.last.time, now.time):
-                window.flush()
-                del self._heard_at[name]
+                window.flush(reducers, due)
+                del self.heard_at[name]
 
-    def reach(self, step: int) -> None:
-        self._own.reach(step)
-
-    def pause(self, time: float) -> None:
+    def pause(self, time: float, reducers: Reducers, due: list[Due]) -> None:
         for window in self._all():
-            window.pause(time)
+            if window.held is not None and window.cadence.ends_in_pause(time):
+                window.flush(reducers, due)
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, reducers: Reducers, due: list[Due]) -> None:
         for window in self._all():
-            window.end_epoch()
+            window.new_epoch = True
+            if window.cadence.per_epoch:
+                window.flush(reducers, due)
 
-    def flush(self) -> None:
-        self._own.flush()
-        self.flush_late()
+    def flush(self, reducers: Reducers, due: list[Due]) -> None:
+        self.own.flush(reducers, due)
+        self.flush_late(reducers, due)
 
-    def flush_late(self) -> None:
-        for name in self._heard_at:
-            self._late[name].flush()
-        self._heard_at.clear()
+    def flush_late(self, reducers: Reducers, due: list[Due]) -> None:
+        for name in self.heard_at:
+            self._window_of(name).flush(reducers, due)
+        self.heard_at.clear()
 
-    def _all(self) -> list[ScalarWindow]:
-        return [self._own, *self._late.values()]
+    def _all(self) -> Iterable[ScalarWindow]:
+        return [self.own, *map(self._window_of, self.late)]
 
 
+@dataclass
 class MediaWindow:
     """Keeps each series' latest value in the window, with the step that it was logged at."""
 
-    def __init__(self, every: int | str, emit: Callable[[Moment, Media], None]) -> None:
-        self._cadence = None if every == 1 else Cadence(every)
-        self._emit = emit
-        self._held: dict[str, tuple[Moment, Media]] = {}
-        self._last = 0
+    cadence: Cadence | None
+    """None if the backend gets all."""
+    held: dict[str, Due] = field(default_factory=dict)
+    last: int = 0
 
-    def state(self) -> MediaWindowState:
-        return MediaWindowState(None if self._cadence is None else self._cadence.state(), self._held, self._last)
+    @classmethod
+    def of(cls, every: int | str) -> MediaWindow:
+        return cls(None if every == 1 else Cadence.of(every))
 
-    def restore(self, state: MediaWindowState) -> None:
-        if self._cadence is not None and state.cadence is not None:
-            self._cadence.restore(state.cadence)
-        self._held = state.held
-        self._last = state.last
-
-    def add(self, moment: Moment, media: list[Media]) -> None:
+    def add(self, moment: Moment, media: list[Media], due: list[Due]) -> None:
         """Called for every step, with or without media, since steps are what ends a window."""
-        if self._cadence is None:
+        if self.cadence is None:
             for line in media:
-                self._emit(moment, line)
+                due.append(Due(moment, media=line))
             return
-        if self._cadence.ends_between(self._last, moment.step):
-            self.flush()
-        self._last = max(self._last, moment.step)
-        self._held.update({line["name"]: (moment, line) for line in media})
-        if self._cadence.ends_with(moment.step, moment.time):
-            self.flush()
+        if self.cadence.ends_between(self.last, moment.step):
+            self.flush(due)
+        self.last = max(self.last, moment.step)
+        self.held.update({line["name"]: Due(moment, media=line) for line in media})
+        if self.cadence.ends_with(moment.step, moment.time):
+            self.flush(due)
 
-    def end_epoch(self) -> None:
-        if self._cadence is not None and self._cadence.per_epoch:
-            self.flush()
+    def end_epoch(self, due: list[Due]) -> None:
+        if self.cadence is not None and self.cadence.per_epoch:
+            self.flush(due)
 
-    def flush(self) -> None:
-        for moment, line in sorted(self._held.values(), key=lambda held: held[0]):
-            self._emit(moment, line)
-        self._held.clear()
+    def flush(self, due: list[Due]) -> None:
+        due += sorted(self.held.values(), key=lambda held: held.moment)
+        self.held.clear()

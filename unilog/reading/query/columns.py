@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from unilog.journal.names import matches
 from unilog.loggables.hparams import Leaf
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names
-from unilog.util.text import matches, shorten
+from unilog.util.text import shorten
 
 Kind = Literal["fields", "hparams", "metrics", "tags"]
 

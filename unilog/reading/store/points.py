@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from unilog.backends import Backend
-from unilog.journal.cached import cache_folder, make_cache_folder
+from unilog.journal import marks
 from unilog.journal.curves.records import RecordReader
 from unilog.journal.folder import journal_path, journal_size
+from unilog.journal.marks import cache_folder, make_cache_folder
 from unilog.journal.reader import tell_of_damage
 from unilog.journal.summary import Summary
 from unilog.reading.store.segments import TYPES, BrokenSegmentError, Column, Draft, MediaBlock, Segment, Stored, Stretch
+from unilog.util.cadences import Cadences
 from unilog.util.notices import Notices
 from unilog.util.paths import inside, write_whole
 from unilog.util.text import folder_name
@@ -27,20 +28,18 @@ from unilog.util.text import folder_name
 T = TypeVar("T")
 SEGMENT_BYTES = 2**23
 """Of the journal: some 20,000 steps of ten series. After a rewind, up to so much is read beyond what it took back."""
-WORTH_STORING = 2**15
-"""Fewer bytes of the journal are read about as fast as a segment."""
 
 
 class Points:
     """Series are in the order of their first points, and points in the order in which a backend gets them."""
 
-    def __init__(self, folder: Path, summary: Summary, settings: Backend, notices: Notices) -> None:
+    def __init__(self, folder: Path, summary: Summary, every: int | str, notices: Notices) -> None:
         self._folder = folder
         self._summary = summary
-        self._settings = settings
+        self._cadences = Cadences(every)
         self._notices = notices
-        self._name = folder_name(f"columns-{settings.every}")
-        self._uses_files = True
+        self._name = folder_name(f"columns-{every}")
+        self._rereads_files = True
         self._segments: list[Segment] = []
         self._assemble(self._stored())
 
@@ -82,15 +81,11 @@ class Points:
         return self._mending(read)
 
     def _mending(self, read: Callable[[], T]) -> T:
-        """If the files fail a second time, all is kept in memory."""
-        try:
-            return read()
-        except BrokenSegmentError as error:
-            self._assemble(self._segments[: self._segments.index(error.segment)])
+        """If a file fails, all are made anew, and this time kept in memory too."""
         try:
             return read()
         except BrokenSegmentError:
-            self._uses_files = False
+            self._rereads_files = False
             self._assemble([])
         return read()
 
@@ -137,7 +132,7 @@ class Points:
         limit = self._summary.offset
         if segments and segments[-1].stretch.mark.offset == limit and segments[-1].stretch.is_settled:
             return
-        reader = RecordReader(self._folder, self._settings, self._summary.rewinds, self._notices, load=dict)
+        reader = RecordReader(self._folder, self._cadences, self._summary.rewinds, self._notices, dict, marked=False)
         if segments:
             reader.restore(segments[-1].stretch.mark, segments[-1].state())
         while reader.offset < limit:
@@ -146,7 +141,7 @@ class Points:
         if records := reader.flush():
             draft = Draft()
             draft.add(records)
-            segments.append(Segment(draft.encoded(self._stretch(reader.offset, reader, []), reader.state())))
+            segments.append(Segment(draft.encoded(self._stretch(reader.offset, reader, []), reader.state)))
 
     def _advance(self, reader: RecordReader) -> bool:
         """Fill the last segment, or a new one. False if the journal has been cut since the summary was taken."""
@@ -160,12 +155,13 @@ class Points:
         if reader.offset == began_at:
             return False
         stretch = self._stretch(start, reader, begun.stretch.damaged if begun else [])
-        data = draft.encoded(stretch, reader.state())
+        data = draft.encoded(stretch, reader.state)
         number = len(segments) - (begun is not None)
-        is_news = begun is None or _is_full(stretch) or stretch.is_settled or reader.offset - began_at >= WORTH_STORING
-        path = self._store(number, data) if is_news and reader.offset >= WORTH_STORING else None
+        has_grown = reader.offset - began_at >= marks.WORTH_STORING
+        is_news = begun is None or _is_full(stretch) or stretch.is_settled or has_grown
+        path = self._store(number, data) if is_news and reader.offset >= marks.WORTH_STORING else None
         segment = Segment(data)
-        if path is not None and _is_full(stretch):  # the last file changes while the run goes on
+        if path is not None and self._rereads_files and _is_full(stretch):  # the last file still changes
             segment.source = path
         segments[number:] = [segment]
         return True
@@ -173,11 +169,9 @@ class Points:
     def _stretch(self, start: int, reader: RecordReader, damaged: Sequence[int]) -> Stretch:
         skipped = sorted({offset for offset in (*damaged, *reader.damaged) if offset >= start})
         coverage = self._summary.coverage
-        return Stretch(start, reader.mark(), reader.is_settled, skipped, coverage.offset, coverage.stamp)
+        return Stretch(start, reader.mark(), reader.state.is_settled, skipped, coverage.offset, coverage.stamp)
 
     def _store(self, number: int, data: bytes) -> Path | None:
-        if not self._uses_files:
-            return None
         try:
             path = inside(make_cache_folder(self._folder, self._name), f"{number}.bin")
             if self._is_ahead(path):

@@ -19,10 +19,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from unilog.journal.cached import sealed, unsealed
-from unilog.journal.curves.records import ReaderState
+from unilog.journal.curves.replay import Replayed
+from unilog.journal.curves.throttle import Throttle
 from unilog.journal.folder import Stamp
-from unilog.journal.marks import Mark
+from unilog.journal.marks import Mark, sealed, unsealed
 from unilog.loggables import HParams, Record
 from unilog.loggables.record import split
 
@@ -111,9 +111,9 @@ class Segment:
     def media(self, name: str) -> list[Stored]:
         return [(step, value) for step, value in json.loads(self._bytes(self.header.media[name].block))]
 
-    def state(self) -> ReaderState:
+    def state(self) -> Replayed[Throttle]:
         try:
-            return unsealed(ReaderState, bytes(self._bytes(self.header.state)))
+            return unsealed(Replayed[Throttle], bytes(self._bytes(self.header.state)))
         except ValueError:
             raise BrokenSegmentError(self) from None
 
@@ -170,7 +170,7 @@ class Draft:
                 if not isinstance(value, HParams):
                     self._media[name].append((record.step, value))
 
-    def encoded(self, stretch: Stretch, state: ReaderState) -> bytes:
+    def encoded(self, stretch: Stretch, state: Replayed[Throttle]) -> bytes:
         contents: dict[bytes, int] = defaultdict(itertools.count().__next__)
         curves = {
             name: {column: contents[data] for column, data in columns.items()}
@@ -180,10 +180,10 @@ class Draft:
             name: MediaBlock(contents[json.dumps(values).encode()], len(values), _kinds(values))
             for name, values in self._media.items()
         }
-        state_block = contents[sealed(state)]
+        state_block = contents[sealed(Replayed[Throttle], state)]
         starts = itertools.accumulate(map(len, contents), initial=0)
         blocks = [Block(start, len(data), zlib.crc32(data)) for start, data in zip(starts, contents, strict=False)]
-        return b"".join([sealed(Header(stretch, blocks, curves, media, state_block)), *contents])
+        return b"".join([sealed(Header, Header(stretch, blocks, curves, media, state_block)), *contents])
 
     def _curves(self) -> dict[str, dict[Column, bytes]]:
         curves: dict[str, dict[Column, bytes]] = defaultdict(lambda: dict.fromkeys(TYPES, b""))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from unilog.backends.settings import cadence
+from unilog.util.cadences import cadence
 
 
 @dataclass(frozen=True)

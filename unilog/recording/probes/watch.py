@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unilog.backends.settings import lowered
+from unilog.journal.names import matches
 from unilog.loggables import Histogram, device
 from unilog.loggables.histograms.kind import histograms_of
 from unilog.recording.probes import traces
@@ -16,7 +16,7 @@ from unilog.recording.probes.rates import Optimizer, parameters_of
 from unilog.recording.probes.subjects import subject_of
 from unilog.recording.probes.updates import unless_compiling
 from unilog.util.notices import Notices
-from unilog.util.text import matches, suggest
+from unilog.util.text import lowered, suggest
 
 WHAT = ("weights", "gradients", "activations")
 NORM = "gradients/global_norm"
