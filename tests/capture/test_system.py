@@ -1,5 +1,7 @@
 """System metrics and stalls: what the clock brings to a run."""
 
+import json
+import os
 import subprocess
 import sys
 import threading
@@ -7,12 +9,13 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from support import known, stores
 from support.processes import until
 
 import unilog
-from unilog.capture import cgroups, stalls
+from unilog.capture import cgroups, environment, gauges, stalls
 from unilog.capture.gauges import Gauges
 from unilog.capture.gpus import Gpus
 from unilog.cli import facts, figure
@@ -105,10 +108,10 @@ def test_a_bad_period_raises_at_start(monkeypatch):
 
 def read_twice(between=lambda: None):
     with Gpus.opened() as gpus:
-        gauges = Gauges(Path.cwd(), gpus)
-        gauges.read()
+        meter = Gauges(Path.cwd(), gpus)
+        meter.read()
         between()
-        return gauges.read()
+        return meter.read()
 
 
 def test_memory_includes_workers():
@@ -207,6 +210,69 @@ def test_only_the_jobs_own_gpus_are_read(visible, processes, torch_uses, wanted,
         expected |= {f"gpu_{index}_memory_usage_megabytes": 2000}
         expected |= {f"gpu_{index}_power_usage_watts": 250} if index < 2 else {}
     assert values == expected
+
+
+def described(monkeypatch, visible, **calls):
+    monkeypatch.setitem(sys.modules, "pynvml", SimpleNamespace(**vars(nvml({})) | calls))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    return json.loads(json.dumps(environment.hardware()))["gpus"]
+
+
+def test_hardware_is_described_with_bindings_that_give_bytes_and_without_sysconf(monkeypatch):
+    monkeypatch.delattr(os, "sysconf")
+    old = {"nvmlDeviceGetUUID": lambda index: b"GPU-%dabc" % index, "nvmlDeviceGetName": lambda index: b"Model"}
+    gpus = described(monkeypatch, "GPU-1a", nvmlSystemGetDriverVersion=lambda: b"1.0", **old)
+    assert gpus == [{"index": 1, "name": "Model", "driver": "1.0", "memory": 8e9}]
+    assert environment.hardware()["memory"] > 2**20
+
+
+def test_unlike_cards_are_named_only_where_cudas_numbers_for_them_are_known(monkeypatch):
+    def names(visible):
+        gpus = described(monkeypatch, visible, nvmlDeviceGetName=["Small", "Large", "Tiny"].__getitem__)
+        return [gpu["name"] + "?" * ("certain" in gpu) for gpu in gpus]
+
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    assert (names("0"), names("GPU-1abc")) == (["Small?", "Large?", "Tiny?"], ["Large"])
+    large = SimpleNamespace(uuid="1abc")
+    cuda = SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 1, get_device_properties=lambda _: large)
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    assert names("0") == ["Large"]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert names("0") == ["Small"]
+
+
+@pytest.mark.parametrize(("visible", "number"), [("MIG-2", 2), ("1", 1), ("GPU-1abc", 1)])
+def test_a_mig_instance_gives_its_own_memory(visible, number, monkeypatch):
+    def refuse(*_):
+        raise NVMLError
+
+    described(
+        monkeypatch, visible, nvmlDeviceGetUtilizationRates=refuse, nvmlDeviceGetPowerUsage=refuse,
+        nvmlDeviceGetMaxMigDeviceCount=lambda card: 3,
+        nvmlDeviceGetMigDeviceHandleByIndex=lambda card, n: f"MIG-{n}" if card == 1 and n else refuse(),
+        nvmlDeviceGetUUID=lambda one: one if isinstance(one, str) else f"GPU-{one}abc",
+        nvmlDeviceGetMemoryInfo=lambda one: SimpleNamespace(used=int(one[4:]) * 1e9, total=4e9),
+    )  # fmt: skip
+    with Gpus.opened() as gpus:
+        name = f"gpu_1_mig_{number}_memory_usage"
+        assert gpus.read({7}) == {f"{name}_megabytes": 1000 * number, f"{name}_percentage": 25 * number}
+
+
+def test_traffic_through_stacked_devices_counts_once(monkeypatch, tmp_path):
+    seconds = [0]
+
+    def counters(names):
+        fields = dict.fromkeys(("read_bytes", "write_bytes", "bytes_recv", "bytes_sent"), 1e6 * seconds[0])
+        return dict.fromkeys(names.split(), SimpleNamespace(**fields))
+
+    (tmp_path / "uplink/lower_eth0").mkdir(parents=True)
+    disks = "sda sda1 nvme0n1 nvme0n1p1 nvme0n10 dm-0 md127 md127p1 loop0"
+    monkeypatch.setattr(psutil, "disk_io_counters", lambda perdisk: counters(disks))
+    monkeypatch.setattr(psutil, "net_io_counters", lambda pernic: counters("lo eth0 eth1 bond0 uplink eth0.7 veth1a"))
+    monkeypatch.setattr(gauges, "NETWORK", tmp_path)
+    monkeypatch.setattr(gauges, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: seconds[0]}))
+    values = read_twice(lambda: seconds.insert(0, 1))
+    assert (values["disk_write_megabytes_per_second"], values["network_receive_megabytes_per_second"]) == (3, 2)
 
 
 def test_each_host_reports_once_for_all_its_ranks():

@@ -168,3 +168,36 @@ def test_derived_steps_are_timed_by_the_device_and_not_by_the_loop_that_ran_ahea
     calls = Deriver(Notices()).derive([*step(1, 0.0), *step(2, 105.0), *step(3, 0.0)])
     assert [(call.numbers["loss"], call.weight) for call in calls[::2]] == [(2, 4), (4, 4), (6, 4)]
     assert [(call.time, call.samples) for call in calls[1::2]] == [(100, 4), (105, 4), (105, 4)]
+
+
+@pytest.mark.parametrize(("hip", "library", "prefix"), [(None, "libcuda", "cu"), ("6.2", "libtorch_hip", "hip")])
+def test_the_collector_gets_a_stream_of_its_own_and_is_exempt_from_captures(hip, library, prefix, monkeypatch):
+    calls = []
+
+    class Driver:
+        def __init__(self, path):
+            assert library in path
+
+        def __getattr__(self, name):
+            def call(reference, *flags):
+                calls.append((name, reference._obj.value, *flags))
+                reference._obj.value = 77
+                return 0
+
+            return call
+
+    monkeypatch.setattr(device.ctypes, "CDLL", Driver)
+    monkeypatch.setattr(device, "_this_thread", threading.local())
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda *given: given)
+    device._allow_cuda_calls_during_capture()
+    assert device._side_stream.__wrapped__("cuda:1") == (77, "cuda:1")
+    creation = "hipStreamCreateWithFlags" if hip else "cuStreamCreate"
+    assert calls == [(f"{prefix}ThreadExchangeStreamCaptureMode", 2), (creation, None, 1)]
+
+
+def test_a_histogram_on_a_device_needs_no_cummax(monkeypatch):
+    """Apple's MPS lacks it before torch 2.8."""
+    monkeypatch.setattr(device, "HOST_DEVICES", frozenset())
+    monkeypatch.setattr(torch.Tensor, "cummax", None)
+    assert unilog.Histogram(torch.arange(10.0), bins=5).counts == (2,) * 5

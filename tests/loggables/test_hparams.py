@@ -228,7 +228,7 @@ def test_undecodable_text_is_spelled_out_wherever_it_lies():
     assert history.scalars("loss") == [(1, 1)]
 
 
-@pytest.mark.parametrize("leaf", ["a", "a" * 100_000], ids=["short", "long"])
+@pytest.mark.parametrize("leaf", ["a", "a " * 5_000], ids=["short", "long"])
 def test_a_list_that_shares_its_parts_billions_of_times_spoils_no_other_setting(leaf):
     shared = [leaf]
     for _ in range(12):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 import re
@@ -12,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from unilog.capture import cgroups
-from unilog.capture.gpus import Gpus
+from unilog.capture.gpus import Gpus, torch_cuda
+from unilog.loggables.hparams import Leaf, flatten
+from unilog.util.threads import no_fork
 
 _JOB_VARIABLES = (
     "SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "AWS_BATCH_JOB_ID", "TRAINING_JOB_NAME",
@@ -24,7 +27,7 @@ _CHOSEN_SEEDS = 2**32  # torch draws a larger one for itself
 
 
 def packages() -> dict[str, str]:
-    """By their normalised names. Folders' names are read, since parsing all metadata takes a hundred times as long."""
+    """Each package's version. Folders' names are read, since parsing all metadata takes a hundred times as long."""
     found: dict[str, str] = {}
     for folder in list(sys.path):
         with suppress(OSError, TypeError):
@@ -42,7 +45,7 @@ def _declared_version(folder: Path) -> str:
 
 
 def hardware() -> dict[str, object]:
-    """`cores` and `memory` are what the job may use."""
+    """The machine. `cores` and `memory` are what the job may use."""
     cpu_limit = cgroups.cpu_limit()
     with Gpus.opened() as gpus:
         return {
@@ -56,27 +59,37 @@ def hardware() -> dict[str, object]:
 
 
 def _processor() -> str:
-    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    """Its model, or else its architecture."""
+    with suppress(OSError):
+        if sys.platform == "win32":
+            import winreg
+
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0") as key:
+                return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
+        if sys.platform == "darwin":
+            name = ctypes.create_string_buffer(256)
+            size = ctypes.c_size_t(len(name))
+            ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", name, ctypes.byref(size), None, 0)
+            return name.value.decode() or platform.machine()
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            for line in lines:
+                if line.startswith("model name"):
+                    return line.partition(":")[2].strip()
     return platform.machine()
 
 
-def _memory() -> int | None:
-    if not hasattr(os, "sysconf"):
-        return None
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _memory() -> int:
+    with no_fork():
+        import psutil  # it would slow `import unilog`
+
+    total = psutil.virtual_memory().total
     limit = cgroups.memory_limit(below=total)
     return total if limit is None else limit.bytes
 
 
 def _gpus_of_torch() -> list[dict[str, object]]:
-    """Only if CUDA has been started, which we must not do."""
-    cuda: Any = sys.modules.get("torch.cuda")
-    if not hasattr(cuda, "is_initialized") or not cuda.is_initialized():
-        return []
-    devices = map(cuda.get_device_properties, range(cuda.device_count()))
+    cuda = torch_cuda()
+    devices = map(cuda.get_device_properties, range(cuda.device_count())) if cuda else ()
     return [{"index": index, "name": one.name, "memory": one.total_memory} for index, one in enumerate(devices)]
 
 
@@ -85,7 +98,7 @@ def job() -> str | None:
 
 
 def seed_of_keras() -> int | None:
-    """On backends other than torch. Keras keeps it for each thread, and has no public way to ask."""
+    """Its seed, on backends other than torch. Keras keeps it for each thread, and has no public way to ask."""
     state: Any = sys.modules.get("keras.src.backend.common.global_state")
     if not hasattr(state, "get_global_attribute") or "keras.src.backend.torch" in sys.modules:
         return None
@@ -94,8 +107,17 @@ def seed_of_keras() -> int | None:
 
 
 def seed_of_torch() -> int | None:
-    """Every framework on torch passes its seed on to torch."""
+    """The seed that torch was given. Every framework on torch passes its own on."""
     torch: Any = sys.modules.get("torch")
     if hasattr(torch, "initial_seed") and (seed := torch.initial_seed()) < _CHOSEN_SEEDS:
         return int(seed)
     return None
+
+
+def config_of_hydra() -> dict[str, Leaf]:
+    """The job's resolved config, without Hydra's own settings. Empty outside ``hydra.main``."""
+    hydra = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
+    if hydra is None or not hydra.initialized():
+        return {}
+    config = hydra.get()._get_root()  # noqa: SLF001 (Hydra hands the job's config only to the task function)
+    return {name: value for name, value in flatten(config).items() if not name.startswith("hydra.")}

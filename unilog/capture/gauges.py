@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import statistics
 import time
@@ -18,12 +19,17 @@ from unilog.journal.names import PROCESS
 
 _FAMILY_BUDGET = 0.005  # seconds of CPU for each sample
 _UNREADABLE = (OSError, ValueError, RuntimeError, psutil.Error)
+# Devices whose traffic passes through other devices too: partitions and volumes; bonds, bridges, VLANs and tunnels.
+_PARTITION = re.compile(r"(.*\d)p\d+|(.*\D)\d+")
+_VOLUME = re.compile(r"(?:dm-|md|loop|bcache|drbd|zd|z?ram|nvme\d+c)\d.*")
+_LAYERED = re.compile(r"(?:bond|team|br|virbr|lxcbr|docker|bridge|cni|u?tun|wg)[-\d].*|(?:veth|cali).+|.+\.\d+")
+NETWORK = Path("/sys/class/net")
 
 Values = dict[str, float]
 
 
 class Gauges:
-    """The first reading only sets the counters. All must be taken on one thread, as psutil keeps a thread's own."""
+    """Takes readings. The first only sets the counters, and all need one thread, as psutil keeps a thread's own."""
 
     def __init__(self, folder: Path, gpus: Gpus) -> None:
         self._folder = folder
@@ -76,17 +82,30 @@ class Gauges:
         return {"disk_usage_percentage": 100 * share, "disk_available_megabytes": disk.free / MEGABYTE}
 
     def _disk_traffic(self) -> Values:
-        if (counters := psutil.disk_io_counters()) is None:
-            return {}
-        return self._traffic(disk_read=counters.read_bytes, disk_write=counters.write_bytes)
+        disks = psutil.disk_io_counters(perdisk=True) or {}
+        whole = [name for name in disks if _disk_of(name) not in disks]
+        lowest = [disks[name] for name in [name for name in whole if not _VOLUME.fullmatch(name)] or whole]
+        read = sum(disk.read_bytes for disk in lowest)
+        return self._traffic(disk_read=read, disk_write=sum(disk.write_bytes for disk in lowest)) if disks else {}
 
     def _network(self) -> Values:
-        cards = [one for name, one in psutil.net_io_counters(pernic=True).items() if name not in ("lo", "lo0")]
-        received = sum(card.bytes_recv for card in cards)
-        return self._traffic(network_receive=received, network_transmit=sum(card.bytes_sent for card in cards))
+        cards = {name: one for name, one in psutil.net_io_counters(pernic=True).items() if name not in ("lo", "lo0")}
+        lowest = [card for name, card in cards.items() if not _is_layered(name)] or list(cards.values())
+        received = sum(card.bytes_recv for card in lowest)
+        return self._traffic(network_receive=received, network_transmit=sum(card.bytes_sent for card in lowest))
 
     def _traffic(self, **totals: int) -> Values:
         return self._rates({f"{name}_megabytes_per_second": total / MEGABYTE for name, total in totals.items()})
+
+
+def _disk_of(name: str) -> str | None:
+    """The disk of which `name` would be a partition: ``sda`` for ``sda1``, and ``nvme0n1`` for ``nvme0n1p1``."""
+    return (match[1] or match[2]) if (match := _PARTITION.fullmatch(name)) else None
+
+
+def _is_layered(card: str) -> bool:
+    """Whether a network device lies on top of others. Linux lists those, whatever it is called."""
+    return bool(_LAYERED.fullmatch(card)) or any((NETWORK / card).glob("lower_*"))
 
 
 class _Counter:

@@ -46,7 +46,10 @@ def leaves(values: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str
 
 def picture(data: bytes) -> Value:
     """A picture, or a video if it is a GIF, which is how trackers store those."""
-    return Video(data=data) if data.startswith(b"GIF8") else Image(data)
+    if data.startswith(b"GIF8"):
+        return Video(data=data)
+    may_be_deep = data.startswith((b"II", b"MM")) or (data.startswith(b"\x89PNG") and data[24:25] == b"\x10")
+    return Image(data, value_range=None if may_be_deep else (0, 255))  # a dark picture of 8 bits stays as it is
 
 
 def sound(data: bytes) -> Value:

@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ HOST_DEVICES = frozenset({"cpu"})  # torch devices that can be read at once
 _TRACING_DEVICES = {"xla": "torch_xla.core.xla_model", "lazy": "torch._lazy.closure"}
 _until_step_end: set[OnDevice] = set()
 _POLL_SECONDS = 0.001  # synchronize() would spin on a core
+_NON_BLOCKING = 1  # a stream that does not wait for the default one. Both numbers are the same in CUDA and HIP
+_RELAXED_CAPTURE = 2
 _this_thread = threading.local()
 
 
@@ -233,16 +236,28 @@ def _transfer(tensors: list[Any]) -> Any:
 
 @functools.cache
 def _side_stream(device: Any) -> Any:
-    return sys.modules["torch"].cuda.Stream(device)
+    """A stream that nothing else uses, on the current `device`. Torch deals its own out in turn, from a pool of 32."""
+    cuda = sys.modules["torch"].cuda
+    handle = ctypes.c_void_p()
+    made = _call_driver("cuStreamCreate", "hipStreamCreateWithFlags", ctypes.byref(handle), _NON_BLOCKING)
+    return cuda.ExternalStream(handle.value, device) if made else cuda.Stream(device)
 
 
 def _allow_cuda_calls_during_capture() -> None:
-    """Let this thread query events while another captures a CUDA graph.
-
-    By default such a call aborts the capture. The driver can exempt a thread, but torch does not expose that.
-    """
+    """Let this thread query events while another captures a CUDA graph. By default such a call aborts the capture."""
     if not hasattr(_this_thread, "exempt"):
         _this_thread.exempt = True
-        with suppress(OSError):
-            driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-            driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(2)))  # CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+        _call_driver("cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode", mode)
+
+
+def _call_driver(nvidia: str, amd: str, *arguments: object) -> bool:
+    """Call a function that torch does not expose, by its maker's name for it. Returns whether it succeeded."""
+    torch = sys.modules["torch"]
+    with suppress(OSError, AttributeError):
+        if torch.version.hip:  # its devices are called cuda too. This library leads to the runtime that torch uses
+            function = getattr(ctypes.CDLL(str(Path(torch.__path__[0], "lib", "libtorch_hip.so"))), amd)
+        else:
+            function = getattr(ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"), nvidia)
+        return bool(function(*arguments) == 0)
+    return False

@@ -9,7 +9,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 
-from unilog.backends.mlflow import target
+from unilog.backends.mlflow import target, writer
 from unilog.importers import decoding
 from unilog.importers.items import Config, Ending, Item, Launch, Medium, Numbers, Remarks, SourceRun
 from unilog.importers.mlflow import files
@@ -61,35 +61,38 @@ def _original(run: StoredRun, name: str) -> str:
 
 def _read(run: StoredRun, remarks: Remarks) -> Iterator[Item]:
     yield Launch(run.began / 1000)
-    yield _params(run)
+    hparams: dict[str, object] = {}
     media: list[Medium] = []
     try:
         if (artifacts := run.artifacts(remarks)) is not None:
             if _is_unilogs(run) and artifacts.sizes.pop(_HPARAMS, 0):  # whole, and with their types
-                yield Config(json.loads(artifacts.fetch(_HPARAMS)))
+                hparams = dict(json.loads(artifacts.fetch(_HPARAMS)))
             media = files.media(artifacts, max(run.began, run.ended) / 1000, _is_unilogs(run), remarks)
     except Exception as error:  # the files may lie in a store that this machine cannot reach
         remarks.faults.append(f"Its artifacts could not be listed ({describe(error)}).")
+    yield _params(run, set(map(writer.key, hparams)))
+    yield Config(hparams)
     for medium in media:
         medium.name = _original(run, medium.name)
-    yield from _points(run, _own_metrics(run, {medium.name for medium in media}), remarks)
+    yield from _points(run, _own_metrics(run, {writer.key(medium.name) for medium in media}), remarks)
     yield from media
     remarks.left_out.update(["models"] * run.models)
     yield Ending(run.ended / 1000, _STATUSES.get(run.status, "killed"))
 
 
-def _params(run: StoredRun) -> Config:
-    """MLflow keeps params as text, and never changes one."""
+def _params(run: StoredRun, known: set[str]) -> Config:
+    """The params but for those `known` already. MLflow keeps them as text, and never changes one."""
     later = {name.removeprefix(_CHANGED): text for name, text in run.tags.items() if name.startswith(_CHANGED)}
-    texts = {_original(run, name): text for name, text in (run.params | (later if _is_unilogs(run) else {})).items()}
+    params = run.params | later if _is_unilogs(run) else run.params
+    texts = {_original(run, key): text for key, text in params.items() if key not in known}
     return Config({name: decoding.typed(str(text)) for name, text in flatten(texts).items()})
 
 
 def _own_metrics(run: StoredRun, media: set[str]) -> Iterator[tuple[str, str]]:
-    """Each metric's key and name, without unilog's copies of the loss, and its curves of histograms that are here."""
+    """Each metric's key and name, without unilog's copies of the loss, and of the `media` with these keys."""
     for key in run.metrics:
         stem, _, label = key.rpartition("/")
-        is_derived = stem == "_loss" or (label in _OF_HISTOGRAMS and _original(run, stem) in media)
+        is_derived = stem == "_loss" or (label in _OF_HISTOGRAMS and stem in media)
         if not (is_derived and _is_unilogs(run)):
             yield key, _original(run, key)
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from unilog.loggables import device
-from unilog.loggables.histograms.bins import Bins
+from unilog.loggables.histograms.rulers import Bins
 
 _STATS = 5  # lowest, highest, sum, sum of squared distances from the centre, centre
 _DEVICE_CHUNK = 2**22  # few kernel launches, and temporaries of some tens of megabytes
@@ -48,7 +48,7 @@ def _bin_torch(flat: Any, bins: int, with_zero: bool) -> Any:
         low = low.clamp(max=0)
         high = high.clamp(min=0)
     shares = torch.linspace(0, 1, bins + 1, dtype=wide, device=flat.device)
-    edges = (low * (1 - shares) + high * shares).clamp(low, high).to(dtype).cummax(0).values
+    edges = (low * (1 - shares) + high * shares).clamp(low, high).to(dtype).sort().values  # rounding can swap two
     centre = low / 2 + high / 2
     parts = []
     for chunk in chunks:

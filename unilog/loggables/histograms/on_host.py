@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 
 from unilog.loggables import device
 from unilog.loggables.device import Array
-from unilog.loggables.histograms.bins import Bins
+from unilog.loggables.histograms.rulers import Bins
 from unilog.loggables.histograms.rulers import Ruler, Tally, suits
 from unilog.util.threads import map_on_cores
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from unilog.capture import configs
+from unilog.capture import environment
 from unilog.capture.documents import Documents
 from unilog.capture.printing import Tap
 from unilog.capture.settings import Capture
@@ -26,7 +26,7 @@ class AttemptFiles:
         self._trained = False
         if "environment" in capture.words:
             with notices.guard("Reading Hydra's config"):
-                self._config = configs.of_hydra()
+                self._config = environment.config_of_hydra()
 
     def additions(self, written: Sequence[Item], ending: bool) -> list[Item]:
         """What follows the items just `written`. With `ending`, the attempt's end comes next."""
