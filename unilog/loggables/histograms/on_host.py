@@ -18,8 +18,7 @@ from numpy.typing import DTypeLike
 
 from unilog.loggables import device
 from unilog.loggables.device import Array
-from unilog.loggables.histograms.rulers import Bins
-from unilog.loggables.histograms.rulers import Ruler, Tally, suits
+from unilog.loggables.histograms.rulers import Bins, Ruler, Tally, suits
 from unilog.util.threads import map_on_cores
 
 _CHUNK = 2**19  # values: they stay in the processor's cache, and threads seldom meet at the GIL
