@@ -18,7 +18,7 @@ from pydantic import Field
 import unilog
 from unilog import Backend, Record, Run, RunInfo, Scalar
 from unilog.backends import Addressed, Restorable, Rewritable
-from unilog.backends.base import ALL_KINDS, traits_of
+from unilog.backends.base import ALL_KINDS
 from unilog.delivery.destinations import prepare
 from unilog.delivery.sync import Job, Request
 
@@ -82,10 +82,8 @@ class BackendContract:
 
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(kind, "write", faulty))
-            if traits_of(backend).helper_process:  # the fault is only in this one
-                stack.enter_context(
-                    mock.patch.object(kind, "traits", replace(traits_of(backend), helper_process=False))
-                )
+            if backend.traits.helper_process:  # the fault is only in this one
+                stack.enter_context(mock.patch.object(kind, "traits", replace(backend.traits, helper_process=False)))
             yield stack.enter_context(unilog.start([backend], dir=folder / "runs", project="contract"))
 
     def _curve(self, run: Run, name: str) -> list[tuple[int, float]]:

@@ -174,6 +174,14 @@ def test_the_console_prints_plain_lines_with_training_beside_validation(capsys):
     assert lines[2:] == ["epoch 1  step 4  |  train: loss 4  |  val: loss 0.5", "finished at step 4"]
 
 
+def test_the_console_hides_the_ranks_series_but_not_a_phase_that_begins_alike(capsys):
+    with unilog.start("console") as run:
+        run.log({"loss": 1.0})
+        run.log({"ranking/ndcg": 0.5, "rank1/wait": 7}, phase=None)
+    shown = capsys.readouterr().out
+    assert "ranking: ndcg 0.5" in shown and "wait" not in shown
+
+
 def test_the_console_draws_a_bar_on_a_terminal_and_takes_it_away(capsys, monkeypatch):
     for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
         monkeypatch.setenv(variable, value)

@@ -1,6 +1,7 @@
 """MLflow's own ways: which run is whose, what hosted servers refuse, and how a run looks in the web app."""
 
 import json
+import nturl2path
 import os
 import re
 import shutil
@@ -10,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mlflow import MlflowClient
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.exceptions import RestException
 from support import stores
 from support.processes import script
 
 import unilog
 from unilog.backends import MLflow
+from unilog.backends.mlflow import target
 from unilog.delivery import sender, sync
 
 
@@ -289,3 +292,79 @@ def test_an_older_client_stores_pictures_under_names_that_survive_a_url(database
     paths = sorted(one.path for one in stores.mlflow_client(database).list_artifacts(theirs.info.run_id, "images"))
     endings = [re.sub(r"^images/val_picture\+step\+55\+timestamp\+\d+\+\w+", "", path) for path in paths]
     assert endings == ["+compressed.webp", ".png"] and theirs.data.tags["mlflow.loggedImages"] == "True"
+
+
+def test_pictures_of_any_shape_have_the_names_that_mlflow_gives_and_a_retry_adds_none(database):
+    with start() as run:
+        run.log({"picture": unilog.Image(np.zeros((1, 900, 3), np.uint8))}, step=5, phase="val")
+    shutil.rmtree(run.dir / "delivery")
+    assert sync.sync([run.dir], (), None, 60)
+    client, ours = MlflowClient(database), stores.mlflow_run(database).info.run_id
+    theirs = client.create_run("0").info.run_id
+    client.log_image(theirs, np.zeros((2, 2, 3), np.uint8), key="val/picture", step=5, synchronous=True)
+
+    def names(run_id):
+        paths = (one.path for one in client.list_artifacts(run_id, "images"))
+        return sorted(re.sub(r"timestamp\+\d+\+[\w-]+", "", path) for path in paths)
+
+    assert len(names(ours)) == 2 and (names(ours) == names(theirs) or "~" not in names(theirs)[0])
+
+
+def test_awkward_file_names_reach_a_server_and_a_retry_repeats_no_file(proxy, monkeypatch, warnings):
+    names = ["fold#1.csv", "fold_1.csv", "100%23.txt", "what?.txt", "part#2/weights.bin"]
+    Path("export/part#2").mkdir(parents=True)
+    for name in names:
+        Path("export", name).write_text(name)
+    stored, answer = [], proxy.answer
+
+    def fail_once(request, body):
+        result = answer(request, body)
+        stored.extend([body.decode()] * (request.command == "PUT"))
+        return (503, b"{}") if request.command == "PUT" and len(stored) == 3 else result
+
+    monkeypatch.setattr(proxy, "answer", fail_once)
+    with unilog.start(MLflow(tracking_uri=proxy.url, process=False), capture=()) as run:
+        run.log({"export": unilog.Artifact("export"), "table": unilog.File(b"table", "a#b.csv")})
+    assert sorted(stored) == sorted([*names, "table"]) and warnings() == []
+
+
+def test_an_upload_gets_longer_than_other_calls_and_the_users_own_calls_keep_their_limit(database, monkeypatch):
+    limits = {}
+    for method in ("log_batch", "log_artifact"):
+        note = lambda *_, method=method, **__: limits.update({method: MLFLOW_HTTP_REQUEST_TIMEOUT.get()})  # noqa: E731
+        monkeypatch.setattr(MlflowClient, method, note)
+    Path("weights").write_bytes(bytes(3_000_000))
+    with start(capture=()) as run:
+        run.log({"x": 1, "export": unilog.Artifact("weights")})
+    assert limits == {"log_batch": 20, "log_artifact": 123} and MLFLOW_HTTP_REQUEST_TIMEOUT.get() == 120
+
+
+def test_a_name_given_in_mlflow_outlasts_a_refused_value(database, monkeypatch):
+    refuse(monkeypatch, "INVALID_PARAMETER_VALUE", lambda metrics, *_: any("bad" in one.key for one in metrics))
+    with start() as run:
+        run.log({"loss": 1})
+        run.flush()
+        MlflowClient(database).update_run(stores.mlflow_run(database).info.run_id, name="the good one")
+        run.log({"bad": 1})
+    assert stores.mlflow_run(database).info.run_name == "the good one"
+
+
+def test_the_experiment_that_the_script_has_set_comes_before_a_site_wide_name(monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "site")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "7")  # as mlflow.set_experiment leaves it
+    assert MLflow().for_run(None, None).experiment == "id:7"
+
+
+def test_a_changed_name_leaves_its_original_in_a_tag(database):
+    with start(hparams={"lr@0": 1}) as run:
+        run.log({"AR@100": 1, "AR_100": 2, "note!": "text"})
+    tags = stores.mlflow_run(database).data.tags
+    originals = {name: value for name, value in tags.items() if name.startswith("unilog.name.")}
+    assert sorted(originals.values()) == ["lr@0", "train/AR@100", "train/note!"]
+    assert originals[f"unilog.name.{max(stores.mlflow_scalars(database), key=len)[-8:]}"] == "train/AR@100"
+
+
+def test_a_file_store_on_a_windows_drive_is_found(monkeypatch):
+    monkeypatch.setattr("urllib.request.url2pathname", nturl2path.url2pathname)
+    Path(r"C:\my runs").mkdir()
+    assert not target.is_foreign("file:///C:/my%20runs") and target.is_foreign("file:///C:/others")

@@ -1,6 +1,7 @@
 """W&B's real SDK against the stand-in: losses, exits, and which W&B run gets the rows."""
 
 import shutil
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -16,7 +17,9 @@ from support.servers import WandBStandIn
 import unilog
 from unilog.backends import RunInfo, StartOver, WandB
 from unilog.backends.wandb.account import CannotAskError, RemoteRun
-from unilog.backends.wandb.rows import Mark, Row
+from unilog.backends.wandb.printed import Printed
+from unilog.backends.wandb.rows import LastRow, Row
+from unilog.backends.wandb.session import init_run
 from unilog.backends.wandb.target import choose
 from unilog.delivery.sync import sync
 
@@ -89,21 +92,90 @@ def test_every_kind_arrives_with_what_was_printed_and_the_key_stays_out_of_the_f
     Path("export/weights.bin").write_text("weights")
     backend = service.backend()
     code = f"""
-        import unilog, numpy
-        with unilog.start(unilog.backends.WandB(settings={backend.settings!r}), id="a") as run:
-            print("epoch 1 begins")
+        import sys, unilog, numpy
+        with unilog.start(unilog.backends.WandB(settings={backend.settings!r}), id="a", capture="output") as run:
+            print("epoch 1 begins \\u2588", file=sys.stderr)
             image = unilog.Image(numpy.zeros((4, 4), "uint8"))
             files = {{"f": unilog.File("notes.txt"), "export": unilog.Artifact("export")}}
             run.log({{"x": 1, "i": image, "t": unilog.Table([{{"a": 1}}]), **files}})
     """
-    done = script(code, "--api-key", KEY, env={"WANDB_MODE": "online"})
-    (row,) = service.history["a"].values()
+    done = script(code, "--api-key", KEY, env={"WANDB_MODE": "online", "PYTHONIOENCODING": "cp1252"})
+    row = service.history["a"][0]
     assert service.files[f"a/{row['train/i']['path']}"].startswith(b"\x89PNG")
     assert service.files["artifacts/notes.txt"] == b"some notes" and "artifacts/train/t.table.json" in service.files
     assert service.files["artifacts/weights.bin"] == b"weights" and row["train/export"] == "export"
-    assert "epoch 1 begins" in service.output["a"] and service.exit_codes == {"a": 0}
+    assert "epoch 1 begins \u2588" in service.output["a"] and service.exit_codes == {"a": 0}
     assert KEY not in done.stdout + done.stderr
     assert not [path for path in only_run().rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("compat", [False, True])
+def test_by_default_only_the_stand_in_for_wandb_sends_what_is_printed(compat):
+    start = "wandb.init()" if compat else "unilog.start('wandb')"
+    script(f"import unilog\nfrom unilog.compat import wandb\nwith {start}: print('patient 4711 has a fever')")
+    sent = b"".join(path.read_bytes() for path in only_run().glob("wandb/*run-*/*.wandb"))
+    assert sent and (b"patient 4711" in sent) == compat
+
+
+def test_a_token_in_the_git_remote_does_not_reach_the_sdk(monkeypatch, tmp_path):
+    import wandb
+
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", "https://tok3n:x-oauth-basic@git.invalid/a.git"], check=True)
+    monkeypatch.setattr(wandb, "init", lambda settings, **_: settings.git_remote_url)
+    assert init_run({"dir": tmp_path, "settings": wandb.Settings()}) == "https://git.invalid/a.git"
+    assert init_run({"dir": tmp_path, "settings": wandb.Settings(disable_git=True)}) is None
+
+
+def test_printed_text_is_masked_by_whole_lines_without_its_colours(monkeypatch):
+    from wandb.sdk.lib import console_capture
+
+    writers = []
+    for name in ("capture_stdout", "capture_stderr"):
+        monkeypatch.setattr(console_capture, name, writers.append)
+    printed, (out, err) = Printed(), writers
+    writes = [
+        (out, "{\x1b[32m'api_key'\x1b["), (err, "10%\r"), (err, b"20%\r30%\n"), (out, "0m: \x1b[32m'Zq81"),
+        (out, "mTw04'\x1b[0m}\n"), (out, "-----BEGIN PRIVATE KEY-----\n"), (out, "MIIEvQ\n"),
+        (out, "-----END PRIVATE KEY-----\npassword="), (out, "hunter2"),
+    ]  # fmt: skip
+    taken = "".join(write(text, 0) or printed.take() for write, text in writes) + printed.take(to_the_end=True)
+    key = "-----BEGIN PRIVATE KEY-----***-----END PRIVATE KEY-----"
+    assert taken.splitlines() == ["10%", "20%", "30%", "{'api_key': '***'}", key, "password=***"]
+
+
+def test_a_picture_that_the_sdk_gave_up_on_is_sent_again_and_a_long_row_is_split(service):
+    refusals = [503, 503]
+    service.refusal = lambda path, body: "/media/" in path and refusals and refusals.pop()
+    limits = {"x_file_transfer_retry_max": 1, "x_file_transfer_retry_wait_min_seconds": 0.05}
+    with unilog.start(service.backend(settings={**limits, "x_file_stream_max_line_bytes": 9_000}), id="a") as run:
+        run.log({"x": 1, "picture": picture(0), "a": "a " * 2_500, "b": "b " * 2_500, "c": "c " * 9_000})
+    values = {key: value for row in service.history["a"].values() for key, value in row.items()}
+    assert service.curve("a") == line(1) and f"a/{values['train/picture']['path']}" in service.files and not refusals
+    assert (values["train/a"], values["train/b"]) == ("a " * 2_500, "b " * 2_500) and "[cut from" in values["train/c"]
+
+
+def test_a_file_that_a_joined_run_refuses_is_reported(service):
+    service.refusal = lambda path, body: b"createArtifact" in body and 400
+    code = """
+        import unilog, wandb
+        wandb.init(id="theirs")
+        with unilog.start(unilog.backends.WandB(join=True)) as run:
+            run.log({"x": 1, "notes": unilog.File(b"notes", "notes.txt")})
+    """
+    said = script(code, env=service.environment).stderr
+    assert "refused a file" in said and "unilog sync" in said
+
+
+def test_a_server_that_the_script_named_is_synced_to_once_it_is_trusted(service, monkeypatch, warnings):
+    service.fault = 401
+    with unilog.start(service.backend(), id="a") as run:
+        train(run, 1)
+    service.fault = None
+    assert warnings()[-1].endswith(f"--trust {service.url}")
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    assert not sync([run.dir], [], None, 30) and not service.runs
+    assert sync([run.dir], [], None, 30, trusted=[service.url]) and service.curve("a") == line(1)
 
 
 def test_rows_that_were_refused_once_are_sent_again_and_arrive_once(service, warnings):
@@ -305,8 +377,8 @@ def test_a_changed_tag_reaches_an_open_run(service, tmp_path):
     assert service.runs["a"]["notes"] == f"command={info.tags['command']}"
 
 
-OURS = RemoteRun(5, Mark(9, 150.0), start_time=100.0)
-ANOTHER = RemoteRun(5, Mark(9, 50.0), start_time=10.0)
+OURS = RemoteRun(5, LastRow(9, 150.0), start_time=100.0)
+ANOTHER = RemoteRun(5, LastRow(9, 50.0), start_time=10.0)
 THE_USERS = RemoteRun(5)
 
 
@@ -317,9 +389,9 @@ THE_USERS = RemoteRun(5)
         (OURS, {}, True),
         (OURS, {"tags": {"parent": "p"}}, True),
         (RemoteRun(), {}, True),
-        (RemoteRun(5, Mark(9, 150.0)), {}, True),  # sent before runs had a start time
-        (RemoteRun(5, Mark(9, 50.0)), {}, False),
-        (RemoteRun(5, Mark(9, 50.0)), {"state": {"opened": True}}, True),
+        (RemoteRun(5, LastRow(9, 150.0)), {}, True),  # sent before runs had a start time
+        (RemoteRun(5, LastRow(9, 50.0)), {}, False),
+        (RemoteRun(5, LastRow(9, 50.0)), {"state": {"opened": True}}, True),
         (RemoteRun(start_time=10.0), {}, False),
         (ANOTHER, {}, False),
         (ANOTHER, {"adopted": True}, True),
@@ -352,6 +424,6 @@ def test_a_run_that_is_gone_or_given_another_id_is_sent_whole(named, found):
 
 
 def test_rows_logged_after_the_journal_lost_its_tail_do_not_pass_for_sent():
-    mark = Mark.of({"_unilog": 900, "_timestamp": 40.0, "_unilog_time": 50.0})
+    mark = LastRow.of({"_unilog": 900, "_timestamp": 40.0, "_unilog_time": 50.0})
     assert mark.covers(Row(1, 50.0, 800, {}))
     assert not mark.covers(Row(1, 60.0, 800, {})) and not mark.covers(Row(1, 45.0, 901, {}))

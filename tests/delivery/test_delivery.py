@@ -17,6 +17,7 @@ from support.processes import only_run, until, write_script
 
 import unilog
 from unilog.backends import PermanentError, QuotaError, Traits, Updatable, Uploading
+from unilog.backends.mixins import plain_settings
 from unilog.delivery import retries, sender, sync
 from unilog.testing import Memory
 
@@ -37,12 +38,26 @@ class Lines(unilog.Backend):
             file.writelines(f"{record.step}\\n" for record in records)
 
 
+class Hosted(unilog.Backend):
+    url: str
+
+    def write(self, records):
+        if Path("outage").exists():
+            raise ConnectionError
+        Path("sent to").write_text(self.url)
+
+
 class Apart(unilog.backends.MLflow):
     def open(self, run_info):
         (run_info.dir / "pid").write_text(str(os.getpid()))
 
     def write(self, records):
         pass
+
+    def update(self, run_info):
+        pass
+
+    upload = write
 
     def close(self, status):
         pass
@@ -61,7 +76,7 @@ def plugin(tmp_path, monkeypatch):
     """An installed package with the entry point `lines`."""
     (info := tmp_path / "site" / "lines-1.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: lines\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[unilog.backends]\nlines = lines:Lines\n")
+    (info / "entry_points.txt").write_text("[unilog.backends]\nlines = lines:Lines\nhosted = lines:Hosted\n")
     (info.parent / "lines.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(info.parent)
     yield importlib.import_module("lines")
@@ -105,6 +120,40 @@ def test_sync_serves_each_instance_of_a_plugin_under_its_own_key(to, plugin):
     assert [Path(file).read_text().split() for file in "ab"] == [["1", "2", "3"]] * 2
 
 
+@pytest.mark.parametrize("url", ["https://tracker.invalid/api", "tracker"])
+@pytest.mark.parametrize("named_by", ["command", "environment"])
+def test_a_plugin_is_synced_only_to_a_server_that_the_user_names(url, named_by, plugin, monkeypatch, warnings):
+    Path("outage").touch()
+    run = train(plugin.Hosted(url=url), timeout=0)
+    Path("outage").unlink()
+    assert warnings()[-1].endswith(f"unilog sync {run.dir} --trust {url}")
+    assert not sync.sync([run.dir], (), None, 60) and not sync.sync([run.dir], ["hosted"], None, 60)
+    assert f"--trust {url}" in warnings()[-1] and not Path("sent to").exists()
+    if named_by == "environment":
+        monkeypatch.setenv("HOSTED_URL", url)
+    assert sync.sync([run.dir], (), None, 60, trusted=[url + "/"] * (named_by == "command"))
+    assert Path("sent to").read_text() == url
+
+
+def test_a_setting_that_was_given_as_none_is_stored():
+    class Tracker(Memory):
+        prefix: str | None = "experiments/"
+        client: object = None
+
+    assert plain_settings(Tracker(prefix=None, client=object())) == {"prefix": None}
+
+
+def test_a_run_that_can_start_no_thread_says_so_and_keeps_its_values(monkeypatch, warnings):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with unilog.start("csv", capture=()) as run:
+        run.log({"x": 1, "picture": PICTURE})
+        assert "No thread can be started" in warnings()[0]
+    assert stores.csv_scalars(run.dir) == {"train/x": [(1, 1)]}
+
+
 def test_an_instance_keeps_its_state_in_any_order_and_at_any_cadence():
     found = {}
 
@@ -121,7 +170,6 @@ def test_an_instance_keeps_its_state_in_any_order_and_at_any_cadence():
 
 def test_a_plugins_own_names_mean_nothing_to_the_core(warnings):
     class Tracker(Memory):
-        traits: str
         process: bool = True
 
         def model_post_init(self, context):
@@ -132,7 +180,7 @@ def test_a_plugins_own_names_mean_nothing_to_the_core(warnings):
 
         upload = update = replace = probe = poll = stored = for_run = destination
 
-    train(tracker := Tracker(traits="calm"))
+    train(tracker := Tracker())
     assert len(tracker.scalars("train/loss")) == 3 and warnings() == []
 
 
@@ -341,6 +389,32 @@ def test_files_deleted_during_the_run_are_written_again(warnings):
         run.flush()
         (run.dir / "csv" / "metrics.csv").unlink()
         shutil.rmtree(run.dir / "tensorboard")
+        run.log({"x": 2})
+    assert stores.csv_scalars(run.dir) == stores.tensorboard_scalars(run.dir) == {"train/x": [(1, 1), (2, 2)]}
+    assert warnings() == []
+
+
+def test_a_rewind_reaches_files_that_windows_keeps_for_a_viewer(monkeypatch, warnings):
+    def unless_viewed(operation):
+        def refusing(*paths):
+            if Path(paths[-1]).name == "metrics.csv" or "tfevents" in Path(paths[-1]).name:
+                raise PermissionError
+            return operation(*paths)
+
+        return refusing
+
+    with unilog.start(["csv", "tensorboard"]) as run:
+        run.log({"x": 1})
+        checkpoint = run.state_dict()
+        run.log({"x": 99})
+        run.log({"x": 99})
+        run.flush()
+        monkeypatch.setattr(Path, "unlink", lambda path, missing_ok=False: unless_viewed(os.unlink)(path))
+        monkeypatch.setattr(
+            "unilog.backends.files.replace",
+            lambda new, path: (unless_viewed(os.replace) if path.exists() else os.replace)(new, path),
+        )
+        run.load_state_dict(checkpoint)
         run.log({"x": 2})
     assert stores.csv_scalars(run.dir) == stores.tensorboard_scalars(run.dir) == {"train/x": [(1, 1), (2, 2)]}
     assert warnings() == []

@@ -45,6 +45,7 @@ class Reporter(unilog.Backend, Addressed):
 
     def _note(self, **facts):
         facts |= {"pid": os.getpid(), "cwd": os.getcwd(), "team": os.environ.get("TEAM")}
+        facts |= {"key": os.environ.get("TRACKER_API_KEY")}
         with (self._folder / "seen").open("a") as file:
             print(json.dumps(facts), file=file)
 
@@ -165,6 +166,35 @@ def test_an_idle_helper_that_has_died_is_replaced(reporter, warnings):
     psutil.Process(first["pid"]).kill()
     (second,) = close(begin(reporter()))
     assert second["pid"] != first["pid"] and second["steps"] == [1] and warnings() == []
+
+
+def test_a_frozen_idle_helper_neither_blocks_the_next_run_nor_keeps_it(reporter, monkeypatch, warnings):
+    monkeypatch.setattr("unilog.util.child._PING_PATIENCE", 0.2)
+    (first,) = close(begin(reporter()))
+    psutil.Process(first["pid"]).suspend()
+    monkeypatch.setenv("TEAM", "more than a pipe holds " * 4_000)
+    (second,) = close(begin(reporter()))
+    assert second["steps"] == [1] and not psutil.pid_exists(first["pid"]) and warnings() == []
+
+
+def test_a_renewed_token_is_used_but_not_one_that_came_with_another_server(reporter, monkeypatch):
+    monkeypatch.setenv("TRACKER_URL", "http://a.invalid")
+    monkeypatch.setenv("TRACKER_API_KEY", "first")
+    run = begin(reporter())
+    monkeypatch.setenv("TRACKER_API_KEY", "renewed")
+    run.flush()
+    monkeypatch.setenv("TRACKER_URL", "http://b.invalid")
+    monkeypatch.setenv("TRACKER_API_KEY", "for b")
+    assert close(run)[0]["key"] == "renewed"
+
+
+def test_a_helper_imports_nothing_from_the_working_folder(reporter, monkeypatch, no_helper):
+    for name in ("json", "linecache", "pickle", "sitecustomize", "reporter"):
+        Path(f"{name}.py").write_text(f"open({str(Path('executed').absolute())!r}, 'w').close()")
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    monkeypatch.setenv("PYTHONPATH", ".")
+    (note,) = close(begin(reporter()))
+    assert note["pid"] != os.getpid() and note["cwd"] == os.getcwd() and not Path("executed").exists()
 
 
 def test_a_forked_trainer_has_its_own_helper_and_exit_leaves_none(site):

@@ -1,3 +1,4 @@
+import shlex
 import shutil
 from pathlib import Path
 
@@ -5,9 +6,12 @@ import numpy as np
 import pytest
 from support import stores
 from support.processes import cli, python, started, until
+from typer.testing import CliRunner
 
 import unilog
 from unilog.backends import MLflow
+from unilog.cli import app
+from unilog.delivery.sync import sync
 
 
 def make(backends=(), **options):
@@ -99,3 +103,59 @@ def test_a_backend_that_cannot_be_built_again_fails_the_sync():
             raise ConnectionError
 
     assert "entry point" in cli("sync", make(Down(), timeout=0).dir, code=1).stderr
+
+
+# Folders from someone else
+
+
+def test_a_token_goes_to_the_folders_server_only_by_the_command_that_was_printed(proxy, monkeypatch, warnings):
+    proxy.fault = 401
+    run = make(MLflow(tracking_uri=proxy.url, process=False), dir="my runs")
+    printed = shlex.split(warnings()[-1].partition("run: unilog ")[2])
+    proxy.fault = None
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "made-up")
+    assert not sync([run.dir], (), None, 60) and not sync([run.dir], ["mlflow"], None, 60)
+    assert proxy.authorizations == set() and f"--trust {proxy.url}" in warnings()[-1]
+    assert CliRunner().invoke(app, printed).exit_code == 0 and proxy.authorizations == {"Bearer made-up"}
+
+
+@pytest.mark.parametrize(
+    ("uri", "file", "text"),
+    [
+        ("http://127.0.0.1:9", ".mlflow/credentials", "[mlflow]"),
+        ("http://127.0.0.1:9", ".netrc", "default login me password made-up"),
+        ("postgresql://127.0.0.1:9/mlflow", ".pgpass", ""),
+    ],
+)
+def test_credentials_in_files_count_too(uri, file, text, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path(".mlflow").mkdir()
+    assert MLflow(tracking_uri=uri).do_without_credentials() == uri.startswith("http")
+    Path(file).write_text(text)
+    assert not MLflow(tracking_uri=uri).do_without_credentials()
+
+
+def test_a_store_that_came_with_the_runs_cannot_pass_a_token_on(database, proxy, monkeypatch, warnings):
+    stores.mlflow_client(database).create_experiment("lab", f"{proxy.url}/api/2.0/mlflow-artifacts/artifacts/lab")
+    run = make(project="lab")
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "made-up")
+    assert not sync([run.dir], ["mlflow"], None, 60) and proxy.authorizations == set()
+    assert f"--trust {database}" in warnings()[-1]
+    assert sync([run.dir], ["mlflow"], None, 60, trusted=[database]) and proxy.authorizations == {"Bearer made-up"}
+
+
+def test_wandb_settings_among_the_runs_are_refused(monkeypatch):
+    run = make()
+    (run.dir / "wandb").mkdir()
+    (run.dir / "wandb/settings").write_text("[default]\nbase_url = http://127.0.0.1:9\n")
+    monkeypatch.chdir(run.dir)
+    assert "another folder" in str(CliRunner().invoke(app, ["sync", ".", "--to", "wandb"]).exception)
+
+
+def test_sync_executes_nothing_in_the_folder_that_it_is_run_from(tmp_path):
+    run = make()
+    (run.dir / "wandb").mkdir()
+    for name in ("wandb/__init__.py", "requests.py", "sitecustomize.py"):
+        (run.dir / name).write_text(f"open({str(tmp_path / 'executed')!r}, 'w').close()")
+    cli("sync", ".", "--to", "wandb", cwd=run.dir)
+    assert stores.wandb_scalars(run.dir)["train/x"] and not Path("executed").exists()

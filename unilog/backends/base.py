@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
-from typing_extensions import Unpack
 
 from unilog.backends.settings import AxisName, Every, Globs, Span
 from unilog.loggables import KINDS, Artifact, Record, Value
@@ -18,7 +17,6 @@ from unilog.util.text import suggest
 CADENCES = frozenset({"every", "span", "media_every", "include", "exclude", "x"})
 ALL_KINDS = tuple(KINDS.values())
 """The `kinds` of the built-in backends."""
-_DEFAULT_KINDS = tuple(kind for kind in ALL_KINDS if kind is not Artifact)
 
 
 @dataclass
@@ -47,6 +45,8 @@ class RunInfo:
 
     Otherwise a tracker's run is this one only if `id` and `start_time` both agree.
     """
+    output: bool = False
+    """The run captures what the script prints. Without this, none of that may reach a tracker."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,10 +83,11 @@ class Backend(BaseModel):
         extra="forbid",
         arbitrary_types_allowed=True,
         hide_input_in_errors=True,
-        ignored_types=(Traits,),
     )
 
-    kinds: ClassVar[tuple[type[Value], ...]] = _DEFAULT_KINDS
+    traits: ClassVar[Traits] = Traits()
+    """Facts that tell unilog how to serve it."""
+    kinds: ClassVar[tuple[type[Value], ...]] = tuple(kind for kind in ALL_KINDS if kind is not Artifact)
     """The kinds that `write` takes: by default, all but `Artifact`. The user is told of any other that is logged."""
 
     every: Every = 1
@@ -101,12 +102,6 @@ class Backend(BaseModel):
     """Globs on the names of the series that it does not get."""
     x: AxisName = None
     """A series such as ``"tokens"``, or ``"time"``, whose value at each step takes the step's place."""
-
-    def __init_subclass__(cls, **config: Unpack[ConfigDict]) -> None:
-        """A `write` that replaces a built-in one gets no kind that it has not asked for."""
-        super().__init_subclass__(**config)
-        if "write" in vars(cls) and "kinds" not in vars(cls) and cls.kinds is ALL_KINDS:
-            cls.kinds = _DEFAULT_KINDS
 
     def open(self, run_info: RunInfo) -> None:
         """Create the run that `run_info` describes on the tracker, or continue it."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,7 +14,6 @@ from typing import TYPE_CHECKING, ClassVar
 from typing_extensions import Self
 
 from unilog.backends.base import Backend, RunInfo, Traits
-from unilog.backends.console_bar import NotebookBar, TerminalBar, picture
 from unilog.backends.mixins import Addressed, PerRun
 from unilog.backends.settings import Every
 from unilog.loggables import Record, Scalar, Text, Value
@@ -22,7 +23,7 @@ from unilog.util.text import printable
 if TYPE_CHECKING:
     import rich.console
 
-_NOT_RESULTS = ("train/", "perf/", "system/", "gradients/", "nonfinite/", "val_batch/", "rank")
+_NOT_RESULTS = re.compile(r"(train|perf|system|gradients|nonfinite|val_batch|rank\d+)/")
 _MAX_SHOWN = 12
 # Output that is closed or full is not worth a retry. For a broken pipe, as under `| head`, rich raises SystemExit.
 _OUTPUT_GONE = (OSError, SystemExit)
@@ -82,12 +83,14 @@ def _listed(values: Mapping[str, float]) -> str:
 
 
 class _View:
+    """What is shown of one run."""
+
     def __init__(self, run_info: RunInfo, total: int | None, span: str) -> None:
         self._info = run_info
         self._total = total
         self._span = span
         self._console = _console()
-        self._bar: NotebookBar | TerminalBar | None = None
+        self._bar: _NotebookBar | _TerminalBar | None = None
         self._recent: deque[Record] = deque(maxlen=20)
         self._window: dict[str, float] = {}
         self._results: dict[str, float] = {}  # epoch and validation values that wait for their line
@@ -96,9 +99,7 @@ class _View:
     def take(self, record: Record) -> None:
         numbers, objects = split(record)
         window = {name.removeprefix("train/"): v for name, v in numbers.items() if _is_training(name)}
-        results = {
-            name: v for name, v in numbers.items() if not _is_training(name) and not name.startswith(_NOT_RESULTS)
-        }
+        results = {name: v for name, v in numbers.items() if not _is_training(name) and not _NOT_RESULTS.match(name)}
         if (window or results) and record.step != self._results_step:
             self._print_results()
         if window:
@@ -157,8 +158,8 @@ class _View:
 
     def refresh(self) -> None:
         if self._recent and _is_live(self._console):
-            self._bar = self._bar or (NotebookBar() if self._console.is_jupyter else TerminalBar(self._console))
-            self._bar.show(picture(self._recent[-1].step, self._last_step(), self._progress(), _listed(self._window)))
+            self._bar = self._bar or (_NotebookBar() if self._console.is_jupyter else _TerminalBar(self._console))
+            self._bar.show(_picture(self._recent[-1].step, self._last_step(), self._progress(), _listed(self._window)))
 
     def close(self, status: str) -> None:
         self._print_results()
@@ -171,3 +172,44 @@ class _View:
 
 def _is_training(name: str) -> bool:
     return name.startswith("train/") or ("/" not in name and name != "epoch")
+
+
+def _picture(step: int, total: int | None, progress: str, metrics: str) -> rich.console.RenderableType:
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    line = Table.grid(padding=(0, 2))
+    line.add_row(ProgressBar(total, step, width=24), Text(progress))
+    whole = Table.grid()
+    whole.add_row(line)
+    whole.add_row(Text(metrics))
+    return whole
+
+
+class _TerminalBar:
+    def __init__(self, console: rich.console.Console) -> None:
+        from rich.live import Live
+
+        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty())
+        self._live.start()
+        console.show_cursor(True)  # a killed process could not bring it back
+
+    def show(self, picture: rich.console.RenderableType) -> None:
+        self._live.update(picture, refresh=True)
+
+    def remove(self) -> None:
+        self._live.stop()
+
+
+class _NotebookBar:
+    """The bar in a notebook. Rich's own live display needs ipywidgets, and takes over every later cell's `print`."""
+
+    def __init__(self) -> None:
+        self._handle = importlib.import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+
+    def show(self, picture: rich.console.RenderableType) -> None:
+        self._handle.update(picture)
+
+    def remove(self) -> None:
+        self._handle.update({"text/plain": ""}, raw=True)

@@ -13,8 +13,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
-from unilog.backends.fallbacks import as_pointer
-from unilog.backends.files import Ledger
+from unilog.backends.fallbacks import as_text
+from unilog.backends.files import AppendedFiles
 from unilog.backends.mixins import Addressed, PerRun, Truncatable, Updatable
 from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Record, Table, Value
 from unilog.loggables.artifact import location
@@ -38,40 +38,40 @@ class CSV(Backend, PerRun, Addressed, Truncatable, Updatable):
     kinds = ALL_KINDS
     traits = Traits(never_hangs=True)
     _info: RunInfo
-    _ledger: Ledger
+    _files: AppendedFiles
 
     def open(self, run_info: RunInfo) -> None:
         self._info = run_info
-        self._ledger = Ledger(run_info, "csv")
-        self._ledger.check()
-        self._ledger.append(
-            {name: b"" if name in self._ledger.sizes else _lines([row]) for name, row in _HEADERS.items()}
+        self._files = AppendedFiles(run_info, "csv")
+        self._files.check()
+        self._files.append(
+            {name: b"" if name in self._files.sizes else _lines([row]) for name, row in _HEADERS.items()}
         )
         self.update(run_info)
-        run_info.link = str(self._ledger.folder / "metrics.csv")
+        run_info.link = str(self._files.folder / "metrics.csv")
 
     def update(self, run_info: RunInfo) -> None:
-        self._ledger.check()
-        write_whole(self._ledger.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
+        self._files.check()
+        write_whole(self._files.folder / "tags.csv", _lines([("name", "value"), *run_info.tags.items()]))
 
     def still_has(self, run_info: RunInfo) -> bool:
-        return Ledger(run_info, "csv").is_whole()
+        return AppendedFiles(run_info, "csv").is_whole()
 
     def write(self, records: Sequence[Record]) -> None:
-        self._ledger.check()
+        self._files.check()
         hparams = self._info.state.get("hparams", {}).copy()
-        self._ledger.append(self._render(records, hparams))
+        self._files.append(self._render(records, hparams))
         self._info.state["hparams"] = hparams
 
     def replace(self, batches: Iterable[Sequence[Record]]) -> None:
         hparams: dict[str, str] = {}
         headers = {name: _lines([row]) for name, row in _HEADERS.items()}
-        self._ledger.replace(itertools.chain([headers], (self._render(batch, hparams) for batch in batches)))
+        self._files.replace(itertools.chain([headers], (self._render(batch, hparams) for batch in batches)))
         self._info.state["hparams"] = hparams
 
     def truncate(self, state: Mapping[str, Any]) -> None:
-        self._ledger.check()
-        self._ledger.truncate(state["sizes"])
+        self._files.check()
+        self._files.truncate(state["sizes"])
         self._info.state["hparams"] = state.get("hparams", {})
 
     def _render(self, records: Sequence[Record], hparams: dict[str, str]) -> dict[str, bytes]:
@@ -89,10 +89,11 @@ class CSV(Backend, PerRun, Addressed, Truncatable, Updatable):
                     stats = [getattr(value, stat) for stat in _HISTOGRAM]
                     rows["histograms.csv"].append((*where, *stats, _as_list(value.edges), _as_list(value.counts)))
                 elif isinstance(value, Artifact):  # too large for a second copy
-                    rows["media.csv"].append((*where, value.kind, f"../{location(value)}", as_pointer(value)))
+                    rows["media.csv"].append((*where, value.kind, f"../{location(value)}", as_text(value)))
                 else:
-                    text = value.name if isinstance(value, File) else getattr(value, "text", "")
-                    rows["media.csv"].append((*where, value.kind, self._save(value), text))
+                    text = value.name if isinstance(value, File) else ""
+                    path = self._save(value)
+                    rows["media.csv"].append((*where, value.kind, path, text if path else as_text(value)))
         return {"metrics.csv": "".join(metrics).encode(), **{name: _lines(lines) for name, lines in rows.items()}}
 
     def _save(self, value: Value) -> str:
@@ -105,7 +106,7 @@ class CSV(Backend, PerRun, Addressed, Truncatable, Updatable):
             relative = value.path
         else:
             return ""
-        path = inside(self._ledger.folder, relative)
+        path = inside(self._files.folder, relative)
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
             try:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import StartOver
-from unilog.util.paths import inside
+from unilog.util.paths import inside, replace
 
 _PIECE = 2**22
 
 
-class Ledger:
-    """The files' lengths are saved with the cursor. What lies beyond them is cut off, since it will be sent again."""
+class AppendedFiles:
+    """The files of one backend. Their lengths are saved with the cursor, and what lies beyond is cut off."""
 
     def __init__(self, run_info: RunInfo, folder: str | Path) -> None:
         """A string names a folder within the run's."""
@@ -50,9 +50,9 @@ class Ledger:
                 with self._writable(_temporary(name)).open("ab" if name in sizes else "wb") as file:
                     sizes[name] = sizes.get(name, 0) + file.write(data)
         for name in sizes:
-            os.replace(self.folder / _temporary(name), self.folder / name)
+            _swap_in(self.folder / _temporary(name), inside(self.folder, name))
         for name in self.sizes.keys() - sizes.keys():
-            inside(self.folder, name).unlink(missing_ok=True)
+            remove(inside(self.folder, name))
         self.sizes.clear()
         self.sizes.update(sizes)
 
@@ -72,6 +72,22 @@ class Ledger:
         if name not in self.sizes:
             path.parent.mkdir(exist_ok=True)
         return path
+
+
+def _swap_in(new: Path, path: Path) -> None:
+    try:
+        replace(new, path)
+    except PermissionError:  # on Windows, a file that a viewer holds open can only be written over
+        shutil.copyfile(new, path)
+        new.unlink()
+
+
+def remove(path: Path) -> None:
+    """Delete a file, or empty it where Windows keeps it for a viewer."""
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        path.write_bytes(b"")
 
 
 def _temporary(name: str) -> str:

@@ -49,6 +49,13 @@ class Restorable:
         """The backend from `stored` data. With `named`, the user asked for it, and the environment may redirect it."""
         return cls(**settings)
 
+    def do_without_credentials(self) -> bool:
+        """Its server is one that only the run's folder names. Return True if it will send no credential there.
+
+        Otherwise `unilog sync` refuses it, until the user names that server too.
+        """
+        return False
+
     def advice(self) -> str:
         """What `unilog sync` adds when it has nothing to send."""
         return ""
@@ -131,7 +138,8 @@ def plain_settings(backend: Backend) -> dict[str, Any]:
     return {
         key: value
         for key, value in stored.items()
-        if value is not None and not _holds_secret(key, getattr(backend, key, None), value)
+        if (value is not None or getattr(backend, key, None) is None)  # or else JSON has no form for it
+        and not _holds_secret(key, getattr(backend, key, None), value)
     }
 
 

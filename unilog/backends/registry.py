@@ -46,6 +46,11 @@ def name_of(kind: type[Backend]) -> str:
     return kind.__name__.lower()
 
 
+def is_named(kind: type[Backend]) -> bool:
+    """Whether `find` knows its name, so that `unilog sync` can build it."""
+    return name_of(kind) in BUILT_IN.keys() | _plugins().keys()
+
+
 def build(given: object) -> list[Backend]:
     """Backends from instances, classes, names or dicts with a ``type``; one of them or a list."""
     if isinstance(given, str):

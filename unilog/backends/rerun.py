@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import importlib
-import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unilog.backends.base import ALL_KINDS, CADENCES, Backend, RunInfo, Traits
-from unilog.backends.fallbacks import as_markdown, as_pointer
+from unilog.backends.fallbacks import as_text
 from unilog.backends.mixins import Addressed, PerRun, Restorable
-from unilog.loggables import Artifact, Histogram, HParams, Image, Loggable, Record, Table, Text, Video
-from unilog.loggables.base import Blob
+from unilog.loggables import Histogram, HParams, Image, Loggable, Record, Table, Video
 from unilog.loggables.record import split
 from unilog.util.paths import inside
+from unilog.util.processes import command_line
 from unilog.util.text import rename
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
             folder = inside(run_info.dir, "rerun")
             folder.mkdir(exist_ok=True)
             stream.save(folder / f"{time.time():.3f}.rrd")  # saving overwrites, so each process has its own file
-            run_info.link = f"rerun {folder}/*.rrd"
+            run_info.link = command_line("rerun", folder) + "/*.rrd"
         stream.send_recording_name(run_info.name)
         self._stream = stream
         self._info = run_info
@@ -155,16 +154,11 @@ def _path(name: str) -> str:
 def _archetype(value: Loggable) -> rr.AsComponents:
     import rerun as rr
 
-    if isinstance(value, Text):
-        return rr.TextLog(value.text)
     if isinstance(value, Histogram):
         edges = np.array(value.edges)
         return rr.BarChart(np.array(value.counts), abscissa=edges[:-1], widths=np.diff(edges))
     if isinstance(value, Image):
         return rr.EncodedImage(contents=value.data, media_type="image/png")
-    if isinstance(value, HParams):
-        return rr.TextDocument(json.dumps(value.values, indent=2, ensure_ascii=False), media_type="text/plain")
-    if isinstance(value, Table):
-        return rr.TextDocument(as_markdown(value), media_type="text/markdown")
-    assert isinstance(value, Blob | Artifact)
-    return rr.TextLog(as_pointer(value))
+    if isinstance(value, HParams | Table):
+        return rr.TextDocument(as_text(value), media_type="text/markdown" if isinstance(value, Table) else "text/plain")
+    return rr.TextLog(as_text(value))

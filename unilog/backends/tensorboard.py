@@ -21,12 +21,13 @@ from typing_extensions import Self
 
 from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import StartOver
-from unilog.backends.fallbacks import as_code, as_markdown, as_pointer
-from unilog.backends.files import Ledger
+from unilog.backends.fallbacks import as_code, as_text
+from unilog.backends.files import AppendedFiles, remove
 from unilog.backends.mixins import Addressed, PerRun, Restorable, Truncatable
-from unilog.loggables import Artifact, Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Video
+from unilog.loggables import Audio, Histogram, HParams, Image, Record, Table, Text, Value, Video
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
+from unilog.util.processes import command_line
 
 # Readers keep only a run's first hparams event, so the whole set lives in a file of its own that sorts first.
 _HPARAMS = "events.out.tfevents.0000000000.hparams"
@@ -45,7 +46,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
     kinds = ALL_KINDS
     traits = Traits(sdk="tensorboard", never_hangs=True)
     _info: RunInfo
-    _ledger: Ledger
+    _files: AppendedFiles
     _lines: dict[str, _Line] = PrivateAttr(default_factory=dict)
 
     def share_chart(self, name: str, chart: str, line: str) -> None:
@@ -70,25 +71,25 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
 
     def open(self, run_info: RunInfo) -> None:
         self._info = run_info
-        self._ledger = self._ledger_of(run_info)
-        self._ledger.check()
-        if not self._ledger.sizes:
+        self._files = self._files_of(run_info)
+        self._files.check()
+        if not self._files.sizes:
             own = f"{_PREFIX}*{self._suffix(run_info)}"
-            for stale in [*self._ledger.folder.glob(own), *self._ledger.folder.glob(f"*/{own}")]:
-                stale.unlink()
-            self._ledger.append({self._new_name(): self._opening()})
-        run_info.link = f"tensorboard --logdir {self._ledger.folder}"
+            for stale in [*self._files.folder.glob(own), *self._files.folder.glob(f"*/{own}")]:
+                remove(stale)
+            self._files.append({self._new_name(): self._opening()})
+        run_info.link = command_line("tensorboard", "--logdir", self._files.folder)
 
     def still_has(self, run_info: RunInfo) -> bool:
-        return self._ledger_of(run_info).is_whole()
+        return self._files_of(run_info).is_whole()
 
-    def _ledger_of(self, run_info: RunInfo) -> Ledger:
+    def _files_of(self, run_info: RunInfo) -> AppendedFiles:
         """Other files lie in a `log_dir` too, so only names of this run's are accepted from the saved state."""
-        ledger = Ledger(run_info, self.log_dir or "tensorboard")
-        if self.log_dir and not all(name.endswith(self._suffix(run_info)) for name in ledger.sizes):
-            ledger.sizes.clear()
+        files = AppendedFiles(run_info, self.log_dir or "tensorboard")
+        if self.log_dir and not all(name.endswith(self._suffix(run_info)) for name in files.sizes):
+            files.sizes.clear()
             raise StartOver
-        return ledger
+        return files
 
     def _suffix(self, run_info: RunInfo) -> str:
         if self.log_dir is None:
@@ -100,25 +101,25 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
         return f"{_PREFIX}{time.time():.6f}{self._suffix(self._info)}"
 
     def write(self, records: Sequence[Record]) -> None:
-        self._ledger.check()
-        self._ledger.append(self._render(next(iter(self._ledger.sizes)), records))
+        self._files.check()
+        self._files.append(self._render(next(iter(self._files.sizes)), records))
 
     def replace(self, batches: Iterable[Sequence[Record]]) -> None:
         name = self._new_name()  # a running TensorBoard would go on reading the old file under an old name
         rendered = (self._render(name, records) for records in batches)
-        self._ledger.replace(itertools.chain([{name: self._opening()}], rendered))
+        self._files.replace(itertools.chain([{name: self._opening()}], rendered))
 
     def truncate(self, state: Mapping[str, Any]) -> None:
         """What stands is copied to a new name, as in `replace`."""
-        ledger = self._ledger
-        ledger.check()
-        old = next(iter(ledger.sizes))
+        files = self._files
+        files.check()
+        old = next(iter(files.sizes))
         new = self._new_name()
         folders = {posixpath.dirname(name): size for name, size in state["sizes"].items()}
-        ledger.replace(
+        files.replace(
             {posixpath.join(folder, new): piece}
             for folder, size in folders.items()
-            for piece in ledger.beginning(posixpath.join(folder, old), size)
+            for piece in files.beginning(posixpath.join(folder, old), size)
         )
 
     def _opening(self) -> bytes:
@@ -163,7 +164,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
         values = {name: "None" if value is None else value for name, value in hparams.values.items()}
         summary = hparams_pb(values, trial_id=self._info.id, start_time_secs=self._info.start_time)
         data = self._opening() + _event(wall_time=self._info.start_time, summary=summary)
-        write_whole(self._ledger.folder / _HPARAMS, data)
+        write_whole(self._files.folder / _HPARAMS, data)
 
 
 class _Line(TypedDict):
@@ -179,7 +180,7 @@ class _Content:
     fields: dict[str, object]
 
 
-def _content(value: Histogram | Table | Text | Blob | Artifact) -> _Content:
+def _content(value: Value) -> _Content:
     if isinstance(value, Image):
         image = {"height": value.height, "width": value.width, "encoded_image_string": value.data}
         return _Content("image", {"image": image})
@@ -192,9 +193,7 @@ def _content(value: Histogram | Table | Text | Blob | Artifact) -> _Content:
         rows = np.column_stack([value.edges[:-1], value.edges[1:], value.counts])
         shape = {"dim": [{"size": size} for size in rows.shape]}
         return _tensor("histograms", {"dtype": "DT_DOUBLE", "tensor_shape": shape, "double_val": rows.ravel().tolist()})
-    if isinstance(value, Table):
-        return _text(as_markdown(value))
-    return _text(as_code(value.text if isinstance(value, Text) else as_pointer(value)))
+    return _text(as_text(value) if isinstance(value, Table) else as_code(as_text(value)))
 
 
 def _text(markdown: str) -> _Content:

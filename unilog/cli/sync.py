@@ -1,6 +1,6 @@
 """``unilog sync``."""
 
-import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +10,6 @@ from unilog.backends.registry import find
 from unilog.backends.settings import cadence
 from unilog.cli.arguments import Every, Root, Runs
 from unilog.delivery import sync as syncing
-from unilog.delivery.helper.messages import OWN_PROCESS_DEFAULTS
 from unilog.journal.folder import is_run
 from unilog.journal.locate import locate
 from unilog.reading.query.selection import folders_of
@@ -23,21 +22,31 @@ def sync(
     every: Every = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep sending while runs are written.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds without progress after which to give up.")] = 30,
+    trust: Annotated[list[str] | None, typer.Option(help="A server that may get your credentials.")] = None,
     root: Root = None,
 ) -> None:
     """Send what is unsent, or replay runs into another backend."""
     names = [name for given in to or () for name in given.split(",")]
     for name in names:
         find(name)
-    for variable, value in OWN_PROCESS_DEFAULTS.items():
-        os.environ.setdefault(variable, value)
     step = cadence(every) if every else None
+    _refuse_received_settings(runs)
     if follow:
         roots = [Path(run).absolute() if Path(run).is_dir() else locate(run, root) for run in runs]
-        delivered = syncing.follow(roots, names, step, timeout, forever=not all(map(is_run, roots)))
+        request = syncing.Request(timeout, names, every=step, trusted=trust or ())
+        delivered = syncing.follow(roots, request, forever=not all(map(is_run, roots)))
     else:
         folders = folders_of(runs, root)
         for folder in folders:
             take_in_leftovers(folder)
-        delivered = syncing.sync(folders, names, step, timeout)
+        delivered = syncing.sync(folders, names, step, timeout, trust or ())
     raise typer.Exit(0 if delivered else 1)
+
+
+def _refuse_received_settings(runs: list[str]) -> None:
+    """W&B's SDK takes its server from a file in the working folder, which must not have come with the runs."""
+    here = Path.cwd()
+    if is_run(here) or any(here.is_relative_to(Path(run).resolve()) for run in runs):
+        for settings in (here / "wandb/settings", here / ".wandb/settings"):
+            if settings.is_file() and re.search(rb"(?i)url|prox|host", settings.read_bytes()):
+                raise ValueError(f"{settings} names a server, and lies among the runs. Sync them from another folder.")

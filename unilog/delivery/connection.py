@@ -18,7 +18,6 @@ from unilog.backends import (
     Updatable,
     Uploading,
 )
-from unilog.backends.base import traits_of
 from unilog.delivery.cursor import CursorFile
 from unilog.delivery.milestones import SentMarks
 from unilog.delivery.retries import Retrier
@@ -47,7 +46,7 @@ class Connection:
     def __init__(self, backend: Backend, info: RunInfo, lane: Retrier, bookmark: CursorFile) -> None:
         self._backend = backend
         self._sender = Sender(backend, lane)
-        self._traits = traits_of(self._backend)
+        self._traits = self._backend.traits
         self._lane = lane
         self._health = lane.health
         self._info = info

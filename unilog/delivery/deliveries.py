@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import logging
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from unilog.backends import Backend, PerRun, RunInfo
-from unilog.backends.base import traits_of
+from unilog.backends.registry import is_named
 from unilog.delivery import waiting
 from unilog.delivery.connection import DISCARD, FinishOrder
 from unilog.delivery.destinations import Destination, assign_keys, prepare
 from unilog.delivery.health import Health
+from unilog.delivery.servers import sync_command
 from unilog.delivery.workers import Worker, start_worker
 from unilog.journal.entries import Target
 from unilog.journal.folder import journal_size
@@ -50,14 +50,14 @@ class Deliveries:
 
     def targets(self) -> list[Target]:
         """The backends, as the start line records them."""
-        return [one.target() for one in self._destinations if not traits_of(one.backend).live_only]
+        return [one.target() for one in self._destinations if not one.backend.traits.live_only]
 
     def start(self, info: RunInfo) -> None:
         """Begin to deliver. The start line is in the journal by now, and nothing comes after it yet."""
         self._info = info
         size = journal_size(info.dir)
         for destination in self._destinations:
-            self._add(destination, size if traits_of(destination.backend).live_only else 0)
+            self._add(destination, size if destination.backend.traits.live_only else 0)
 
     def subscribe(self, backend: Backend, begin_at: int) -> None:
         """After `start`, add a live backend that gets the journal's lines from the offset `begin_at` on."""
@@ -127,7 +127,7 @@ class Deliveries:
     def _report(self, is_excused: Callable[[Health], bool], size: int, step: int) -> None:
         self.look_after()
         for worker in self._awaited():
-            if not is_excused(worker.health) and not traits_of(worker.destination.backend).live_only:
+            if not is_excused(worker.health) and not worker.destination.backend.traits.live_only:
                 self._report_unsent(worker, size, step)
 
     def _report_unsent(self, worker: Worker, size: int, step: int) -> None:
@@ -139,19 +139,24 @@ class Deliveries:
         else:
             what = "the end of the run is"
         why = f" ({obstacle.text})" if (obstacle := health.obstacle(size)) else ""
-        message = f"{worker.destination.label}: {what} unsent{why}. {_way_out(self._info.dir, size)}"
+        message = (
+            f"{worker.destination.label}: {what} unsent{why}. {_way_out(worker.destination, self._info.dir, size)}"
+        )
         if self._notices.strict:
             self._notices.problem(None, message)
         else:
             self._notices.emit(logging.WARNING, message)
 
 
-def _way_out(folder: Path, size: int) -> str:
+def _way_out(destination: Destination, folder: Path, size: int) -> str:
     with suppress(OSError):
-        if journal_size(folder) >= size:
-            return f"It is safe on disk. To send it, run: unilog sync {shlex.quote(str(folder))}"
+        is_kept = journal_size(folder) >= size
+        if is_kept and is_named(type(destination.backend)):
+            return f"It is safe on disk. To send it, run: {sync_command(folder, [destination.target()['settings']])}"
+        if is_kept:
+            return "It is safe on disk. Continue the run to send it, or give the class an entry point for unilog sync."
     return f"It cannot be sent from {folder}, which no longer holds the run."
 
 
 def _is_subscriber(worker: Worker) -> bool:
-    return traits_of(worker.destination.backend).windows_only
+    return worker.destination.backend.traits.windows_only

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from unilog.backends import Addressed, Backend, PerRun, Restorable
-from unilog.backends.base import CADENCES, traits_of
+from unilog.backends.base import CADENCES
 from unilog.backends.mixins import plain_settings
 from unilog.backends.registry import name_of
 from unilog.journal.entries import Target
@@ -35,7 +35,7 @@ class Destination:
 
 def prepare(backend: Backend, project: str | None, name: str | None) -> Backend:
     """The backend to use for one run. Raises if its SDK is missing or its settings are wrong."""
-    traits = traits_of(backend)
+    traits = backend.traits
     if traits.sdk and importlib.util.find_spec(traits.sdk) is None:
         package = traits.package or traits.sdk
         raise ImportError(f"The {type(backend).__name__} backend needs its SDK. Run: pip install {package}")

@@ -40,6 +40,11 @@ class Health:
         if not self.repeating:
             self.progress += 1
 
+    def hope(self) -> None:
+        """Something has changed, so what was a lasting trouble may now pass."""
+        self.writes.lasting = False
+        self.uploads.lasting = False
+
     def has(self, size: int) -> bool:
         """Whether the backend has all of a journal of `size` bytes."""
         return self.offset >= size and not self.uploading

@@ -14,7 +14,6 @@ from unilog.backends import (
     StartOver,
     Supervised,
 )
-from unilog.backends.base import traits_of
 from unilog.delivery.connection import DISCARD, Connection, FinishOrder
 from unilog.delivery.cursor import Cursor, CursorFile, claim
 from unilog.delivery.destinations import Destination
@@ -37,7 +36,7 @@ class Delivery:
         self._order: FinishOrder | None = None
         self.lane = Retrier(destination.label, info.dir, self.health, Pace(caught_up), notices)
         self._info = info
-        self._traits = traits_of(destination.backend)
+        self._traits = destination.backend.traits
         self._bookmark = CursorFile(info.dir, None, Cursor(offset=begin_at))
         self._vain_visits = 0
         self._gauged = 0  # the backend's own count of progress

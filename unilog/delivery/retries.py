@@ -109,12 +109,11 @@ class Retrier:
         self._report(error, failures)
         if self.pace.gives_up:
             raise Stopped
-        lasting = self.trouble.lasting
-        pause = _BACKOFF[-1 if lasting else min(failures, len(_BACKOFF) - 1)]
+        pause = _BACKOFF[-1 if self.trouble.lasting else min(failures, len(_BACKOFF) - 1)]
         began = time.monotonic()
         while (now := time.monotonic()) - began < pause:
             self.sleep(0.05)
-            if not lasting and now < self.pace.hurry_until and now - began >= _HURRIED:
+            if not self.trouble.lasting and now < self.pace.hurry_until and now - began >= _HURRIED:
                 break
 
     def _report(self, error: Exception, failures: int) -> None:

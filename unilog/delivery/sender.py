@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from unilog.backends import Backend, Monitored, QuotaError, Uploading
-from unilog.backends.base import traits_of
-from unilog.delivery.gauge import gauging
 from unilog.delivery.retries import Retrier
 from unilog.loggables import Artifact, Blob, HParams, Record, Scalar, Value
 from unilog.loggables.artifact import is_replaced
@@ -15,10 +16,15 @@ from unilog.loggables.base import settle
 from unilog.loggables.record import Values, split
 from unilog.util.alerts import ALERTS
 from unilog.util.notices import describe
+from unilog.util.threads import start_thread
 
 _PATIENCE = (0.5, 1.0, 2.0)  # an overloaded MLflow answers 400, so a first refusal is not final
 _VALUES_PER_WRITE = 1_000
 _REFUSALS = (ValueError, TypeError, OverflowError)
+_TICK = 0.2
+_NOTABLE = 2**18  # bytes; the process reads a little for other reasons
+_ASSUMED_SPEED = 2**21  # bytes a second, where the system does not count
+_STORING_SPEED = 2**24  # bytes a second at which a server passes a file on to its bucket
 
 
 class Sender:
@@ -70,7 +76,7 @@ class Sender:
         return kept
 
     def _takes(self, name: str, kind: type) -> bool:
-        if kind not in self._backend.kinds and not traits_of(self._backend).live_only and name != ALERTS:
+        if kind not in self._backend.kinds and not self._backend.traits.live_only and name != ALERTS:
             label = self._lane.label
             message = f"{label} does not take {kind.__name__} values such as {name!r}; the journal has them."
             self._lane.notices.warn(("kind", label, kind), message)
@@ -124,7 +130,7 @@ class Sender:
                     refusal = error
                     probe(self._backend)
 
-        self._lane.retry(write, proves_health=not traits_of(self._backend).confirms_at_close)
+        self._lane.retry(write, proves_health=not self._backend.traits.confirms_at_close)
         return refusal
 
     def _write_what_stands(self, records: list[Record]) -> None:
@@ -137,7 +143,7 @@ class Sender:
         size = 0 if self._lane.trouble else sum(one.size for one in artifacts.values())  # a retry is no progress
         try:
             if not any(map(is_replaced, artifacts.values())):
-                with gauging(size, self._lane.advanced):
+                with _watching_upload(size, self._lane.advanced):
                     self._write(records)
                 return
         except Exception:
@@ -201,3 +207,38 @@ def _only(records: list[Record], wanted: Callable[[str], bool]) -> list[Record]:
         if numbers or objects:
             kept.append(replace(record, values=Values(numbers, objects)))
     return kept
+
+
+@contextmanager
+def _watching_upload(size: int, advanced: Callable[[], None]) -> Iterator[None]:
+    """Tell a long upload from a hung one. No SDK says how far it has got, but it reads the file as it sends.
+
+    So `advanced` is called while the process reads, up to twice the `size`, and then while a server would store that.
+    """
+    over = threading.Event()
+    first = _bytes_read()
+
+    def watch() -> None:
+        counted = 0
+        storing = size / _STORING_SPEED
+        while not over.wait(_TICK):
+            read = counted + int(_ASSUMED_SPEED * _TICK) if first is None else (_bytes_read() or 0) - first
+            if read - counted >= _NOTABLE and counted < 2 * size:  # some stores take a checksum first
+                counted = read
+                advanced()
+            elif read >= size and (storing := storing - _TICK) > 0:
+                advanced()
+
+    start_thread("gauge", watch)
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _bytes_read() -> int | None:
+    """By this process so far. Only Linux tells."""
+    try:
+        return int(Path("/proc/self/io").read_text().split()[1])
+    except OSError:
+        return None

@@ -15,6 +15,7 @@ from unilog.delivery.connection import FinishOrder, fill_in
 from unilog.delivery.cursor import Cursor, is_claimed
 from unilog.delivery.destinations import Destination, assign_keys, first_key, prepare
 from unilog.delivery.loop import is_up_to_date
+from unilog.delivery.servers import check_servers
 from unilog.delivery.workers import ThreadWorker, Worker, start_worker
 from unilog.journal.entries import Target
 from unilog.journal.folder import find_runs, journal_size
@@ -36,6 +37,8 @@ class Request:
     backends: Sequence[Backend] = ()
     """Backends that are built already, in place of those."""
     every: int | str | None = None
+    trusted: Sequence[str] = ()
+    """Servers that may get the user's credentials, besides those that the environment names."""
     following: bool = False
     as_guest: bool = False
     """From a user's process: say only what goes wrong, and use helper processes as a run does."""
@@ -96,6 +99,7 @@ class Job:
         elif target is None and is_imported(self.folder):  # its tracker has thinned it already
             settings["every"] = 1
         backend = kind.restore(settings, bool(self._request.to)) if issubclass(kind, Restorable) else kind(**settings)
+        check_servers(backend, self._request.trusted)
         backend = prepare(backend, None, None)
         if target is None or isinstance(backend, Addressed):  # the environment may have given it another address
             return Destination(backend, first_key(backend))
@@ -166,9 +170,11 @@ def _kind(name: str) -> type[Backend] | None:
         return None
 
 
-def sync(folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float) -> bool:
+def sync(
+    folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float, trusted: Sequence[str] = ()
+) -> bool:
     """Whether every run was delivered. One that cannot be read does not keep the others from it."""
-    delivered = [_finish(_begin(folder, Request(timeout, to, every=every))) for folder in folders]
+    delivered = [_finish(_begin(folder, Request(timeout, to, every=every, trusted=trusted))) for folder in folders]
     return all(delivered)
 
 
@@ -205,9 +211,9 @@ def _is_running(job: Job | None) -> bool:
         return False
 
 
-def follow(roots: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float, forever: bool) -> bool:
+def follow(roots: Sequence[Path], request: Request, forever: bool) -> bool:
     """Deliver runs as they are written. With `forever`, also those that turn up or are resumed later."""
-    request = Request(timeout, to, every=every, following=True)
+    request = replace(request, following=True)
     jobs: dict[Path, Job | None] = {}
     handled: dict[Path, int] = {}  # the journal's size when it was last dealt with
     delivered = True

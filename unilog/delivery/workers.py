@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
 import threading
 from collections.abc import Callable, Sequence
@@ -10,17 +11,17 @@ from contextlib import suppress
 from typing import Protocol
 
 from unilog.backends import Backend, RunInfo
-from unilog.backends.base import traits_of
 from unilog.delivery.connection import FinishOrder
 from unilog.delivery.destinations import Destination, assign_keys, prepare
 from unilog.delivery.health import Health, Trouble
 from unilog.delivery.helper import pool
-from unilog.delivery.helper.messages import Begin, Finish, News, Surroundings, Wake
+from unilog.delivery.helper.messages import Begin, Finish, News, Renew, Surroundings, Wake
 from unilog.delivery.loop import Delivery
 from unilog.util.notices import Notices, describe
+from unilog.util.secret_names import may_be_secret
 from unilog.util.threads import start_thread
 
-_TOO_LATE = "Python starts no more threads at exit"
+_NO_THREAD = "no thread could be started for it"
 _job_numbers = itertools.count()
 
 
@@ -28,13 +29,16 @@ class Worker(Protocol):
     """A delivery that runs somewhere else."""
 
     destination: Destination
-    health: Health
+
+    @property
+    def health(self) -> Health:
+        """How far it has got."""
 
     def is_calling(self) -> bool:
         """Whether the current thread is this worker's own."""
 
     def check_for_stall(self) -> None:
-        """Report a call that hangs."""
+        """Report a call that hangs. It is called several times a second."""
 
     def wake(self) -> None:
         """Someone is waiting."""
@@ -64,7 +68,7 @@ def warm_up(backends: Sequence[Backend], project: str | None, name: str | None) 
 
 
 def _wants_helper(backend: Backend) -> bool:
-    return traits_of(backend).helper_process and bool(getattr(backend, "process", True))
+    return backend.traits.helper_process and bool(getattr(backend, "process", True))
 
 
 def _warn_of_thread(destination: Destination, reason: str, notices: Notices) -> None:
@@ -76,6 +80,8 @@ def _warn_of_thread(destination: Destination, reason: str, notices: Notices) -> 
 
 
 class ThreadWorker(Delivery):
+    """A delivery on a thread of this process."""
+
     def __init__(
         self,
         destination: Destination,
@@ -99,9 +105,9 @@ class ThreadWorker(Delivery):
         super().finish(order)
         if self._thread is None:  # nothing could then end a wait for a tracker, so only files are written
             self.lane.pace.gives_up = True
-            if traits_of(self.destination.backend).never_hangs:
+            if self.destination.backend.traits.never_hangs:
                 self.run()
-            self.health.writes = Trouble(self.health.writes.text or _TOO_LATE, lasting=True)
+            self.health.writes = Trouble(self.health.writes.text or _NO_THREAD, lasting=True)
 
     def stop(self) -> None:
         super().stop()
@@ -110,39 +116,86 @@ class ThreadWorker(Delivery):
 
 
 class ProcessWorker:
-    """Keeps one job going in a helper process, and gives it to another if that dies."""
+    """A delivery in a helper process. If its backend cannot be built there, it moves to a thread of this one."""
 
     def __init__(self, destination: Destination, info: RunInfo, notices: Notices) -> None:
         if type(destination.backend).__module__ == "__main__":
             raise pickle.PicklingError("its class is defined in the main script")
         self.destination = destination
+        self._info = info
+        self._notices = notices
+        self._order: FinishOrder | None = None
+        self._is_stopped = False
+        job = _HelperJob(destination, info, notices, self._move_to_thread)
+        self._worker: Worker = job
+        job.start()
+
+    def _move_to_thread(self, reason: str) -> None:
+        _warn_of_thread(self.destination, reason, self._notices)
+        self._worker = ThreadWorker(self.destination, self._info, self._notices)
+        if self._is_stopped:
+            self.stop()
+        elif self._order is not None:
+            self.finish(self._order)
+
+    @property
+    def health(self) -> Health:
+        return self._worker.health
+
+    def is_calling(self) -> bool:
+        return self._worker.is_calling()
+
+    def check_for_stall(self) -> None:
+        self._worker.check_for_stall()
+
+    def wake(self) -> None:
+        self._worker.wake()
+
+    def finish(self, order: FinishOrder) -> None:
+        self._order = order
+        self._worker.finish(order)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._worker.stop()
+
+
+class _HelperJob:
+    """Keeps one job going in a helper process, and gives it to another if that dies."""
+
+    def __init__(
+        self, destination: Destination, info: RunInfo, notices: Notices, unable: Callable[[str], None]
+    ) -> None:
+        self.destination = destination
         self.health = Health()
         self._notices = notices
-        self._request = Begin(next(_job_numbers), pickle.dumps(destination), info, Surroundings.here())
+        self._unable = unable
+        self._request = Begin(next(_job_numbers), pickle.dumps(destination), info, Surroundings.of(destination.backend))
         self._order: FinishOrder | None = None
         self._stopped = threading.Event()
         self._deaths = 0  # since the cursor last moved
         self._was_restarted = False
         self._reported = 0  # the progress of the present helper
-        self._stand_in: ThreadWorker | None = None
-        self._helper = pool.begin(self._request, destination, self._take)
-        self._thread = start_thread(destination.key, self._supervise)
+
+    def start(self) -> None:
+        self._helper = pool.begin(self._request, self.destination, self._take)
+        self._thread = start_thread(self.destination.key, self._supervise)
 
     def _supervise(self) -> None:
         while True:
-            code = self._helper.attend(self._request.job)
-            if self.health.done or self._stopped.is_set() or self._stand_in:
+            self._helper.attend(self._request.job)
+            if self.health.done or self._stopped.is_set():
                 return
             self._deaths += 1
             if self._deaths > 1:
-                self._report_deaths(code)
+                self._report_deaths()
             if self._stopped.wait(min(0.1 * 2**self._deaths, 8)):
                 return
             with suppress(OSError):
                 self._begin_again()
 
-    def _report_deaths(self, code: int | None) -> None:
-        self.health.writes = Trouble(f"its helper process ended with code {code}")
+    def _report_deaths(self) -> None:
+        self.health.writes = Trouble(f"its helper process ended with code {self._helper.exit_code}")
         message = f"{self.destination.label} is failing ({self.health.writes.text}). It is started again."
         self._notices.problem(("deaths", self.destination.key), message)
 
@@ -162,7 +215,9 @@ class ProcessWorker:
         if news.health is not None:
             self._take_health(news.health)
         elif news.unable is not None:
-            self._use_a_thread(news.unable)
+            self._stopped.set()
+            self._unable(news.unable)
+            self._release(went_well=False)
         elif news.text is not None:
             self._notices.problem(news.cause, news.text)
 
@@ -181,42 +236,36 @@ class ProcessWorker:
     def _has_gone_well(self) -> bool:
         return self.health.is_finished() and not self._was_restarted
 
-    def _use_a_thread(self, reason: str) -> None:
-        _warn_of_thread(self.destination, reason, self._notices)
-        self._stand_in = ThreadWorker(self.destination, self._request.info, self._notices)
-        self.health = self._stand_in.health
-        self._release(went_well=False)
-        if self._stopped.is_set():
-            self._stand_in.stop()
-        elif self._order is not None:
-            self._stand_in.finish(self._order)
+    def _renew_credentials(self) -> None:
+        """A script may renew a short-lived token. If it has also named another server, the token is for that."""
+        known = self._request.surroundings.environment
+        credentials = {name: os.environ.get(name) for name in os.environ if may_be_secret(name)}
+        renewed = {name: value for name, value in credentials.items() if value and value != known.get(name)}
+        servers = (name for name, value in known.items() if "://" in value and name not in renewed)
+        if renewed and all(os.environ.get(name) == known[name] for name in servers):
+            known.update(renewed)
+            self.health.hope()
+            self._helper.send(Renew(self._request.job, renewed))
 
     def is_calling(self) -> bool:
-        return self._stand_in is not None and self._stand_in.is_calling()
+        return False
 
     def check_for_stall(self) -> None:
-        if self._stand_in:  # a helper checks for itself
-            self._stand_in.check_for_stall()
+        self._renew_credentials()  # a helper looks for stalls itself
 
     def wake(self) -> None:
-        if self._stand_in:
-            self._stand_in.wake()
-        else:
-            self._helper.send(Wake(self._request.job))
+        self._renew_credentials()
+        self._helper.send(Wake(self._request.job))
 
     def finish(self, order: FinishOrder) -> None:
         self._order = order
-        if self._stand_in:
-            self._stand_in.finish(order)
-        else:
-            self._helper.send(Finish(self._request.job, order))
+        self._renew_credentials()
+        self._helper.send(Finish(self._request.job, order))
         if self._thread is None:
-            self.health.writes = Trouble(_TOO_LATE, lasting=True)
+            self.health.writes = Trouble(_NO_THREAD, lasting=True)
 
     def stop(self) -> None:
         self._stopped.set()
         self._release(self._has_gone_well())
-        if self._stand_in:
-            self._stand_in.stop()
         if self._thread:
             self._thread.join(2)

@@ -60,6 +60,12 @@ class Collector:
     def start(self) -> None:
         """Start the thread. Where none can be started, whoever waits in `drain` does the rounds."""
         self._thread = start_thread("collector", self._run)
+        if self._thread is None and threading.main_thread().is_alive():  # at exit, the run is about to be closed anyway
+            self._notices.problem(
+                "threads",
+                "No thread can be started, so values reach the disk only at flush() and close(), and trackers only "
+                "by `unilog sync`. Raise the limit on processes, as with `ulimit -u`.",
+            )
 
     def drain(self, at_most: float | None = None, media: bool = True, durable: bool = False) -> bool:
         """Wait until all that is queued now is in the journal. False after a timeout without progress."""

@@ -8,16 +8,12 @@ from collections.abc import Mapping
 
 
 def offer(package: str, homes: Mapping[str, str]) -> None:
-    """`homes` gives the module of each name. Such a module is itself found as an attribute of `package` too."""
+    """`homes` gives the module of each name."""
     names = vars(sys.modules[package])
 
     def find(name: str) -> object:
         if name in homes:
             return names.setdefault(name, getattr(importlib.import_module(homes[name]), name))
-        for home in homes.values():
-            if f"{home}.".startswith(f"{package}.{name}."):
-                importlib.import_module(home)
-                return names[name]
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     names["__getattr__"] = find

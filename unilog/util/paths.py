@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
 ATTEMPTS = "attempts"
@@ -29,13 +31,22 @@ def environment_files(folder: Path) -> list[Path]:
     return [path for path in found if path.resolve().is_relative_to(folder.resolve())]
 
 
+def replace(new: Path, path: Path) -> None:
+    """`os.replace`, with half a second's patience: Windows refuses it while anyone reads `path`."""
+    for _ in range(25):
+        with suppress(PermissionError):
+            return os.replace(new, path)
+        time.sleep(0.02)
+    return os.replace(new, path)
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Replace `path` in one move. Of several writers at once, the last wins, and a reader never sees a mix."""
     temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with temporary.open("xb") as file:
             file.write(data)
-        os.replace(temporary, path)
+        replace(temporary, path)
     except BaseException:
         temporary.unlink(missing_ok=True)
         raise

@@ -1,28 +1,36 @@
-"""What the processes that work for a trainer do to stay out of its way."""
+"""What it takes to start another program: where it may import from, and how a user types its command."""
 
 from __future__ import annotations
 
-import gc
-import importlib
 import os
-from contextlib import suppress
-from pathlib import Path
-
-_NICENESS = 5
-
-
-def give_way() -> None:
-    """Lower the priority of this process, which leads a session of its own."""
-    if hasattr(os, "nice"):
-        os.nice(_NICENESS)
-    with suppress(OSError):  # Linux may share the processor out among sessions, whatever their processes' priority
-        Path("/proc/self/autogroup").write_text(str(_NICENESS))
+import shlex
+import subprocess
+import sys
 
 
-def import_sdk(name: str) -> None:
-    """Then turn on the garbage collector, which was off since the launch: nearly all that imports make will stay."""
+def working_folder() -> str | None:
+    """None if it has been deleted."""
     try:
-        importlib.import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def import_path(needed: str = "unilog") -> list[str]:
+    """`sys.path` without the working folder, which may hold anybody's files, unless unilog or `needed` is there."""
+    here = os.path.realpath(working_folder() or os.sep)
+    modules = (sys.modules.get(name.partition(".")[0]) for name in ("unilog", needed))
+    places = [place for one in modules for place in getattr(one, "__path__", [getattr(one, "__file__", None)]) if place]
+    is_needed = any(os.path.realpath(os.path.dirname(place)) == here for place in places)
+    entries = (os.path.join(here, entry) for entry in map(str, sys.path))
+    return [os.path.normpath(entry) for entry in entries if is_needed or os.path.realpath(entry) != here]
+
+
+def command_line(*words: object, **variables: object) -> str:
+    """The command of these `words`, with these environment `variables`, as it is typed into this system's shell."""
+    if sys.platform == "win32":
+        line = subprocess.list2cmdline(map(str, words))
+        settings = "".join(f"set {name}={value}&& " for name, value in variables.items())
+        return f'cmd /c "{settings}{line}"' if variables else line  # which PowerShell takes too
+    settings = "".join(f"{name}={shlex.quote(str(value))} " for name, value in variables.items())
+    return settings + shlex.join(map(str, words))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from unilog.loggables import Blob, Value
 from unilog.loggables.base import settle
 from unilog.loggables.kinds import size_of
 from unilog.util.notices import Notices
-from unilog.util.threads import start_thread
+from unilog.util.threads import Background
 
 
 @dataclass
@@ -45,28 +44,17 @@ class Encoder:
     def __init__(self, folder: Path, notices: Notices) -> None:
         self._folder = folder
         self._notices = notices
-        self._queue: queue.SimpleQueue[Encoding | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._stopping = False
+        self._waiting: Background[Encoding] = Background("encoder", lambda encoding: encoding.run(folder, notices))
 
     def begin(self, call: Call, key: str, value: Value) -> Encoding:
         """Values that are no files take no time, and are done on return."""
         encoding = Encoding(call, key, value, size_of(value))
         if isinstance(value, Blob):
-            self._thread = self._thread or start_thread("encoder", self._run)
-        if isinstance(value, Blob) and self._thread is not None:
-            self._queue.put(encoding)
+            self._waiting.put(encoding)
         else:
             encoding.run(self._folder, self._notices)
         return encoding
 
-    def _run(self) -> None:
-        while (encoding := self._queue.get()) is not None and not self._stopping:
-            encoding.run(self._folder, self._notices)
-            del encoding  # or the last picture would stay in memory
-
     def stop(self) -> None:
-        self._stopping = True
-        self._queue.put(None)
-        if self._thread is not None:
-            self._thread.join(0.2)
+        self._waiting.clear()
+        self._waiting.wait(0.2)

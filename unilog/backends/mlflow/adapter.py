@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import importlib
 import os
-import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlencode
 
 from typing_extensions import Self
 
@@ -17,13 +15,15 @@ from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import PermanentError, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
 from unilog.backends.mlflow import files, runs, target
+from unilog.backends.mlflow.calls import artifact_store, calling
 from unilog.backends.mlflow.curves import Labels
-from unilog.backends.mlflow.errors import artifact_store, translated
+from unilog.backends.mlflow.files import RunFiles
 from unilog.backends.mlflow.writer import RunWriter, key
 from unilog.backends.settings import Every
 from unilog.loggables import Record
 from unilog.util.masking import without_credentials
 from unilog.util.paths import environment_files
+from unilog.util.processes import command_line
 from unilog.util.text import shorten
 from unilog.util.threads import start_thread
 
@@ -61,6 +61,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     _run: Run  # as it was when it was opened
     _writer: RunWriter
     _was_adopted: bool = False
+    _is_trusted: bool = True
 
     def for_run(self, project: str | None, name: str | None) -> Self:
         resolved = super().for_run(project, name)
@@ -71,9 +72,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         if self.workspace is None:
             resolved.workspace = os.environ.get("MLFLOW_WORKSPACE", "").strip()
         if not self.experiment:
-            by_id = os.environ.get("MLFLOW_EXPERIMENT_ID") if uri == usual else None
-            by_name = project or os.environ.get("MLFLOW_EXPERIMENT_NAME")
-            resolved.experiment = by_name or (by_id and target.BY_ID + by_id)
+            named = target.configured_experiment() if uri == usual else os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            resolved.experiment = project or named
         if target.is_databricks(uri) and not resolved.run_id:
             resolved.experiment = target.databricks_experiment(resolved.experiment)
         if target.is_databricks(uri) and target.runs_on_databricks():  # a notebook's token is only in its own process
@@ -107,31 +107,29 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             return cls(**{**settings, "tracking_uri": configured})  # it may hold the password that was not stored
         if stored and not (named and configured) and not target.is_foreign(stored):
             return cls(**settings)
-        moved = {**settings, "tracking_uri": None, "run_id": None, "workspace": None}
+        moved = {
+            **settings,
+            "tracking_uri": configured or target.absolute(target.default_uri()),
+            "run_id": None,
+            "workspace": None,
+        }
         by_id = str(moved.get("experiment")).startswith(target.BY_ID)
         return cls.model_validate({**moved, "experiment": None} if by_id else moved)
 
-    @contextmanager
-    def _calling(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(translated())
-            importlib.import_module("mlflow")  # before any part of it, as another thread may be importing it
-            if (self.workspace or "") != os.environ.get("MLFLOW_WORKSPACE", "").strip():
-                # Unlike mlflow.set_workspace, this holds for one thread, and leaves the environment alone.
-                context = importlib.import_module("mlflow.utils.workspace_context")
-                stack.enter_context(context.ServerWorkspaceContext(self.workspace or "default"))
-            yield
+    def do_without_credentials(self) -> bool:
+        self._is_trusted = False
+        return not target.gets_credentials(str(self.tracking_uri))
 
     def open(self, run_info: RunInfo) -> None:
         self._info = run_info
         self._was_adopted = run_info.adopted
-        with self._calling():
+        with calling(self.workspace):
             client = runs.connect(str(self.tracking_uri))
             self._run = self._find(client, run_info)
             self._writer = RunWriter(client, self._run, self.histogram_curves)
             run_info.state["run_id"] = self._writer.run_id
             self._describe(run_info)
-        run_info.link = self._link()
+        run_info.link = target.link(self._public_uri, self.workspace, self._run.info.experiment_id, self._writer.run_id)
 
     def _find(self, client: MlflowClient, run_info: RunInfo) -> Run:
         if self.run_id:
@@ -144,18 +142,6 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         experiment = runs.experiment_id(client, str(self.tracking_uri), self.experiment or run_info.project)
         return runs.find_or_create(client, experiment, run_info)
 
-    def _link(self) -> str:
-        query = {"workflowType": "machine_learning"}  # the web app otherwise opens in its layout for language models
-        if self.workspace:
-            query["workspace"] = self.workspace
-        page = f"#/experiments/{self._run.info.experiment_id}/runs/{self._writer.run_id}?{urlencode(query)}"
-        uri = self._public_uri
-        if uri.startswith("http"):
-            return f"{uri}/{page}"
-        if target.is_databricks(uri) or uri.startswith(("arn:", "azureml:")):
-            return f"run {self._writer.run_id} in experiment {self._run.info.experiment_id} of {uri}"
-        return f"mlflow ui --backend-store-uri {shlex.quote(uri)}  and then open http://127.0.0.1:5000/{page}"
-
     def _describe(self, run_info: RunInfo) -> None:
         tags = {key(name): shorten(value, 5_000) for name, value in run_info.tags.items()}
         if not self.run_id:
@@ -164,15 +150,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
                 self._writer.reopen()
         self._writer.set_tags(tags)
 
-    @property
-    def _is_open(self) -> bool:
-        """False in a subclass whose own `open`, `write` and `close` replace these."""
-        return hasattr(self, "_writer")
-
     def update(self, run_info: RunInfo) -> None:
-        if not self._is_open:
-            return
-        with self._calling():
+        with calling(self.workspace):
             if run_info.adopted and not self._was_adopted and not self.run_id:
                 others = runs.namesakes(self._writer.client, self._run.info.experiment_id, run_info)
                 if any(other.info.start_time < self._run.info.start_time for other in others):
@@ -181,38 +160,49 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             self._describe(run_info)
 
     def write(self, records: Sequence[Record]) -> None:
-        with self._calling():
+        with calling(self.workspace):
             self._writer.write(records)
 
     def upload(self, records: Sequence[Record]) -> None:
-        if self._is_open:
-            with self._calling(), artifact_store():
-                files.aim_at_server(self._run, str(self.tracking_uri))
-                for record in records:
-                    files.upload(self._writer.client, self._writer.run_id, record)
+        size = sum(files.size_of(record) for record in records)
+        with calling(self.workspace, upload=size), artifact_store():
+            for record in records:
+                self._files().upload(record)
+
+    def _files(self) -> RunFiles:
+        location = self._run.info.artifact_uri
+        if not self._is_trusted and target.gets_credentials(location):
+            raise PermanentError(
+                f"it keeps files at {without_credentials(location)}, which would get your credentials. "
+                f"If you trust it, add: {command_line('--trust', self._public_uri)}"
+            )
+        return RunFiles(self._writer.client, self._run, str(self.tracking_uri))
 
     def probe(self) -> None:
-        with self._calling():
+        with calling(self.workspace):
             self._writer.probe()
 
     def close(self, status: str) -> None:
         if not self.run_id:
-            with self._calling():
+            with calling(self.workspace):
                 self._writer.end(status.upper(), self._info.end_time)
         # An artifact store that does not answer must not hold up the end of a run that has logged no file.
-        if self._is_open and (thread := start_thread("environments", self._upload_environments)):
+        if thread := start_thread("environments", self._upload_environments):
             thread.join(_ENVIRONMENT_WAIT)
 
     def _upload_environments(self) -> None:
-        with suppress(Exception), self._calling():  # they stay in the run's folder, and go with the next attempt's
+        with (
+            suppress(Exception),
+            calling(self.workspace),
+        ):  # they stay in the run's folder, and go with the next attempt's
             sent = self._info.state.get("environments", [])
             for path in environment_files(self._info.dir):
                 if (folder := path.parent.relative_to(self._info.dir).as_posix()) not in sent:
-                    self._writer.client.log_artifact(self._writer.run_id, str(path), folder)
+                    self._files().store(folder, path.name, path.read_bytes())
                     sent = [*sent, folder]
                     self._info.state["environments"] = sent
 
     def discard(self) -> None:
         if not self.run_id and runs.began_with(self._run, self._info):
-            with self._calling():
+            with calling(self.workspace):
                 self._writer.client.delete_run(self._writer.run_id)

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import io
 import json
+import os
+import re
+import shutil
 import tempfile
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unilog.backends.mlflow.writer import PATH_RULES, milliseconds
-from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Image, Record, Table, Text
+from unilog.backends.fallbacks import as_text
+from unilog.backends.mlflow.writer import file_key, milliseconds
+from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Image, Record, Table
 from unilog.loggables.artifact import pinned
+from unilog.loggables.record import split
 from unilog.util.notices import Notices, describe
 from unilog.util.text import folder_name, rename
 
@@ -19,7 +27,113 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 _THUMBNAIL = (256, 256)
+_NOT_IN_NAMES = r"[#%?\\\x00-\x1f\x7f]"
 _notices = Notices()
+
+
+def size_of(record: Record) -> int:
+    """The bytes of its files."""
+    values = split(record)[1].values()
+    return sum(one.size if isinstance(one, Artifact) else len(getattr(one, "data", b"")) for one in values)
+
+
+class RunFiles:
+    """Uploads to one run. A value's path is the same each time, so a retry leaves no second copy."""
+
+    def __init__(self, client: MlflowClient, run: Run, uri: str) -> None:
+        self._client = client
+        self._run_id: str = run.info.run_id
+        aim_at_server(run, uri)
+
+    def upload(self, record: Record) -> None:
+        stem = f"step-{record.step:08d}-{record.position:x}"  # one step can have several
+        objects = split(record)[1]
+        if histograms := {name: value.model_dump() for name, value in objects.items() if isinstance(value, Histogram)}:
+            self.store("histograms", f"{stem}.json", json.dumps(histograms).encode())
+        for name, value in objects.items():
+            key = file_key(name)
+            folder = f"{value.kind}/{key}"
+            if isinstance(value, HParams):
+                self.store(None, "hparams.json", as_text(value).encode())
+            elif isinstance(value, Image):
+                self._store_image(value, key, record)
+            elif isinstance(value, Table):
+                self.store(folder, f"{stem}.csv", value.to_csv().encode())
+            elif isinstance(value, Artifact):
+                self._store_artifact(value, folder, stem)
+            elif isinstance(value, File):
+                self.store(f"{folder}/{stem}", _allowed(folder_name(value.name)), value.data)
+            elif isinstance(value, Blob):
+                self.store(folder, stem + value.suffix, value.data)
+            elif name not in histograms:
+                self.store(folder, f"{stem}.txt", as_text(value).encode())
+
+    def store(self, folder: str | None, name: str, content: bytes | Path) -> None:
+        with tempfile.TemporaryDirectory() as directory:
+            path = Path(directory, name)  # MLflow takes the name from the file
+            if isinstance(content, bytes):
+                path.write_bytes(content)
+            else:
+                path = content if content.name == name else shutil.copyfile(content, path)
+            self._client.log_artifact(self._run_id, str(path), folder)
+
+    def _store_image(self, image: Image, key: str, record: Record) -> None:
+        """Under the names that `log_image` gives from 3.11 on, for the web app, which before that knows no ``~``.
+
+        That method would fail on a thin picture, and store a second copy at each retry.
+        """
+        import mlflow
+        from packaging.version import Version  # MLflow depends on it
+
+        name = key.replace("/", "~" if Version(mlflow.__version__) >= Version("3.11") else "_")
+        unique = uuid.uuid5(uuid.NAMESPACE_URL, f"{key} {record.position} {image.path}").hex
+        stem = f"{name}+step+{record.step}+timestamp+{milliseconds(record.time)}+{unique}"
+        picture = image.to_pil()
+        picture.thumbnail(_THUMBNAIL)
+        picture.save(thumbnail := io.BytesIO(), "WEBP")
+        self.store("images", f"{stem}.png", image.data)
+        self.store("images", f"{stem}+compressed.webp", thumbnail.getvalue())
+        self._client.set_tag(self._run_id, "mlflow.loggedImages", True, synchronous=True)
+
+    def _store_artifact(self, artifact: Artifact, folder: str, stem: str) -> None:
+        with pinned(artifact) as path:
+            if path.is_dir():
+                for directory, _, names in os.walk(path):
+                    parts = map(_allowed, (folder_name(artifact.name), *Path(directory).relative_to(path).parts))
+                    self._store_missing("/".join([folder, stem, *parts]), [Path(directory, name) for name in names])
+            else:
+                self._store_missing(f"{folder}/{stem}", [path])
+        if artifact.replaceable:
+            self._remove_others(folder, stem)
+
+    def _store_missing(self, folder: str, paths: list[Path]) -> None:
+        """Pass over the files that an earlier try has stored, even if its answer never came."""
+        sizes = {}
+        with suppress(Exception):  # a store may take files and list none. An outage shows in the upload
+            sizes = {entry.path: entry.file_size for entry in self._client.list_artifacts(self._run_id, folder)}
+        for path in paths:
+            if sizes.get(f"{folder}/{_allowed(path.name)}") != path.stat().st_size:
+                self.store(folder, _allowed(path.name), path)
+
+    def _remove_others(self, folder: str, stem: str) -> None:
+        """Delete the series' earlier checkpoints. A failure is not worth a second upload: the next tries again."""
+        try:
+            # The client has no method that deletes, and only it knows how to reach the run's store.
+            store = self._client._tracking_client._get_artifact_repo(self._run_id)  # noqa: SLF001
+            for entry in self._client.list_artifacts(self._run_id, folder):
+                if entry.path != f"{folder}/{stem}":
+                    store.delete_artifacts(entry.path)
+        except Exception as error:
+            message = f"MLflow keeps the replaced checkpoints in {folder} ({describe(error)})."
+            _notices.warn((folder, self._run_id), message)
+
+
+def _allowed(name: str) -> str:
+    """A file's name, without what a server refuses or reads as part of a URL. Its ending stays."""
+    stem, ending = os.path.splitext(name)
+    if re.search(_NOT_IN_NAMES, ending):
+        return rename(name, _NOT_IN_NAMES, 255)
+    return rename(stem, _NOT_IN_NAMES, 255 - len(ending)) + ending
 
 
 def aim_at_server(run: Run, uri: str) -> None:
@@ -33,76 +147,3 @@ def aim_at_server(run: Run, uri: str) -> None:
 
         resolved = MlflowArtifactsRepository.resolve_uri(run.info.artifact_uri, uri)
         _artifact_repos_cache[run.info.run_id] = get_artifact_repository(resolved)
-
-
-def upload(client: MlflowClient, run_id: str, record: Record) -> None:
-    stem = f"step-{record.step:08d}-{record.position:x}"  # one step can have several
-
-    def store(folder: str | None, name: str, data: bytes) -> None:
-        with tempfile.TemporaryDirectory() as directory:
-            (path := Path(directory, name)).write_bytes(data)
-            client.log_artifact(run_id, str(path), folder)
-
-    histograms = {name: value.model_dump() for name, value in record.values.items() if isinstance(value, Histogram)}
-    if histograms:
-        store("histograms", f"{stem}.json", json.dumps(histograms).encode())
-    for name, value in record.values.items():
-        key = rename(name, rf"[^A-Za-z0-9_ ./-]|{PATH_RULES}", 120)
-        folder = f"{value.kind}/{key}"
-        if isinstance(value, HParams):
-            store(None, "hparams.json", json.dumps(value.values, indent=2, ensure_ascii=False).encode())
-        elif isinstance(value, Image):
-            _upload_image(client, run_id, value, key, record)
-        elif isinstance(value, Text):
-            store(folder, f"{stem}.txt", value.text.encode())
-        elif isinstance(value, Table):
-            store(folder, f"{stem}.csv", value.to_csv().encode())
-        elif isinstance(value, Artifact):
-            _upload_artifact(client, run_id, value, folder, stem)
-        elif isinstance(value, File):
-            store(f"{folder}/{stem}", folder_name(value.name), value.data)
-        elif isinstance(value, Blob):
-            store(folder, stem + value.suffix, value.data)
-
-
-def _upload_image(client: MlflowClient, run_id: str, image: Image, key: str, record: Record) -> None:
-    """Before 3.11, `log_image` puts ``#`` and ``%`` into file names, which reach a server cut short or changed.
-
-    The web app of those releases also reads names with ``+``, but has no other sign for a slash.
-    """
-    import mlflow
-    from packaging.version import Version  # MLflow depends on it
-
-    picture = image.to_pil()
-    stamp = milliseconds(record.time)
-    if Version(mlflow.__version__) >= Version("3.11"):
-        client.log_image(run_id, picture, key=key, step=record.step, timestamp=stamp, synchronous=True)
-        return
-    stem = f"images/{key.replace('/', '_')}+step+{record.step}+timestamp+{stamp}+{record.position:x}"
-    client.log_image(run_id, picture, artifact_file=f"{stem}.png", synchronous=True)
-    thumbnail = picture.copy()
-    thumbnail.thumbnail(_THUMBNAIL)
-    client.log_image(run_id, thumbnail, artifact_file=f"{stem}+compressed.webp", synchronous=True)
-    client.set_tag(run_id, "mlflow.loggedImages", True, synchronous=True)
-
-
-def _upload_artifact(client: MlflowClient, run_id: str, artifact: Artifact, folder: str, stem: str) -> None:
-    with pinned(artifact) as path:
-        if path.is_dir():
-            client.log_artifacts(run_id, str(path), f"{folder}/{stem}/{folder_name(artifact.name)}")
-        else:
-            client.log_artifact(run_id, str(path), f"{folder}/{stem}")
-    if artifact.replaceable:
-        _remove_others(client, run_id, folder, stem)
-
-
-def _remove_others(client: MlflowClient, run_id: str, folder: str, stem: str) -> None:
-    """A failure is not worth a second upload. The next checkpoint tries again."""
-    try:
-        # The client has no method that deletes, and only it knows how to reach the run's store.
-        store = client._tracking_client._get_artifact_repo(run_id)  # noqa: SLF001
-        for entry in client.list_artifacts(run_id, folder):
-            if entry.path != f"{folder}/{stem}":
-                store.delete_artifacts(entry.path)
-    except Exception as error:
-        _notices.warn((folder, run_id), f"MLflow keeps the replaced checkpoints in {folder} ({describe(error)}).")

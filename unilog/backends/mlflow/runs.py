@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import StartOver
 from unilog.backends.mlflow import target
-from unilog.backends.mlflow.errors import MissingError, translated
+from unilog.backends.mlflow.calls import MissingError, translated
 from unilog.backends.mlflow.writer import milliseconds
 from unilog.util.text import folder_name, shorten
 

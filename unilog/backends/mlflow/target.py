@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import netrc
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+from unilog.util.processes import command_line
 
 BY_ID = "id:"  # before an experiment that is given by its id
 _SQLITE = "sqlite:///"
+_CREDENTIALS = ("TOKEN", "USERNAME", "PASSWORD", "CLIENT_CERT_PATH", "AWS_SIGV4", "AUTH")
 
 
 def configured_uri() -> str | None:
@@ -46,10 +51,15 @@ def runs_on_databricks() -> bool:
     return bool(os.environ.get("DATABRICKS_RUNTIME_VERSION") or os.environ.get("DATABRICKS_ENV_VERSION"))
 
 
-def databricks_experiment(wanted: str | None) -> str:
-    """There, an experiment is an absolute path in the workspace, which a project's name is not."""
+def configured_experiment() -> str | None:
+    """The id comes first: `mlflow.set_experiment` sets it, and leaves a name that the environment had."""
     by_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
-    for name in (wanted, os.environ.get("MLFLOW_EXPERIMENT_NAME"), by_id and BY_ID + by_id):
+    return BY_ID + by_id if by_id else os.environ.get("MLFLOW_EXPERIMENT_NAME")
+
+
+def databricks_experiment(wanted: str | None) -> str:
+    """The experiment on Databricks, where one is an absolute path in the workspace, which a project's name is not."""
+    for name in (wanted, configured_experiment()):
         if name and name.startswith(("/", BY_ID)):
             return name
     if runs_on_databricks():
@@ -65,11 +75,46 @@ def databricks_experiment(wanted: str | None) -> str:
 
 def is_foreign(uri: str) -> bool:
     """Whether a URI read from a run's folder names a local store that is neither there already nor the default."""
-    path = sqlite_file(uri) or (Path(unquote(uri.removeprefix("file://"))) if uri.startswith("file:") else None)
+    from urllib.request import url2pathname
+
+    path = sqlite_file(uri) or (Path(url2pathname(uri.removeprefix("file://"))) if uri.startswith("file:") else None)
     return path is not None and not path.exists() and uri != absolute(default_uri())
+
+
+def gets_credentials(uri: str) -> bool:
+    """Whether MLflow might send credentials to a server of this store's or artifact location's own choosing."""
+    scheme = urlsplit(uri).scheme
+    if scheme in ("http", "https", "mlflow-artifacts"):
+        return _has_credentials()
+    is_users_own = is_databricks(uri) or scheme in ("s3", "gs")  # the user's config says where these are
+    return not (len(scheme) < 2 or scheme in ("file", "sqlite") or is_users_own)
+
+
+def _has_credentials() -> bool:
+    """Whether there are any that MLflow would send to whichever server it is given."""
+    if any(os.environ.get(f"MLFLOW_TRACKING_{name}") for name in _CREDENTIALS) or runs_on_databricks():
+        return True
+    for path in filter(None, (os.environ.get("NETRC"), "~/.netrc", "~/_netrc")):
+        with suppress(OSError, ValueError, netrc.NetrcParseError):
+            if "default" in netrc.netrc(os.path.expanduser(path)).hosts:
+                return True
+    return os.path.exists(os.path.expanduser("~/.mlflow/credentials"))
 
 
 def users_run() -> str | None:
     """The run that is active on this thread, or else the one that the environment names."""
     active = sys.modules["mlflow"].active_run() if "mlflow" in sys.modules else None
     return str(active.info.run_id) if active else os.environ.get("MLFLOW_RUN_ID") or None
+
+
+def link(uri: str, workspace: str | None, experiment_id: str, run_id: str) -> str:
+    """Where a person can see the run, or how."""
+    query = {"workflowType": "machine_learning"}  # the web app otherwise opens in its layout for language models
+    if workspace:
+        query["workspace"] = workspace
+    page = f"#/experiments/{experiment_id}/runs/{run_id}?{urlencode(query)}"
+    if uri.startswith("http"):
+        return f"{uri}/{page}"
+    if is_databricks(uri) or uri.startswith(("arn:", "azureml:")):
+        return f"run {run_id} in experiment {experiment_id} of {uri}"
+    return f"{command_line('mlflow', 'ui', '--backend-store-uri', uri)}  and then open http://127.0.0.1:5000/{page}"

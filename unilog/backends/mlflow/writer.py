@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from unilog.backends.errors import QuotaError
+from unilog.backends.mlflow.calls import translated
 from unilog.backends.mlflow.curves import Curves
-from unilog.backends.mlflow.errors import translated
 from unilog.loggables import Histogram, HParams, Record
 from unilog.loggables.record import split
 from unilog.util.notices import tell
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Run
 
-PATH_RULES = r"^[/.]|/$|(?<=/)[/.]"
+_PATH_RULES = r"^[/.]|/$|(?<=/)[/.]"
 _PARAM_LENGTH = 6_000
 _PER_REQUEST = 40  # keeps a request of full-length values below 1 MB
 _REFUSALS_IN_A_ROW = 5  # after which the run counts as full
@@ -29,7 +29,11 @@ _LOSS_COPIES = {"train/loss": "_loss/train", "val/loss": "_loss/val"}
 
 @functools.lru_cache(maxsize=2**16)
 def key(name: str) -> str:
-    return rename(name, rf"[^\w ./-]|{PATH_RULES}", 240)
+    return rename(name, rf"[^\w ./-]|{_PATH_RULES}", 240)
+
+
+def file_key(name: str) -> str:
+    return rename(name, rf"[^A-Za-z0-9_ ./-]|{_PATH_RULES}", 120)
 
 
 def milliseconds(time: float) -> int:
@@ -37,6 +41,8 @@ def milliseconds(time: float) -> int:
 
 
 class RunWriter:
+    """Writes to one run, and remembers which params and tags that has."""
+
     def __init__(self, client: MlflowClient, run: Run, histogram_curves: Sequence[str] | None) -> None:
         self.client = client
         self.run_id: str = run.info.run_id
@@ -47,6 +53,7 @@ class RunWriter:
         self._copies_loss = any(copy in run.data.metrics for copy in _LOSS_COPIES.values())
         self._curves = Curves(histogram_curves, run.data.metrics)
         self._told_of_tags = False
+        self._names: set[str] = set()
 
     def write(self, records: Sequence[Record]) -> None:
         from mlflow.entities import Metric
@@ -55,6 +62,8 @@ class RunWriter:
         hides_loss = False
         for record in records:
             numbers, objects = split(record)
+            self._note_originals(numbers, key)
+            self._note_originals(objects, file_key)
             stamp = milliseconds(record.time)
             metrics += [Metric(key(name), number, stamp, record.step) for name, number in numbers.items()]
             self._curves.meet(key(name) for name, value in objects.items() if isinstance(value, Histogram))
@@ -70,11 +79,18 @@ class RunWriter:
             self._copies_loss = True
         self._log_metrics(metrics + _loss_copies(metrics) if self._copies_loss else metrics)
 
+    def _note_originals(self, names: Mapping[str, object], renamed: Callable[[str], str]) -> None:
+        """A name that had to be changed ends in a hash. A tag of that hash holds the original, for an import."""
+        if new := names.keys() - self._names:
+            self.set_tags({f"unilog.name.{renamed(name)[-8:]}": name for name in new if renamed(name) != name})
+            self._names |= new
+
     def _log_metrics(self, metrics: list[Metric]) -> None:
         self.client.log_batch(self.run_id, metrics=metrics, synchronous=True)
 
     def _write_hparams(self, hparams: HParams) -> None:
         """A param can never change, so a later value goes to the tag ``hparams.<name>``."""
+        self._note_originals(hparams.values, key)
         texts = {key(name): shorten(str(value), _PARAM_LENGTH) for name, value in hparams.values.items()}
         new = {name: text for name, text in texts.items() if name not in self._params}
         refusal = self._log_what_fits(new, self._log_params)
@@ -139,7 +155,8 @@ class RunWriter:
         return None
 
     def probe(self) -> None:
-        self._log_tags({"mlflow.runName": self._tags.get("mlflow.runName", "")})
+        """Make a write that changes nothing. The name is read first, since the user may have given another."""
+        self._log_tags({"mlflow.runName": self.client.get_run(self.run_id).data.tags.get("mlflow.runName", "")})
 
     def reopen(self) -> None:
         if self._status != "RUNNING":

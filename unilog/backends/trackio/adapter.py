@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from unilog.backends.errors import StartOver
 from unilog.backends.mixins import Addressed, Discardable, PerRun, Restorable, Rewritable, Updatable
 from unilog.backends.trackio.store import StoredRun, storage_in, usual_folder
 from unilog.loggables import Record
+from unilog.util.processes import command_line
 
 
 class Trackio(Backend, PerRun, Addressed, Restorable, Rewritable, Updatable, Discardable):
@@ -61,8 +61,8 @@ class Trackio(Backend, PerRun, Addressed, Restorable, Rewritable, Updatable, Dis
         self._info = run_info
         self._run = StoredRun(self._folder, run_info)
         self.update(run_info)
-        elsewhere = "" if self._folder == usual_folder() else f"TRACKIO_DIR={shlex.quote(str(self._folder))} "
-        run_info.link = f"{elsewhere}trackio show --project={self._run.project}"
+        elsewhere = {} if self._folder == usual_folder() else {"TRACKIO_DIR": self._folder}
+        run_info.link = command_line("trackio", "show", f"--project={self._run.project}", **elsewhere)
 
     def update(self, run_info: RunInfo) -> None:
         if run_info.adopted:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from unilog.backends.base import RunInfo
-from unilog.backends.fallbacks import as_code, as_pointer
-from unilog.loggables import Artifact, Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Value, Video
+from unilog.backends.fallbacks import as_code, as_text
+from unilog.loggables import Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Value, Video
 from unilog.loggables.record import split
 from unilog.util.alerts import ALERTS
 from unilog.util.paths import write_whole
@@ -58,7 +58,7 @@ class _Row:
 
 
 class StoredRun:
-    """Its id on Trackio begins with a hash of the run's id, and ends with one of its start."""
+    """Reads and writes one run. Its id on Trackio is a hash of the run's id, and then one of its start."""
 
     def __init__(self, folder: Path, info: RunInfo) -> None:
         self._storage = storage_in(folder)
@@ -173,11 +173,7 @@ class StoredRun:
             return {"_type": "trackio.table", "_value": [dict(zip(columns, row, strict=True)) for row in value.rows]}
         if isinstance(value, Image | Audio | Video):
             return {"_type": f"trackio.{value.kind}", "file_path": self._save(value), "caption": None}
-        assert isinstance(value, Text | Blob | Artifact)
-        return {
-            "_type": "trackio.markdown",
-            "_value": as_code(value.text if isinstance(value, Text) else as_pointer(value)),
-        }
+        return {"_type": "trackio.markdown", "_value": as_code(as_text(value))}
 
     def _save(self, value: Blob) -> str:
         """Under the name of its contents, so that a retry leaves no second copy."""

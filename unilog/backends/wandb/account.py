@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from unilog.backends.errors import CredentialsError
-from unilog.backends.wandb.rows import START, Mark
+from unilog.backends.wandb.rows import START, LastRow
 from unilog.util.masking import without_credentials
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class RemoteRun:
     """A run as W&B has it."""
 
     rows: int = 0
-    mark: Mark = field(default_factory=Mark)
+    last_row: LastRow = field(default_factory=LastRow)
     start_time: float | None = None  # of the unilog run that writes there
     tags: tuple[str, ...] = ()
 
@@ -95,10 +95,10 @@ class Account:
         summary = json.loads(bucket.get("summaryMetrics") or "{}")
         tail = json.loads(bucket.get("historyTail") or "[]")
         rows = bucket.get("historyLineCount") or 0
-        mark = Mark.of(json.loads(tail[-1])) if tail else Mark()
-        if rows and mark == Mark():  # the last row is the user's; the summary can be a little ahead of the rows
-            mark = Mark.of(summary)
-        return RemoteRun(rows, mark, summary.get(START) or None, tuple(bucket.get("tags") or ()))
+        last_row = LastRow.of(json.loads(tail[-1])) if tail else LastRow()
+        if rows and last_row == LastRow():  # the last row is the user's; the summary can be a little ahead of the rows
+            last_row = LastRow.of(summary)
+        return RemoteRun(rows, last_row, summary.get(START) or None, tuple(bucket.get("tags") or ()))
 
     def _ask(self, query: str, variables: Mapping[str, str | None]) -> dict[str, Any]:
         import ssl

@@ -5,78 +5,53 @@ from __future__ import annotations
 import inspect
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pydantic import ConfigDict
 from typing_extensions import Self
 
 from unilog.backends.base import ALL_KINDS, CADENCES, Backend, RunInfo, Traits, check_options
-from unilog.backends.errors import PermanentError, Resend, StartOver
+from unilog.backends.errors import StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
 from unilog.backends.settings import Every
-from unilog.backends.wandb import process
 from unilog.backends.wandb.account import Account
-from unilog.backends.wandb.opening import Opener
-from unilog.backends.wandb.process import Console, OwnRun
+from unilog.backends.wandb.own_run import OwnRun
+from unilog.backends.wandb.printed import Printed
 from unilog.backends.wandb.rows import Row, to_row
-from unilog.backends.wandb.session import Writer
-from unilog.backends.wandb.shared import SharedRun, holds_parent
+from unilog.backends.wandb.run_starter import RunStarter, Setbacks
+from unilog.backends.wandb.shared_run import SharedRun, holds_parent
 from unilog.loggables import Record
 from unilog.util import notices
 from unilog.util.masking import without_credentials
 from unilog.util.paths import environment_files
+from unilog.util.processes import command_line
 
 _STORED = CADENCES | {"entity", "project", "name", "id", "group", "job_type", "notes", "tags"}
 _EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
 _CHECK_EVERY = 5.0
-_RESENDS = 3  # within one rest, after which a loss counts as lasting
-_REST = 300.0
-
-
-@dataclass
-class _Setbacks:
-    """Keeps a fault that lasts from starting the SDK over and over."""
-
-    times: list[float] = field(default_factory=list)
-    lasting: PermanentError | None = None
-
-    @contextmanager
-    def counted(self) -> Iterator[None]:
-        self.times = [when for when in self.times if time.monotonic() - when < _REST]
-        if self.lasting and self.times:
-            raise self.lasting.with_traceback(None)
-        self.lasting = None
-        try:
-            yield
-        except (Resend, PermanentError) as error:
-            self.times.append(time.monotonic())
-            if isinstance(error, Resend) and len(self.times) < _RESENDS:
-                raise
-            self.lasting = error if isinstance(error, PermanentError) else PermanentError(str(error))
-            raise self.lasting from None
 
 
 class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discardable, Supervised):
     """Sends the run to Weights & Biases, as in ``WandB(entity="team")``. With no API key, it logs offline.
 
     Keywords that are not a backend's settings go to `wandb.init`. With ``join=True`` it logs into your own
-    `wandb.run`, as it does by default in a W&B sweep.
+    `wandb.run`, as it does by default in a W&B sweep. W&B's log gets what you print only if the run captures
+    ``"output"``, or with ``output=True``.
     """
 
     model_config = ConfigDict(extra="allow")
 
     every: Every = "auto"
     join: bool | None = None
+    output: bool = False
 
     kinds = ALL_KINDS
     traits = Traits(sdk="wandb", remote=True, confirms_at_close=True)
-    _opener: Opener
+    _starter: RunStarter
     _entered: Account | None = None  # fixed once the run begins, whatever the environment says later
     _run: OwnRun | SharedRun | None = None
-    _setbacks: _Setbacks
+    _setbacks: Setbacks
     _checked: float = 0.0
 
     @property
@@ -87,11 +62,6 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     @property
     def _account(self) -> Account:
         return self._entered or Account.load(self._options)
-
-    @property
-    def _writer(self) -> Writer:
-        assert self._run is not None
-        return self._run
 
     def for_run(self, project: str | None, name: str | None) -> Self:
         import wandb
@@ -119,14 +89,27 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         )
         return "/".join(filter(None, path))
 
+    def _server_in_script(self) -> str | None:
+        settings = self._options.get("settings") or {}
+        given = settings if isinstance(settings, Mapping) else settings.model_dump(exclude_unset=True)
+        return without_credentials(given.get("base_url") or "").rstrip("/") or None
+
     def stored(self) -> dict[str, Any]:
         stored = {option: value for option, value in super().stored().items() if option in _STORED}
+        if server := self._server_in_script():
+            stored["base_url"] = server
         return stored | ({"id": self._run.run.id} if isinstance(self._run, SharedRun) else {})
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], named: bool) -> Self:
         redirected = {"id"} if named and os.environ.get("WANDB_RUN_ID") else set()
-        return cls(**{option: value for option, value in settings.items() if option in _STORED - redirected})
+        options = {option: value for option, value in settings.items() if option in _STORED - redirected}
+        options["settings"] = {"disable_git": True}  # a repository here says nothing of the run, and may be anybody's
+        server = settings.get("base_url")
+        is_redirected = named and os.environ.get("WANDB_BASE_URL")
+        if server and not is_redirected and server != without_credentials(Account.load({}).settings.base_url):
+            options["settings"]["base_url"] = server
+        return cls(**options)
 
     def advice(self) -> str:
         return " To upload the run, log in with `wandb login` and sync again." * (self._account.mode == "offline")
@@ -134,18 +117,22 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
         account = self._account
         self._entered = account
-        self._setbacks = _Setbacks()
+        self._setbacks = Setbacks()
         if account.mode == "disabled":
             notices.show("W&B is disabled by its mode, and stores nothing of this run.")
         elif account.lacks_key:
-            notices.show(f"W&B has no API key, so it is offline. After `wandb login`, run: unilog sync {run_info.dir}")
+            server = self._server_in_script()
+            command = command_line("unilog", "sync", run_info.dir, *(("--trust", server) if server else ()))
+            notices.show(f"W&B has no API key, so it is offline. After `wandb login`, run: {command}")
         if account.settings.run_group and "group" not in run_info.tags:
             self._options.setdefault("group", account.settings.run_group)
-        self._opener = Opener(account, self._options, run_info)
+        self._starter = RunStarter(account, self._options, run_info)
         self._run = self._shared_run(run_info, flush)
         if self._run is None and account.mode != "disabled":
-            self._run = OwnRun(Console() if account.settings.console != "off" else None)
-            process.warm_up()
+            self._run = OwnRun(self._printed(run_info))
+
+    def _printed(self, run_info: RunInfo) -> Printed | None:
+        return Printed() if (run_info.output or self.output) and self._account.settings.console != "off" else None
 
     def _shared_run(self, run_info: RunInfo, flush: Callable[[], None]) -> SharedRun | None:
         import wandb
@@ -157,25 +144,25 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         if theirs is not None and (in_sweep if self.join is None else self.join):
             return SharedRun(theirs, run_info, flush, owned=False)
         if theirs is None and in_sweep:  # now, since the trial will want wandb.config
-            return SharedRun(self._opener.open_trial(), run_info, flush, owned=True)
+            return SharedRun(self._starter.open_trial(), run_info, flush, owned=True, printed=self._printed(run_info))
         return None
 
     def open(self, run_info: RunInfo) -> None:
         with self._setbacks.counted():
-            self._opener.open(run_info, self._run)
+            self._starter.open(run_info, self._run)
 
     def write(self, records: Sequence[Record]) -> None:
         if self._run is not None:
             with self._setbacks.counted():
-                self._writer.write([to_row(record, self._opener.info.dir) for record in records])
+                self._run.write([to_row(record, self._starter.info.dir) for record in records])
 
     def update(self, run_info: RunInfo) -> None:
-        if self._opener.is_in_wrong_run(run_info):
+        if self._starter.is_in_wrong_run(run_info):
             self.discard()
             raise StartOver("a checkpoint has named the run to continue")
         if self._run is not None:
             with self._setbacks.counted():
-                self._writer.relabel(self._opener.labels(run_info.tags))
+                self._run.relabel(self._starter.labels(run_info.tags))
 
     def poll(self) -> None:
         self.write([])
@@ -188,20 +175,20 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         if self._run is not None:
             with self._setbacks.counted():
                 if isinstance(self._run, OwnRun):
-                    files = tuple(environment_files(self._opener.info.dir))
-                    self._writer.write([Row(step=0, time=0.0, position=0, numbers={}, environments=files)])
-                self._writer.finish(_EXIT_CODES[status])
-            self._opener.confirm()
+                    files = tuple(environment_files(self._starter.info.dir))
+                    self._run.write([Row(step=0, time=0.0, position=0, numbers={}, environments=files)])
+                self._run.finish(_EXIT_CODES[status])
+            self._starter.confirm()
 
     def discard(self) -> None:
         """Leave the run empty, for the next one of its id: W&B never gives out the id of a deleted run again."""
         if self._run is not None:
-            self._writer.disown()
+            self._run.disown()
         self.close("finished")
 
     def progress(self) -> int:
-        return self._run.progress if isinstance(self._run, OwnRun) else 0
+        return self._run.progress if self._run else 0
 
     def abandon(self) -> None:
-        if isinstance(self._run, OwnRun):
+        if self._run is not None:
             self._run.abandon()

@@ -12,7 +12,8 @@ from pathlib import Path
 from unilog.util.masking import mask_text
 
 _ROWS_LOST = ("filestream: fatal error", "runupserter: failed to upload changes")
-_FILES_LOST = ("file transfer: upload", "runfiles: CreateRunFiles", "sender: failed to log artifact")
+# Also the error of any upload "task". After its last retry, that reads "PUT <url> giving up".
+_FILES_LOST = ("file transfer: upload", "PUT ", "runfiles: CreateRunFiles", "sender: failed to log artifact")
 _URL = re.compile(r" ?(url=)?https?://\S+")  # that of an upload is signed
 
 
@@ -48,7 +49,7 @@ class CoreLog:
         status = entry.get("status")
         if message.startswith(_ROWS_LOST):
             self.lost_rows = _reason(entry)
-        elif message.startswith(_FILES_LOST) and str(entry.get("level")).startswith("ERROR"):
+        elif (message.startswith(_FILES_LOST) or "task" in entry) and str(entry.get("level")).startswith("ERROR"):
             self.lost_files = _reason(entry)
         elif message == "filestream: sending request":
             self._sending_rows = "history_lines" in entry

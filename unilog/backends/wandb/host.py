@@ -1,4 +1,4 @@
-"""The process that holds W&B's SDK for `wandb_process`, and the messages between the two.
+"""The process that holds W&B's SDK for an `OwnRun`, and the messages between the two.
 
 One thread serves the requests. The main thread watches it, and ends everything when the trainer is gone.
 """
@@ -6,7 +6,6 @@ One thread serves the requests. The main thread watches it, and ends everything 
 from __future__ import annotations
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -16,21 +15,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from unilog.backends.errors import CredentialsError, PermanentError, Resend
 from unilog.backends.wandb.account import LOGIN_ADVICE
 from unilog.backends.wandb.core_log import CoreLog
 from unilog.backends.wandb.rows import Row
-from unilog.backends.wandb.session import Past, Session
+from unilog.backends.wandb.session import Past, Session, init_run
 from unilog.backends.wandb.target import Labels
+from unilog.util.child import Parent
 from unilog.util.masking import mask_text
-from unilog.util.processes import give_way, import_sdk
 
-if TYPE_CHECKING:
-    import wandb
-
-GREETING = b"unilog's W&B host\n"  # whatever a site hook has printed comes before it
 _TICK = 0.1
 
 
@@ -114,13 +109,8 @@ class _Uploads:
 
 
 class _Host:
-    def __init__(self) -> None:
-        self._requests = os.fdopen(os.dup(0), "rb")
-        self._answers = os.fdopen(os.dup(1), "wb")
-        null = os.open(os.devnull, os.O_RDWR)
-        os.dup2(null, 0)
-        os.dup2(null, 1)
-        self._answers.write(GREETING)
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
         self._lock = threading.Lock()  # over the answers
         self._starting = True
         self._request: Request | None = None
@@ -130,17 +120,17 @@ class _Host:
         self._measure = 0
 
     def serve(self) -> None:
-        import_sdk("wandb")
+        self._parent.import_sdk()
         self._starting = False
-        while True:
-            self._request = request = pickle.load(self._requests)
+        while (request := self._parent.receive()) is not None:
+            self._request = request
             try:
                 answer = self._handle(request)
             except Exception as error:
                 answer = self._explain(error, request)
             with self._lock:
                 self._request = None
-                self._send(answer)
+                self._parent.send(answer)
 
     def _handle(self, request: Request) -> object:
         import wandb
@@ -163,15 +153,13 @@ class _Host:
         return None
 
     def _open(self, request: Open) -> Opened:
-        import wandb
-
         self._old_logs = _logs(request)
         self._uploads = _Uploads()
         os.environ.clear()
         os.environ.update(request.environment)
         os.chdir(request.cwd)
         sys.argv = list(request.argv)
-        run: wandb.Run = wandb.init(**request.arguments)
+        run = init_run(request.arguments)
         self._session = Session(run, request.past, shared=False)
         self._session.claim(request.start_time)
         return Opened(run.id, None if run.offline else run.url, Path(run.settings.sync_file))
@@ -208,9 +196,9 @@ class _Host:
             if request is not self._request:
                 return
             if isinstance(request, Open) and self._opening_log(request).conflicts > 1:  # the SDK would go on trying
-                self._send(_deleted(request.arguments["id"]))
+                self._parent.send(_deleted(request.arguments["id"]))
             elif request is not None or measure != self._measure:
-                self._send(Busy(advanced=measure != self._measure))
+                self._parent.send(Busy(advanced=measure != self._measure))
             self._measure = measure
 
     def _progress(self, request: Request | None) -> int:
@@ -224,12 +212,8 @@ class _Host:
         recorded = 0
         with suppress(OSError):
             recorded = os.path.getsize(session.run.settings.sync_file)
-        hashed = int(time.process_time()) if session.shipper.is_hashing else 0
+        hashed = int(time.process_time()) if session.uploads.is_hashing else 0
         return self._uploads.measure(session) + session.log.batches + recorded + hashed
-
-    def _send(self, message: object) -> None:
-        pickle.dump(message, self._answers)
-        self._answers.flush()
 
 
 def _logs(request: Open) -> set[Path]:
@@ -239,7 +223,7 @@ def _logs(request: Open) -> set[Path]:
 def _deleted(id: str) -> PermanentError:
     return PermanentError(
         f"it answers 409 to the id {id!r}, as it does for a run that was deleted, whose id cannot be used again. "
-        "Give another, as in: WANDB_RUN_ID=new-id unilog sync --to wandb"
+        "Set WANDB_RUN_ID to another, and give `unilog sync` the option --to wandb"
     )
 
 
@@ -262,19 +246,15 @@ def _leave(*_: object) -> NoReturn:
     os._exit(0)
 
 
-def main(trainer: int) -> None:
-    """Serve the process `trainer` until it ends."""
+def main(parent: Parent) -> None:
     subprocess.Popen = _Tracked  # type: ignore[misc,assignment]
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, _leave)
-        signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals the whole job; we end after the trainer
-    give_way()
-    host = _Host()
+    host = _Host(parent)
     server = threading.Thread(target=host.serve, daemon=True)
     server.start()
     try:
-        # Forked workers can hold our stdin open after the trainer's death, so its id is watched too.
-        while server.is_alive() and (sys.platform == "win32" or os.getppid() == trainer):
+        while server.is_alive() and not parent.has_died:
             host.watch()
             server.join(_TICK)
     finally:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unilog.loggables import Artifact, Audio, File, Histogram, HParams, Image, Record, Table, Text, Video
+from unilog.backends.fallbacks import as_text
+from unilog.loggables import Artifact, Audio, File, Histogram, HParams, Image, Record, Table, Video
 from unilog.loggables.record import split
 from unilog.util.text import rename
 
@@ -67,21 +68,21 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Mark:
-    """How far a W&B run has got."""
+class LastRow:
+    """The position and time of a W&B run's last row, which tell how far it has got."""
 
     position: int = -1
     time: float = 0.0
 
     @classmethod
-    def of(cls, row: Mapping[str, object]) -> Mark:
-        """The mark in a row or summary as W&B returns it."""
+    def of(cls, row: Mapping[str, object]) -> LastRow:
+        """From a row or summary as W&B returns it."""
         position = row.get(POSITION)
         times = [time for time in (row.get(LATEST), row.get("_timestamp")) if isinstance(time, int | float)]
         return cls(position, max(times)) if isinstance(position, int) and times else cls()
 
     def covers(self, row: Row) -> bool:
-        """The time counts too, since a journal that lost its tail gives the same positions to later records."""
+        """Whether W&B has `row`. The time counts too: a journal that lost its tail gives its positions out again."""
         return row.position <= self.position and row.time <= self.time + 1e-4
 
 
@@ -95,8 +96,6 @@ def to_row(record: Record, folder: Path) -> Row:
         match value:
             case HParams():
                 row.config.update(value.values)
-            case Text():
-                row.cells[_key(name)] = value.text
             case Histogram():
                 row.cells[_key(name)] = value
             case Table():
@@ -109,6 +108,8 @@ def to_row(record: Record, folder: Path) -> Row:
                 row.cells[_file_key(name)] = Media(value.kind, folder / str(value.path), value.sample_rate)
             case Image() | Video():
                 row.cells[_file_key(name)] = Media(value.kind, folder / str(value.path))
+            case _:
+                row.cells[_key(name)] = as_text(value)
     return row
 
 

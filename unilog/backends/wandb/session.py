@@ -1,38 +1,41 @@
-"""One stay with a run of W&B's SDK, from `wandb.init` to `finish`, in whichever process holds that run."""
+"""Hands rows to a run of W&B's SDK, from `wandb.init` to `finish`, in whichever process holds that run."""
 
 from __future__ import annotations
 
 import glob
 import inspect
+import json
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any
 
 from unilog.backends.errors import Resend
-from unilog.backends.wandb.artifacts import Saves
+from unilog.backends.wandb.artifact_uploads import ArtifactUploads
 from unilog.backends.wandb.core_log import CoreLog
-from unilog.backends.wandb.rows import AXIS, LATEST, POSITION, START, Attachment, Cell, Mark, Media, Parcel, Row
-from unilog.backends.wandb.shipper import ArtifactUploads, artifact_name
+from unilog.backends.wandb.rows import AXIS, LATEST, POSITION, START, Attachment, Cell, LastRow, Media, Parcel, Row
 from unilog.backends.wandb.target import Labels
 from unilog.loggables import Histogram, Table
 from unilog.util.alerts import ALERTS
-from unilog.util.text import folder_name
+from unilog.util.masking import without_credentials
+from unilog.util.text import shorten
 
 if TYPE_CHECKING:
     import wandb
 
 _NEWS = 3_600.0  # seconds
 _TITLE_LENGTH = 63
+_PLACE = (POSITION, LATEST, "_timestamp")
+_ROW_BYTES = 10_000_000  # the SDK drops a longer row, and says so only in its log
 
 
 @dataclass(frozen=True)
 class Past:
     """What earlier sessions have left."""
 
-    mark: Mark | None = None
+    last_row: LastRow | None = None
     """How far W&B has got. With None, the summary of the resumed run says it."""
     files: tuple[Path, ...] = ()
     """The SDK's file folders of the sessions that did not finish cleanly. Their media may be missing."""
@@ -45,35 +48,37 @@ class _Held:
     cell: Cell
 
 
-class Writer(Protocol):
-    """An SDK run that takes rows. Any method raises `Resend` once the SDK has lost some."""
+def init_run(arguments: Mapping[str, Any]) -> wandb.Run:
+    """`wandb.init`, but without the user in the git remote. The SDK keeps that, and it may be a token."""
+    import wandb
+    from wandb.sdk.lib.gitlib import GitRepo
 
-    def write(self, rows: Sequence[Row]) -> None:
-        """Hand the rows to the SDK."""
-
-    def relabel(self, labels: Labels) -> None:
-        """Replace the tags, and the notes if there are any."""
-
-    def disown(self) -> None:
-        """Leave the run free for another of ours."""
-
-    def finish(self, exit_code: int) -> None:
-        """End the run. Returns only if the service has all that was written."""
+    settings = arguments["settings"]
+    if settings.git_remote_url or not (settings.disable_git or settings.x_disable_machine_info):
+        roots = (settings.git_root or str(arguments["dir"]), None)
+        repositories = (GitRepo(root, settings.git_remote, remote_url=settings.git_remote_url) for root in roots)
+        remote = next(filter(None, (repository.remote_url for repository in repositories)), "")
+        if without_credentials(remote) != remote:
+            settings = settings.model_copy(update={"git_remote_url": without_credentials(remote)})
+    return wandb.init(**{**arguments, "settings": settings})
 
 
 class Session:
-    """Writes to `run`. With `shared`, others log to it too, and their metrics keep their own axis."""
+    """Writes to `run`. With `shared`, others log to it too, and their metrics keep their own axis.
+
+    Its methods raise `Resend` once the SDK has lost something.
+    """
 
     def __init__(self, run: wandb.Run, past: Past, shared: bool) -> None:
         self.run = run
         self.log = CoreLog(Path(run.settings.log_internal))
-        self._mark = past.mark or Mark.of({key: run.summary.get(key) for key in (POSITION, LATEST, "_timestamp")})
-        self._reached = self._mark
-        self.shipper = ArtifactUploads(run)
-        self._saves = None if shared or run.offline else Saves(run)
+        self._last_row = past.last_row or LastRow.of({key: run.summary.get(key) for key in _PLACE})
+        self._reached = self._last_row
+        self.uploads = ArtifactUploads(run)
+        self._shared = shared
+        self._row_bytes = (run.settings.x_file_stream_max_line_bytes or _ROW_BYTES) * 9 // 10
         self._held: deque[_Held] = deque()
-        self._refused: str | None = None
-        self._named: set[str] | None = set() if shared else None
+        self._named: set[str] = set()
         self._has_files = False
         self._files_restored = bool(past.files) and all(folder.is_dir() for folder in past.files)
         run.define_metric(AXIS)
@@ -97,29 +102,32 @@ class Session:
     def write(self, rows: Sequence[Row]) -> None:
         """Hand the rows to the SDK, but for those that W&B has."""
         self.check()
-        for row in rows:
-            if row.config:
-                self.run.config.update(row.config, allow_val_change=True)
-            for path in row.environments:
-                self._save(path, base=path.parents[2])
-            arrived = self._mark.covers(row)
-            values: dict[str, object] = {} if arrived else dict(row.numbers)
-            for key, cell in row.cells.items():
-                if isinstance(cell, Table | Attachment) and (self._held or not self._has_room()):
-                    self._held.append(_Held(row, key, cell))
-                else:
-                    values |= self._values(row, key, cell)
-            self._log(row, values)
-            self._alert(values.get(ALERTS), row)
-        self._release()
+        with self.uploads.watching():
+            for row in rows:
+                self._write(row)
+            self._release()
+
+    def _write(self, row: Row) -> None:
+        if row.config:
+            self.run.config.update(row.config, allow_val_change=True)
+        for path in row.environments:
+            self._save(path, base=path.parents[2])
+        values: dict[str, object] = {} if self._last_row.covers(row) else dict(row.numbers)
+        for key, cell in row.cells.items():
+            if isinstance(cell, Table | Attachment) and (self._held or not self._has_room()):
+                self._held.append(_Held(row, key, cell))
+            else:
+                values |= self._values(row, key, cell)
+        self._log(row, values)
+        self._alert(values.get(ALERTS), row)
 
     def _alert(self, text: object, row: Row) -> None:
-        """An old alert that is synced, or that a fork has inherited, wakes nobody."""
+        """Raise an alert of W&B's own. An old one that is synced, or that a fork has inherited, wakes nobody."""
         if isinstance(text, str) and time.time() - row.time < _NEWS:
             self.run.alert(" ".join(text.split())[:_TITLE_LENGTH], text, level="WARN")
 
     def _has_room(self) -> bool:
-        return self._saves is None or self._saves.has_room()
+        return self._shared or self.uploads.has_room()
 
     def _release(self) -> None:
         """Log the artifacts that were held back, each in a row of its own, while there is room."""
@@ -128,11 +136,11 @@ class Session:
             try:
                 self._log(held.row, self._values(held.row, held.key, held.cell))
             except (ValueError, TypeError) as error:  # too late to be set aside, and no fault of the rows in hand
-                self._refused = f"{held.key!r} at step {held.row.step} ({type(error).__name__})"
+                self.uploads.failure = f"{held.key!r} at step {held.row.step} ({type(error).__name__})"
 
     def _values(self, row: Row, key: str, cell: Cell) -> dict[str, object]:
         """What `cell` adds to its row. If W&B has that row, only files are sent, since nothing has confirmed them."""
-        if not self._mark.covers(row) or isinstance(cell, Table):
+        if not self._last_row.covers(row) or isinstance(cell, Table):
             return {key: self._convert(cell, row)}
         if isinstance(cell, Media) and not self._files_restored:
             return {key: self._convert(cell, row)}
@@ -141,22 +149,44 @@ class Session:
         return {}
 
     def _log(self, row: Row, values: Mapping[str, object]) -> None:
+        """Log `values` as one row, or as several if they are too long. Only the last says that W&B has the record."""
         if not values:
             return
-        self._define(values.keys(), axis=next(iter(row.x), AXIS))
-        reached = Mark(max(self._reached.position, row.position), max(self._reached.time, row.time))
+        axis = next(iter(row.x), AXIS)
+        self._define(values.keys(), axis)
+        whole = LastRow(max(self._reached.position, row.position), max(self._reached.time, row.time))
+        last, *others = self._in_parts(row, values)
+        for part in others:
+            for key in part.keys() & row.cells.keys():  # the summary is one row too
+                self.run.define_metric(key, step_metric=axis, summary="none")
+            self._log_part(row, part, self._reached)
+        self._log_part(row, last, whole)
+        self._reached = whole
+
+    def _log_part(self, row: Row, values: Mapping[str, object], reached: LastRow) -> None:
         latest = {LATEST: reached.time} if row.time < reached.time else {}
         self.run.log({**values, **row.x, AXIS: row.step, "_timestamp": row.time, POSITION: reached.position, **latest})
-        self._reached = reached
+
+    def _in_parts(self, row: Row, values: Mapping[str, object]) -> list[dict[str, object]]:
+        parts: list[dict[str, object]] = [{}]
+        room = self._row_bytes
+        for key, value in values.items():
+            size = _size(key, row.cells.get(key))
+            if size > room:
+                parts.append({})
+                room = self._row_bytes
+            parts[-1][key] = shorten(value, room // 8) if size > room and isinstance(value, str) else value
+            room -= size
+        return parts
 
     def _define(self, names: Set[str], axis: str) -> None:
         if self._axis is None:
             self._axis = axis
             if axis != AXIS:
                 self.run.define_metric(axis)
-            if self._named is None:
+            if not self._shared:
                 self.run.define_metric("*", step_metric=axis)
-        if self._named is not None:
+        if self._shared:
             for name in names - self._named - {axis}:
                 self.run.define_metric(name, step_metric=axis)
             self._named.update(names)
@@ -170,14 +200,12 @@ class Session:
             return wandb.Histogram(np_histogram=(list(cell.counts), list(cell.edges)))
         self._has_files = True
         if isinstance(cell, Parcel):
-            self.shipper.add(cell)
+            self.uploads.add(cell)
             return cell.artifact.name
         if isinstance(cell, Table):
             return wandb.Table(list(cell.columns), [list(cells) for cells in cell.rows], allow_mixed_types=True)
         if isinstance(cell, Attachment):
-            artifact = wandb.Artifact(artifact_name(self.run, cell.series), "file")
-            artifact.add_file(str(cell.path), folder_name(cell.name))
-            self.run.log_artifact(artifact, aliases=[f"step-{row.step}"])
+            self.uploads.attach(cell, row.step)
             return cell.name
         if cell.kind == "image":
             return wandb.Image(str(cell.path))
@@ -205,13 +233,26 @@ class Session:
         if self.log.lost_rows:
             raise Resend(f"it refused rows: {self.log.lost_rows}")
 
+    def check_files(self) -> None:
+        """Raise if the SDK has given up on rows or files."""
+        self.check()
+        if lost := self.uploads.failure or (self._has_files and self.log.lost_files):
+            raise Resend(f"it refused a file: {lost}")
+
     def finish(self, exit_code: int) -> None:
         """End the run. Returns only if the service has all that was written."""
-        while self._saves and self._held:
-            self._saves.wait_for_room()
-            self._release()
-        self.shipper.finish()
+        while self._held:
+            time.sleep(0.02)
+            self.write([])
+        self.uploads.finish()
         self.run.finish(exit_code=exit_code)
-        self.check()
-        if lost := self._refused or self.shipper.failure or (self._has_files and self.log.lost_files):
-            raise Resend(f"it refused a file: {lost}")
+        self.check_files()
+
+
+def _size(key: str, cell: Cell | None) -> int:
+    """At most how many bytes a cell takes in a row's JSON. None stands for a number."""
+    if isinstance(cell, str):  # Go's encoder also spells out these three
+        return len(json.dumps([key, cell])) + 5 * sum(map(cell.count, "<>&"))
+    if isinstance(cell, Histogram):
+        return 3 * len(key) + 100 + 50 * len(cell.counts)
+    return 3 * len(key) + (30 if cell is None else 1_000)

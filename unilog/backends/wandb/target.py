@@ -66,7 +66,7 @@ def _may_continue(found: RemoteRun, info: RunInfo, named: bool, resume: bool) ->
     if info.adopted or resume:
         return True
     # Without a start time it is the user's own, or was sent before runs had one. It is not ours if it ended too early.
-    return found.start_time is None and (named or found.mark.time >= info.start_time)
+    return found.start_time is None and (named or found.last_row.time >= info.start_time)
 
 
 def labels(tags: Mapping[str, str], others: Iterable[str]) -> Labels:

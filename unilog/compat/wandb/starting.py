@@ -85,7 +85,7 @@ def _told(backend: Backend, given: Mapping[str, Any]) -> Backend:
     """W&B's backend gets the arguments that only it has a use for. Its own settings win."""
     if not isinstance(backend, WandB):
         return backend
-    passed = {name: given[name] for name in _FOR_WANDB if name in given}
+    passed: dict[str, Any] = {"output": True} | {name: given[name] for name in _FOR_WANDB if name in given}
     return type(backend)(**passed | {name: getattr(backend, name) for name in backend.model_fields_set})
 
 

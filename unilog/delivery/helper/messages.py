@@ -1,4 +1,4 @@
-"""What passes between the trainer and its helper process: pickled requests one way, and lines of JSON back."""
+"""What passes between the trainer and its helper process."""
 
 from __future__ import annotations
 
@@ -7,19 +7,10 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pydantic import BaseModel, ConfigDict
-
-from unilog.backends import RunInfo
+from unilog.backends import Backend, RunInfo
 from unilog.delivery.connection import FinishOrder
 from unilog.delivery.health import Health
-
-# MLflow's own retries can block one call for twenty minutes. In our own process, we can turn them off.
-OWN_PROCESS_DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "OPENBLAS_NUM_THREADS": "1",
-}
+from unilog.util.processes import import_path, working_folder
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,24 +19,19 @@ class Surroundings:
 
     environment: dict[str, str]
     folder: str | None
-    """The working folder, unless it has been deleted."""
     path: list[str]
 
     @classmethod
-    def here(cls) -> Surroundings:
-        folder = None
-        with suppress(OSError):
-            folder = os.getcwd()
-        return cls({**OWN_PROCESS_DEFAULTS, **os.environ}, folder, [str(path) for path in sys.path])
+    def of(cls, backend: Backend) -> Surroundings:
+        return cls(dict(os.environ), working_folder(), import_path(type(backend).__module__))
 
     def enter(self) -> None:
-        for name in os.environ.keys() - self.environment.keys():
+        for name in os.environ.keys() - self.environment.keys() - {"OPENBLAS_NUM_THREADS"}:
             del os.environ[name]
         os.environ.update(self.environment)
         sys.path[:] = self.path
-        if self.folder is not None:
-            with suppress(OSError):
-                os.chdir(self.folder)
+        with suppress(OSError):
+            os.chdir(self.folder or "")
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +43,14 @@ class Begin:
     """Pickled apart, so that the helper can report a class that it cannot import."""
     info: RunInfo
     surroundings: Surroundings
+
+
+@dataclass(frozen=True, repr=False)
+class Renew:
+    """The trainer has put new credentials into its environment."""
+
+    job: int
+    variables: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -75,13 +69,12 @@ class Stop:
     job: int
 
 
-Request = Begin | Wake | Finish | Stop
+Request = Begin | Renew | Wake | Finish | Stop
 
 
-class News(BaseModel):
-    """One line from the helper process."""
-
-    model_config = ConfigDict(extra="forbid")
+@dataclass(frozen=True)
+class News:
+    """One message from the helper process."""
 
     job: int | None = None
     health: Health | None = None

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import logging
 import os
 import pickle
 import queue
-import signal
-import sys
-import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from unilog.delivery.connection import FinishOrder
-from unilog.delivery.helper.messages import Begin, Finish, News, Request, Stop, Wake
+from unilog.delivery.helper.messages import Begin, Finish, News, Renew, Request, Stop, Wake
 from unilog.delivery.workers import ThreadWorker
 from unilog.journal.summary import Summary
+from unilog.util.child import Parent
 from unilog.util.notices import Notices, describe, logger
-from unilog.util.processes import give_way, import_sdk
-from unilog.util.text import encodable
 from unilog.util.threads import start_thread
 
 _TICK = 0.1  # between reports of progress and trouble. A job that has caught up reports at once
@@ -28,28 +25,21 @@ _START_UP = 300.0  # seconds for which a busy processor counts as progress
 _LAST_WORDS = 1.0  # seconds in which to read what a dead trainer had sent
 
 
-class _Parent(logging.Handler):
+class _ParentsLog(logging.Handler):
     """Passes all that there is to say to the trainer's process."""
 
-    def __init__(self) -> None:
+    def __init__(self, parent: Parent) -> None:
         super().__init__()
-        self._pipe = os.dup(1)
-        os.dup2(2, 1)  # whatever the SDK prints must not reach the pipe
-        self._writing = threading.Lock()
-        self.send("")  # ends a line that a site hook has begun
-
-    def send(self, line: str) -> None:
-        with self._writing, suppress(OSError):
-            os.write(self._pipe, line.encode() + b"\n")
+        self._parent = parent
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(News(text=encodable(record.getMessage()), level=record.levelno).model_dump_json())
+        self._parent.send(News(text=record.getMessage(), level=record.levelno))
 
 
 class _ParentsNotices(Notices):
     """Only the parent knows whether a problem is to be raised."""
 
-    def __init__(self, parent: _Parent, job: int) -> None:
+    def __init__(self, parent: Parent, job: int) -> None:
         super().__init__()
         self._parent = parent
         self._job = job
@@ -57,13 +47,13 @@ class _ParentsNotices(Notices):
     def problem(self, cause: Hashable | None, message: str) -> None:
         parts = cause if isinstance(cause, tuple) else (cause,)
         causes = None if cause is None else tuple(map(ascii, parts))
-        self._parent.send(News(job=self._job, text=encodable(message), cause=causes).model_dump_json())
+        self._parent.send(News(job=self._job, text=message, cause=causes))
 
 
 class _Job:
     """One run's delivery to one destination."""
 
-    def __init__(self, request: Begin, parent: _Parent, caught_up: Callable[[], None]) -> None:
+    def __init__(self, request: Begin, parent: Parent, caught_up: Callable[[], None]) -> None:
         notices = _ParentsNotices(parent, request.job)
         self.delivery = ThreadWorker(pickle.loads(request.destination), request.info, notices, caught_up=caught_up)
         self._number = request.job
@@ -90,10 +80,10 @@ class _Job:
         done = health.done
         if done:  # first, since the parent may then end this process
             self.delivery.stop()
-        line = News(job=self._number, health=health).model_dump_json()
-        if line != self._sent and health.done == done:
-            self._parent.send(line)
-            self._sent = line
+        state = copy.deepcopy(health)
+        if repr(state) != self._sent and state.done == done:
+            self._parent.send(News(job=self._number, health=state))
+            self._sent = repr(state)
         if done or not orphaned:
             return not done
         if not self._is_alone:
@@ -117,8 +107,7 @@ class _Event(enum.Enum):
 
 
 class _Helper:
-    def __init__(self, trainer: int, parent: _Parent) -> None:
-        self._trainer = trainer
+    def __init__(self, parent: Parent) -> None:
         self._parent = parent
         self._jobs: dict[int, _Job] = {}
         self._requests: queue.SimpleQueue[Request | _Event] = queue.SimpleQueue()
@@ -127,9 +116,8 @@ class _Helper:
 
     def listen(self) -> None:
         try:
-            with suppress(EOFError, pickle.UnpicklingError):
-                while True:
-                    self._requests.put(pickle.load(sys.stdin.buffer))
+            while (request := self._parent.receive()) is not None:
+                self._requests.put(request)
         finally:
             self._requests.put(_Event.HEARD_ALL)
 
@@ -138,8 +126,7 @@ class _Helper:
             busy = time.process_time()
             with suppress(queue.Empty):
                 self._take(self._requests.get(timeout=_TICK))
-            # Forked workers of the trainer can hold our stdin open after its death, so its id is watched too.
-            is_orphan = self._has_heard_all or (os.name == "posix" and os.getppid() != self._trainer)
+            is_orphan = self._has_heard_all or self._parent.has_died
             if is_orphan and self._orphaned_at is None:
                 self._orphaned_at = time.monotonic()
             if time.process_time() - busy > 0.01 and all(job.is_starting for job in self._jobs.values()):
@@ -158,6 +145,9 @@ class _Helper:
                 self._has_heard_all = True
             case Begin():
                 self._begin(request)
+            case Renew() if request.job in self._jobs:
+                os.environ.update(request.variables)
+                self._jobs[request.job].delivery.health.hope()
             case Wake() if request.job in self._jobs:
                 self._jobs[request.job].delivery.wake()
             case Finish() if request.job in self._jobs:
@@ -165,7 +155,7 @@ class _Helper:
             case Stop():
                 if job := self._jobs.pop(request.job, None):
                     job.delivery.stop()
-                self._parent.send("")  # its thread in the trainer may be waiting for a line
+                self._parent.send(News())  # its thread in the trainer may be waiting for news
 
     def _begin(self, request: Begin) -> None:
         if not self._jobs:
@@ -173,22 +163,13 @@ class _Helper:
         try:
             self._jobs[request.job] = _Job(request, self._parent, lambda: self._requests.put(_Event.CAUGHT_UP))
         except Exception as error:
-            self._parent.send(News(job=request.job, unable=describe(error)).model_dump_json())
+            self._parent.send(News(job=request.job, unable=describe(error)))
 
 
-def _warm_up(sdk: str) -> None:
-    with suppress(Exception):  # there is none, or the backend meets the error again
-        import_sdk(sdk)
-
-
-def main(trainer: int, sdk: str) -> None:
-    """Serve the process `trainer`, whose backends will need the module `sdk`."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of the job
-    give_way()
-    parent = _Parent()
-    logger.addHandler(parent)
-    helper = _Helper(trainer, parent)
-    start_thread("import", lambda: _warm_up(sdk))
+def main(parent: Parent) -> None:
+    logger.addHandler(_ParentsLog(parent))
+    helper = _Helper(parent)
+    start_thread("import", parent.import_sdk)
     start_thread("requests", helper.listen)
     try:
         helper.serve()

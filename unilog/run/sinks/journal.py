@@ -49,7 +49,7 @@ class JournalSink:
             info = RunInfo(
                 start["id"], start["name"], start["project"], folder, start["tags"],
                 start_time=summary.created or start["time"], timeout=options.timeout,
-                adopted=opening.adopted or summary.adopted,
+                adopted=opening.adopted or summary.adopted, output="output" in options.capture.words,
             )  # fmt: skip
             self._deliveries = Deliveries(
                 options.backends, notices, project=options.project, name=options.name, recorded=summary.backends

@@ -1,10 +1,14 @@
-"""Raises MLflow's errors as delivery understands them."""
+"""What surrounds each call to MLflow: its workspace and time limit, and its errors as delivery understands them."""
 
 from __future__ import annotations
 
+import functools
+import importlib
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 from unilog.backends.errors import CredentialsError, PermanentError, QuotaError
 from unilog.util.notices import describe
@@ -16,9 +20,45 @@ _DELETED = re.compile(r"The (run|experiment) \S+ must be in (the )?'active'|non-
 _UNUSABLE_STORE = re.compile(r"unsupported URI|MLFLOW_ALLOW_FILE_STORE|out-of-date database schema")
 _UNUSABLE_FILES = (ImportError, PermissionError, NotADirectoryError, FileExistsError)
 
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+# MLflow's own retries can block one call for twenty minutes, and delivery has its own.
+_DEFAULTS = {_TIMEOUT: 20, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0, "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": True}
+_UPLOAD_SECONDS = 120
+_SLOWEST_STORE = 1_000_000  # bytes a second. A server answers only once it has passed the whole file on
+_defaults: ContextVar[Mapping[str, object] | None] = ContextVar("MLflow's defaults on this thread", default=None)
+
 
 class MissingError(PermanentError):
     """MLflow has no such run or experiment."""
+
+
+@contextmanager
+def calling(workspace: str | None, upload: int | None = None) -> Iterator[None]:
+    """Around calls to MLflow, which `upload` at most so many bytes. Other threads keep MLflow's own settings."""
+    with ExitStack() as stack:
+        stack.enter_context(translated())
+        importlib.import_module("mlflow")  # before any part of it, as another thread may be importing it
+        _consult_defaults()
+        patience = {} if upload is None else {_TIMEOUT: _UPLOAD_SECONDS + upload // _SLOWEST_STORE}
+        stack.callback(_defaults.reset, _defaults.set(_DEFAULTS | patience))
+        if (workspace or "") != os.environ.get("MLFLOW_WORKSPACE", "").strip():
+            context = importlib.import_module("mlflow.utils.workspace_context")
+            stack.enter_context(context.ServerWorkspaceContext(workspace or "default"))
+        yield
+
+
+@functools.cache
+def _consult_defaults() -> None:
+    """MLflow takes these settings only from variables of the whole process. Have it ask us where they are unset."""
+    from mlflow import environment_variables
+
+    def get(name: str) -> object:
+        variable = getattr(environment_variables, name)
+        ours = _defaults.get()
+        return type(variable).get(variable) if ours is None or name in os.environ else ours[name]
+
+    for name in _DEFAULTS:
+        getattr(environment_variables, name).get = functools.partial(get, name)
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import PermanentError, Resend
-from unilog.backends.wandb.rows import POSITION, Mark, Row
+from unilog.backends.wandb.printed import Printed
+from unilog.backends.wandb.rows import POSITION, LastRow, Row
 from unilog.backends.wandb.session import Past, Session
 from unilog.backends.wandb.target import Labels
 
@@ -27,9 +28,17 @@ def holds_parent(info: RunInfo, id: str | None, run: wandb.Run | None) -> bool:
 
 
 class SharedRun:
-    """Has our values written before anyone finishes `run`. Only a run that is `owned` is labelled and ended by us."""
+    """Has our values written before anyone finishes `run`.
 
-    def __init__(self, run: wandb.Run, info: RunInfo, flush: Callable[[], None], owned: bool) -> None:
+    Only a run that is `owned` is labelled and ended by us. W&B's log of it gets what is `printed`.
+    """
+
+    progress = 0
+
+    def __init__(
+        self, run: wandb.Run, info: RunInfo, flush: Callable[[], None], owned: bool, printed: Printed | None = None
+    ) -> None:
+        self._printed = printed
         self.run = run
         self._owned = owned
         self._session: Session | None = None
@@ -41,7 +50,7 @@ class SharedRun:
         def finish_after_flush(*args: object, **kwargs: object) -> None:
             flush()
             if self._session is not None:
-                self._session.shipper.finish()
+                self._session.uploads.finish()
             self._ended = True
             finish(*args, **kwargs)
 
@@ -56,7 +65,9 @@ class SharedRun:
         """Begin to write, and say where the run can be seen. It is `continued` if it was sent to W&B before."""
         with self._lasting():
             if self._session is None:
-                self._session = Session(self.run, Past(None if continued and self.run.resumed else Mark()), shared=True)
+                self._session = Session(
+                    self.run, Past(None if continued and self.run.resumed else LastRow()), shared=True
+                )
             self._session.check()
         return self._link
 
@@ -65,6 +76,12 @@ class SharedRun:
         assert self._session is not None
         with self._lasting():
             self._session.write(rows)
+        self._write_printed(to_the_end=False)
+
+    def _write_printed(self, to_the_end: bool) -> None:
+        text = self._printed.take(to_the_end) if self._printed else ""
+        if text and hasattr(self.run, "write_logs"):  # older SDKs have only their own capture, which masks nothing
+            self.run.write_logs(text)
 
     def relabel(self, labels: Labels) -> None:
         """Replace the tags and notes of a run that we opened."""
@@ -79,15 +96,19 @@ class SharedRun:
         """End a run that we opened. Raises if the SDK is known to have lost something."""
         assert self._session is not None
         self.run.finish = self._finish
+        self._write_printed(to_the_end=True)
         with self._lasting():
             if self._owned and not self._ended:
                 self._ended = True
                 self._session.finish(exit_code)
             elif not self._ended:
-                self._session.shipper.finish()
-            if self._session.shipper.failure:
-                raise Resend(f"it refused a file: {self._session.shipper.failure}")
-            self._session.check()
+                self._session.uploads.finish()
+            self._session.check_files()
+
+    def abandon(self) -> None:
+        """The SDK is not ours to end."""
+        if self._printed:
+            self._printed.stop()
 
     @contextmanager
     def _lasting(self) -> Iterator[None]:

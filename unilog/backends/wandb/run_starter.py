@@ -10,18 +10,21 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unilog.backends.base import RunInfo
-from unilog.backends.errors import StartOver
+from unilog.backends.errors import PermanentError, Resend, StartOver
 from unilog.backends.wandb import host, target
 from unilog.backends.wandb.account import Account
-from unilog.backends.wandb.process import OwnRun
-from unilog.backends.wandb.rows import Mark
-from unilog.backends.wandb.session import Past
-from unilog.backends.wandb.shared import SharedRun
+from unilog.backends.wandb.own_run import OwnRun
+from unilog.backends.wandb.rows import LastRow
+from unilog.backends.wandb.session import Past, init_run
+from unilog.backends.wandb.shared_run import SharedRun
 from unilog.util.masking import mask_arguments, mask_text
 from unilog.util.paths import inside
 from unilog.util.text import rename
@@ -32,9 +35,36 @@ if TYPE_CHECKING:
 _ID_SETTINGS = ("run_id", "resume", "fork_from", "resume_from", "sweep_id", "sweep_param_path")
 _NOT_INHERITED = {f"WANDB_{name.upper()}" for name in (*_ID_SETTINGS, "service", "name", "notes")}
 
+_RESENDS = 3  # within one rest, after which a loss counts as lasting
+_REST = 300.0
 
-class Opener:
-    """`options` are the user's keywords for `wandb.init`."""
+
+@dataclass
+class Setbacks:
+    """Keeps a fault that lasts from starting the SDK over and over."""
+
+    times: list[float] = field(default_factory=list)
+    lasting: PermanentError | None = None
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        """Around each call that may lose the session."""
+        self.times = [when for when in self.times if time.monotonic() - when < _REST]
+        if self.lasting and self.times:
+            raise self.lasting.with_traceback(None)
+        self.lasting = None
+        try:
+            yield
+        except (Resend, PermanentError) as error:
+            self.times.append(time.monotonic())
+            if isinstance(error, Resend) and len(self.times) < _RESENDS:
+                raise
+            self.lasting = error if isinstance(error, PermanentError) else PermanentError(str(error))
+            raise self.lasting from None
+
+
+class RunStarter:
+    """Opens each session of one run. `options` are the user's keywords for `wandb.init`."""
 
     def __init__(self, account: Account, options: Mapping[str, Any], info: RunInfo) -> None:
         self.info = info
@@ -67,7 +97,8 @@ class Opener:
             {name: value for name, value in limits.items() if name in wandb.Settings.model_fields}
         )
         arguments = {key: value for key, value in self._arguments().items() if key not in ("id", "project", "entity")}
-        return wandb.init(**arguments, settings=settings, reinit="default")
+        unheard = settings.model_copy(update={"console": "off"})  # its own capture would mask nothing
+        return init_run({**arguments, "settings": unheard, "reinit": "default"})
 
     def open(self, info: RunInfo, run: OwnRun | SharedRun | None) -> None:
         """Begin a session of `run`, which is None if W&B is disabled."""
@@ -113,9 +144,9 @@ class Opener:
             ours = [*info.tags, *info.state.get("tags", ())]
             self._other_tags = target.added_by_hand([*chosen.found.tags, *self._other_tags], ours)
         unconfirmed = info.state.get("unconfirmed", [])
-        mark = chosen.found.mark if chosen.found else Mark()
+        last_row = chosen.found.last_row if chosen.found else LastRow()
         only_sdk_knows = info.state.get("opened") and not chosen.known
-        past = Past(None if only_sdk_knows else mark, tuple(inside(info.dir, path) for path in unconfirmed))
+        past = Past(None if only_sdk_knows else last_row, tuple(inside(info.dir, path) for path in unconfirmed))
         opened = run.open(self._request(chosen.id, self._beginning(chosen), past))
         info.link = opened.url
         info.state["id"] = opened.id
@@ -147,7 +178,7 @@ class Opener:
             )
         settings = self._account.settings
         how = {} if info.state.get("opened") else {"fork_from": settings.fork_from, "resume_from": settings.resume_from}
-        opened = run.open(self._request(self._options.get("id") or target.plain_id(info), how, Past(Mark())))
+        opened = run.open(self._request(self._options.get("id") or target.plain_id(info), how, Past(LastRow())))
         info.state["unfinished"] = os.path.relpath(opened.file, info.dir)
 
     def _request(self, id: str, how: Mapping[str, object], past: Past) -> host.Open:

@@ -1,0 +1,121 @@
+"""The artifacts of one W&B run: sends ours in the background, and keeps count of those that the SDK is saving."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from unilog.backends.wandb.rows import Attachment, Parcel
+from unilog.loggables.artifact import is_replaced, pinned
+from unilog.util.notices import describe
+from unilog.util.text import folder_name, rename
+from unilog.util.threads import Background, start_thread
+
+if TYPE_CHECKING:
+    import wandb
+
+_CHECKPOINTS = "checkpoints/"
+_AT_ONCE = 16  # with about 32, the SDK stops sending rows until one is done
+
+
+class ArtifactUploads:
+    """Sends one `Parcel` at a time, since hashing a large one would hold up the rows.
+
+    The SDK reads our copy, and makes none of its own. Offline it reads only at a later sync, so a checkpoint that may
+    yet be replaced waits for `finish`. One that was replaced while it waited is passed over.
+    """
+
+    def __init__(self, run: wandb.Run) -> None:
+        self.failure: str | None = None
+        self.is_hashing = False
+        self._run = run
+        self._log_artifact = run.log_artifact
+        self._parcels = Background("artifacts", self._send)
+        self._at_finish: dict[str, Parcel] = {}
+        self._saving: list[threading.Thread | None] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Follow each artifact that the run logs within this, also the one that the SDK makes for a table."""
+
+        def log_and_watch(*args: object, **kwargs: object) -> wandb.Artifact:
+            artifact = self._log_artifact(*args, **kwargs)
+            if not self._run.offline:
+                self._saving.append(start_thread("artifact", lambda: self._await(artifact)))
+            return artifact
+
+        self._run.log_artifact = log_and_watch
+        try:
+            yield
+        finally:
+            self._run.log_artifact = self._log_artifact
+
+    def _await(self, artifact: wandb.Artifact) -> None:
+        try:
+            artifact.wait()
+        except Exception as error:
+            self.failure = f"{artifact.name!r} ({describe(error)})"
+
+    def has_room(self) -> bool:
+        """Whether another artifact would hold nothing up."""
+        self._saving = [thread for thread in self._saving if thread and thread.is_alive()]
+        return len(self._saving) < _AT_ONCE
+
+    def attach(self, attachment: Attachment, step: int) -> None:
+        import wandb
+
+        artifact = wandb.Artifact(self._name(attachment.series), "file")
+        artifact.add_file(str(attachment.path), folder_name(attachment.name))
+        self._run.log_artifact(artifact, aliases=[f"step-{step}"])
+
+    def add(self, parcel: Parcel) -> None:
+        if self._run.offline and parcel.artifact.replaceable:
+            self._at_finish[parcel.series] = parcel
+        else:
+            self._parcels.put(parcel)
+
+    def finish(self) -> None:
+        """Return once the SDK has saved all, or has failed to."""
+        while self._at_finish:
+            self._parcels.put(self._at_finish.popitem()[1])
+        self._parcels.wait()
+        for thread in filter(None, self._saving):
+            thread.join()
+
+    def _send(self, parcel: Parcel) -> None:
+        try:
+            if is_replaced(parcel.artifact):
+                return
+            if self._run.offline:
+                self._log(parcel, parcel.artifact.path)
+            else:
+                with pinned(parcel.artifact) as path:
+                    self._log(parcel, path).wait()
+        except Exception as error:
+            if not is_replaced(parcel.artifact):
+                self.failure = f"{parcel.series!r} at step {parcel.step} ({describe(error)})"
+
+    def _log(self, parcel: Parcel, path: Path) -> wandb.Artifact:
+        import wandb
+
+        is_checkpoint = parcel.series.startswith(_CHECKPOINTS)
+        series = parcel.series.replace("/", "-") if is_checkpoint else parcel.series
+        artifact = wandb.Artifact(self._name(series), "model" if is_checkpoint else "artifact")
+        self.is_hashing = True
+        try:
+            if path.is_dir():
+                artifact.add_dir(str(path), skip_cache=True, policy="immutable")
+            else:
+                artifact.add_file(str(path), folder_name(path.name), skip_cache=True, policy="immutable")
+        finally:
+            self.is_hashing = False
+        aliases = [f"step-{parcel.step}"]
+        if parcel.artifact.replaceable:
+            aliases.append(parcel.series.removeprefix(_CHECKPOINTS))
+        return self._log_artifact(artifact, aliases=aliases)
+
+    def _name(self, series: str) -> str:
+        return rename(f"{self._run.id}-{series}", r"[^A-Za-z0-9_.-]", 120)
