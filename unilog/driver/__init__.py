@@ -1,13 +1,14 @@
 """All that a framework's adapter may touch: the `Driver`, the scopes that it records under, and some helpers."""
 
 from unilog.driver.checkpoints import Location, Verdict, score_of
-from unilog.driver.driver import Driver, State
+from unilog.driver.driver import Driver, State, without
 from unilog.driver.fits import RunPerFit
 from unilog.driver.folds import RunPerFold
 from unilog.driver.hooks import StandIn, batch_size, callers_in, calling_modules, guarded
 from unilog.driver.setup import Setup
 from unilog.driver.stand_in import StandInDriver
 from unilog.driver.torch_facts import as_optimizers
+from unilog.driver.updates import UpdateSteps
 from unilog.journal.calls import TRAIN, Derived, Group, Scope, ScopeRole
 from unilog.loggables.device import on_device
 from unilog.recording.probes.rates import RATES
@@ -35,6 +36,7 @@ __all__ = [
     "StandIn",
     "StandInDriver",
     "State",
+    "UpdateSteps",
     "Verdict",
     "as_optimizers",
     "batch_size",
@@ -46,4 +48,5 @@ __all__ = [
     "on_device",
     "score_of",
     "unless_compiling",
+    "without",
 ]  # fmt: skip

@@ -164,6 +164,15 @@ class Driver:
         attributes[name] = replacement
         self.on_close(restore)
 
+    def wrap(self, target: object, name: str, wrapper: Callable[..., object]) -> None:
+        """`patch` a method with `wrapper`, which gets the original before its arguments."""
+        original = getattr(target, name)
+        self.patch(target, name, functools.wraps(original)(functools.partial(wrapper, original)))
+
+    def hide_in_copies(self, target: object, *names: str) -> None:
+        """Leave the methods that were patched under `names` out of pickles and deep copies of `target`."""
+        self.patch(target, "__reduce_ex__", lambda protocol: without(target, names).__reduce_ex__(protocol))
+
     def abandon(self, error: BaseException | None = None) -> None:
         """Close the run. If it was never used, that leaves nothing."""
         self._life.close(Ending.of(error), deliberate=False)
@@ -472,3 +481,11 @@ class Driver:
     def stop_following(self) -> None:
         """Until the next `follow`, no optimizer is listened to."""
         self._probes.release()
+
+
+def without(target: object, names: Iterable[str]) -> Any:
+    """A shallow twin of `target` that lacks the attributes in `names`, and is copied as its class says."""
+    twin = object.__new__(type(target))
+    hidden = {*names, "__reduce_ex__"}
+    vars(twin).update({name: value for name, value in vars(target).items() if name not in hidden})
+    return twin

@@ -24,7 +24,7 @@ _ARGUMENTS = ("gradient_accumulation_steps", "mixed_precision", "num_processes")
 
 
 class _Hooks:
-    """These wrap the methods themselves, since a tracker hears only from the main process."""
+    """What comes ahead of the accelerator's methods. A tracker would hear only from the main process."""
 
     def __init__(self, accelerator: Any, driver: Driver) -> None:
         self.driver = driver
@@ -101,19 +101,15 @@ class _Hooks:
             self.driver.run.load_state_dict(state)
 
 
-def _ahead_of(original: Callable[..., object], ours: Callable[..., None]) -> Callable[..., object]:
-    @functools.wraps(original)
-    def both(*args: object, **kwargs: object) -> object:
-        ours(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    return both
+def _ahead(ours: Callable[..., None], original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    ours(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def hook(accelerator: Any, driver: Driver) -> None:
     ours = _follow(accelerator, driver)
     for name in ("log", "init_trackers", "end_training"):
-        driver.patch(accelerator, name, _ahead_of(getattr(accelerator, name), getattr(ours, name)))
+        driver.wrap(accelerator, name, functools.partial(_ahead, getattr(ours, name)))
 
 
 def _follow(accelerator: Any, driver: Driver) -> _Hooks:
@@ -122,8 +118,8 @@ def _follow(accelerator: Any, driver: Driver) -> _Hooks:
     driver.start_if_continued()  # `init_trackers` may yet name the project
     driver.hparams({"trainer": {name: getattr(accelerator, name) for name in _ARGUMENTS}})
     ours.follow_prepared()
-    driver.patch(accelerator, "prepare", functools.partial(ours.prepare, accelerator.prepare))
-    driver.patch(accelerator, "backward", _ahead_of(accelerator.backward, ours.backward))
+    driver.wrap(accelerator, "prepare", ours.prepare)
+    driver.wrap(accelerator, "backward", functools.partial(_ahead, ours.backward))
     driver.on_close(accelerator.register_save_state_pre_hook(ours.save).remove)
     driver.on_close(accelerator.register_load_state_pre_hook(ours.load).remove)
     return ours

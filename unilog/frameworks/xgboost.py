@@ -33,16 +33,14 @@ class UnilogCallback(BoostingCallback, TrainingCallback):  # type: ignore[misc]
     def after_iteration(self, model: object, epoch: int, evals_log: _History) -> bool:
         if (training := self.training) is not None:
             with training.driver.notices.guard("unilog's XGBoost callback"):
-                _add_round(training, evals_log)
+                _add_round(training, evals_log, _new_scores(training, evals_log))
         return False
 
     def after_training(self, model: Any) -> Any:
         if (training := self.training) is not None:
             with training.driver.notices.guard("unilog's XGBoost callback"):
-                history = _container().history
-                lengths = [len(curve) for metrics in history.values() for curve in metrics.values()]
-                if max(lengths, default=0) > training.rounds:  # the callback that stopped training came before ours
-                    _add_round(training, history)
+                if scores := _new_scores(training, _container().history):  # a callback before ours stopped training
+                    _add_round(training, _container().history, scores)
             if not self.is_wrapped:
                 training.end(None)
         return model
@@ -57,17 +55,23 @@ def _container() -> Any:
     return next(callers_in("xgboost"))["self"]
 
 
-def _add_round(training: Training, history: _History) -> None:
+def _new_scores(training: Training, history: _History) -> list[Score]:
+    """What the curves have gained. Two metrics of one name share a curve, which then gains two values a round."""
+    scores = []
+    for data, metrics in history.items():
+        for metric, curve in metrics.items():
+            for one in curve[training.taken.get((data, metric), 0) :]:
+                scores.append(Score(data, metric, *one) if isinstance(one, tuple) else Score(data, metric, one))
+            training.taken[data, metric] = len(curve)
+    return scores
+
+
+def _add_round(training: Training, history: _History, scores: Sequence[Score]) -> None:
     if history and not training.rounds:
         call = call_in_progress("xgboost")
         own = [name for matrix, name in call.get("evals", ()) if matrix is call["dtrain"]]
         training.name_sets(list(history), own[0] if own else None)
         _follow_early_stopping(training, history)
-    scores = []
-    for data, metrics in history.items():
-        for metric, curve in metrics.items():
-            last = curve[-1]
-            scores.append(Score(data, metric, *last) if isinstance(last, tuple) else Score(data, metric, last))
     training.add_round(scores)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from unilog.driver import Driver, RunPerFit
+from unilog.driver import Driver, RunPerFit, without
 from unilog.frameworks.boosting.rounds import BoostingCallback
 
 _METHODS = ("fit", "__sklearn_clone__", "__deepcopy__", "__reduce_ex__")
@@ -46,7 +46,7 @@ def is_sent_to_fit(fits: RunPerFit) -> bool:
 
 @dataclass(frozen=True)
 class _Hooks:
-    """`clone`, `deepcopy` and `pickle` all look for their methods on the instance, so its class stays as it is."""
+    """An estimator's methods. `clone`, `deepcopy` and `pickle` look on the instance, so its class stays as it is."""
 
     library: Library
     estimator: Any
@@ -68,24 +68,19 @@ class _Hooks:
     def _clone(self) -> object:
         from sklearn.base import clone
 
-        return self.library.adopt(clone(self._bare()), self.fits.copy())
+        return self.library.adopt(clone(without(self.estimator, _METHODS)), self.fits.copy())
 
     def _deepcopy(self, memo: dict[int, object]) -> object:
-        return self.library.adopt(copy.deepcopy(self._bare(), memo), self.fits.copy())
+        return self.library.adopt(copy.deepcopy(without(self.estimator, _METHODS), memo), self.fits.copy())
 
     def _reduce(self, protocol: int) -> object:
         if is_sent_to_fit(self.fits):
-            return self.library.adopt, (self._bare(), self.fits.copy())
-        return self._bare().__reduce_ex__(protocol)
-
-    def _bare(self) -> object:
-        twin = object.__new__(type(self.estimator))
-        vars(twin).update({name: value for name, value in vars(self.estimator).items() if name not in _METHODS})
-        return twin
+            return self.library.adopt, (without(self.estimator, _METHODS), self.fits.copy())
+        return without(self.estimator, _METHODS).__reduce_ex__(protocol)
 
 
 def _describe(estimator: object) -> dict[str, object]:
-    """Not by `get_params`, since XGBoost's draws from the user's random generator."""
+    """Its hyperparameters. Not by `get_params`, since XGBoost's draws from the user's random generator."""
     attributes = dict(vars(estimator))
     attributes |= attributes.pop("kwargs", {})
     settings = {

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from typing_extensions import Self
 
 from unilog.driver import TRAIN, Driver, RunPerFit, Scope, callers_in, guarded
@@ -17,6 +18,7 @@ from unilog.run.api import Run
 
 _VAL = Scope("val", "point", shared=True)
 _CALL_SETTINGS = ("num_boost_round", "early_stopping_rounds", "nfold", "stratified")
+_SAMPLE = 200  # rows
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,28 @@ def call_in_progress(library: str) -> Mapping[str, Any]:
     return next((found for found in callers_in(library) if {"params", "num_boost_round"} <= found.keys()), {})
 
 
-def _set_with_training_features(names: Sequence[str]) -> str | None:
-    """An estimator's `fit` makes a second set of the training data, if it has weights or encodes the labels."""
+def _set_with_training_data(names: Sequence[str]) -> str | None:
+    """The set of an estimator's `fit` that holds the training data. The library tells only if it is the very object."""
     for call in callers_in("xgboost", "lightgbm"):
         if "X" in call and isinstance(sets := call.get("eval_set"), list | tuple):
-            return next((name for name, one in zip(names, sets, strict=False) if one[0] is call["X"]), None)
+            for name, (features, labels) in zip(names, sets, strict=False):
+                if features is call["X"] or (_is_copy(features, call["X"]) and _is_copy(labels, call.get("y"))):
+                    return name
     return None
+
+
+def _is_copy(one: Any, other: Any) -> bool:
+    """Whether two tables are alike, as a pipeline's `transform` and `fit_transform` leave them. It takes a sample."""
+    if np.shape(one) != np.shape(other):
+        return False
+    rows = slice(None, None, np.shape(one)[0] // _SAMPLE + 1)
+    try:
+        ours, theirs = (np.asarray(part.data if hasattr(part, "nnz") else part) for part in (one[rows], other[rows]))
+        if ours.dtype.kind == "f":
+            return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-4, equal_nan=True)
+        return np.array_equal(ours.astype(str), theirs.astype(str))
+    except (TypeError, ValueError):  # such as an array on a GPU
+        return False
 
 
 class Training:
@@ -48,6 +66,8 @@ class Training:
     def __init__(self, fits: RunPerFit, rounds_before: int) -> None:
         self.rounds = 0
         """How many this call has logged."""
+        self.taken: dict[tuple[str, str], int] = {}
+        """For a library that passes whole curves: how many values of each set and metric have been logged."""
         self._fits = fits
         self._scopes: dict[str, Scope] = {}
         self._is_over = False
@@ -62,23 +82,27 @@ class Training:
 
     @guarded
     def describe(self, call: Mapping[str, Any], model: object) -> None:
-        """`call` is what `call_in_progress` gives."""
-        params = {name: value for name, value in dict(call["params"]).items() if value is not None}
+        """Log the settings of `call`, which is what `call_in_progress` gives."""
+        given: dict[str, list[object]] = {}
+        for name, value in call["params"].items() if isinstance(call["params"], Mapping) else call["params"]:
+            if value is not None:
+                given.setdefault(name, []).append(value)  # in a list of pairs, a name can come again
+        params = {name: values if len(values) > 1 else values[0] for name, values in given.items()}
         settings = {name: call[name] for name in _CALL_SETTINGS if call.get(name) is not None}
         self.driver.hparams({"model": params, "fit": settings})
         self.driver.plan(call["num_boost_round"])
         self.driver.watch(None if self.driver.setup.watch else model)
 
     def name_sets(self, names: Sequence[str], training_data: str | None) -> None:
-        """Where no set is the training data itself, one that is called so stands for it."""
+        """Give each set its phase. Where none is the training data itself, one that is called so stands for it."""
         called_so = next((name for name in names if name.lower() in ("train", "training")), None)
-        training_data = training_data or _set_with_training_features(names) or called_so
+        training_data = training_data or _set_with_training_data(names) or called_so
         others = {name for name in names if name != training_data}
         self._scopes = {name: _VAL._replace(evaluation=name if len(others) > 1 else None) for name in others}
 
     @guarded
     def monitor(self, data: str, metric: str, maximize: bool) -> None:
-        """Early stopping goes by this."""
+        """Ask for the best value of what early stopping goes by."""
         if (scope := self._scopes.get(data)) is not None:
             self.driver.best("/".join(filter(None, ("val", scope.evaluation, metric))), "max" if maximize else "min")
 
@@ -87,9 +111,12 @@ class Training:
         self.rounds += 1
         values: dict[str, dict[str, float]] = {}
         for score in scores:
-            values.setdefault(score.data, {})[score.metric] = score.value
-            if score.std is not None:
-                values[score.data][f"{score.metric}_std"] = score.std
+            metrics = values.setdefault(score.data, {})
+            for suffix, value in (("", score.value), ("_std", score.std)):
+                if value is not None:
+                    if (name := score.metric + suffix) in metrics:  # the user's own metric has a built-in one's name
+                        metrics[f"{score.metric}_builtin{suffix}"] = metrics[name]
+                    metrics[name] = value
         self.driver.begin_batch()
         for data, metrics in values.items():
             self.driver.record(metrics, self._scopes.get(data, TRAIN))
@@ -115,6 +142,8 @@ class Training:
 
 
 class BoostingCallback:
+    """Gives each call of `train` or `cv` a `Training`, in the right run."""
+
     def __init__(self, backends: object = None, **options: Any) -> None:
         self.fits = RunPerFit.of(backends, options)
         self._trainings: dict[int, Training] = {}  # by thread, since a search may share one callback among several

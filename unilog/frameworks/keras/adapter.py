@@ -1,23 +1,19 @@
-"""Keras 3, on torch, JAX and TensorFlow."""
+"""The callback that translates Keras's hooks, on torch, JAX and TensorFlow."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 
 from unilog.driver import EPOCH, Driver, RunPerFold, Scope, guarded
-from unilog.frameworks.keras import checkpoints, dispatch
+from unilog.frameworks.keras import dispatch
 from unilog.frameworks.keras.dispatch import Logs
 from unilog.frameworks.keras.files import Files
 from unilog.frameworks.keras.fit import Fit
 from unilog.frameworks.keras.tuner import Trial
 from unilog.run.api import Run
-
-_FIT_ARGUMENTS = ("batch_size", "epochs", "steps_per_epoch", "validation_split", "shuffle", "class_weight")
 
 
 class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -32,11 +28,10 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.driver.drive()
         self.driver.start_if_continued()
         self.fit: Fit | None = None
+        self._loop: Fit | None = None  # the calls of `train_on_batch` since the last `fit`
         self.files: Files | None = None
         self._has_fitted = False
         self._validated: set[str] = set()
-        if self.driver.keeps_val_batches:  # a callback with this hook makes evaluation synchronous
-            self.on_test_batch_end = self._val_batch_end
 
     def __deepcopy__(self, memo: object) -> UnilogCallback:
         """A search copies its callbacks for each trial. This one tells the trials apart by their models."""
@@ -53,13 +48,13 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @property
     def async_safe(self) -> bool:
-        """Keras asks this. A subclass's own hooks, and those for validation batches, must be called in order."""
+        """Whether Keras may call the hooks late. A subclass's own must be called in order."""
         hooks = ("on_batch_end", "on_train_batch_end", "on_test_batch_end", "on_predict_batch_end")
         is_plain = all(getattr(type(self), hook) is getattr(UnilogCallback, hook) for hook in hooks)
-        return is_plain and not self.driver.keeps_val_batches and dispatch.is_worth_tapping()
+        return is_plain and dispatch.is_worth_tapping()
 
     def set_model(self, model: keras.Model) -> None:
-        """Before any callback's `on_train_begin`, where a backup is loaded."""
+        """Wrap the model's files now, since a backup is loaded in another callback's `on_train_begin`."""
         super().set_model(model)
         self.files_of(self.model)
 
@@ -78,6 +73,7 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def choose_run(self, model: keras.Model) -> None:
         """A `fit` begins, which may be that of a new fold or trial."""
         self.fit = None
+        self._loop = None
         self._folds.return_to(model)
         if not self._folds.has_trained(model):
             self._has_fitted = False
@@ -89,19 +85,15 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def _begin_fit(self) -> None:
-        self.fit = Fit(self.model, self.driver)
-        self.fit.is_tapped = dispatch.tap_batch_ends(functools.partial(self._end_tapped_batch, self.fit))
-
-    @guarded
-    def _end_tapped_batch(self, fit: Fit, batch: int, logs: Logs) -> None:
-        if fit is self.fit:  # a list of callbacks that is used again still has the earlier taps
-            fit.end_batch(batch, logs)
+        fit = self.fit = Fit(self.model, self.driver)
+        if (callbacks := dispatch.list_in_use()) is not None:
+            fit.tap(callbacks, is_current=lambda: fit is self.fit)
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         if self.fit is not None and self.files is not None:
             if not self.fit.has_begun:  # only now is `initial_epoch` known
-                self.fit.begin(epoch, self.params, not self._has_fitted, self.files.restored)
+                self.fit.begin(epoch, self.params or {}, not self._has_fitted, self.files.restored)
                 self._has_fitted = True
                 if self.driver.checkpoints is not None:
                     self.driver.checkpoints.begin(None, None, self.files.file_of)
@@ -111,22 +103,41 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
     @guarded
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         if self.fit is not None:
+            if not self.fit.has_begun:  # the user's own loop calls the hooks, and has no epochs
+                self.on_epoch_begin(0)
             self.fit.begin_batch()
 
     @guarded
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if (fit := self.fit) is not None and not fit.is_tapped:
+        if (fit := self.fit) is not None and not fit.ends_in_tap:
             fit.end_batch(batch, logs or {})
 
     @guarded
+    def begin_lone_batch(self, model: keras.Model) -> None:
+        """`train_on_batch` is called outside `fit`."""
+        if self._loop is None or self._loop.optimizer is not model.optimizer:
+            self.choose_run(model)
+            self.driver.begin_loop()
+            self._loop = Fit(model, self.driver)
+        self.files_of(model).restored = None
+        self._loop.begin_epoch()
+        self._loop.begin_batch()
+
+    @guarded
+    def end_lone_batch(self, logs: Logs) -> None:
+        if self._loop is not None:
+            self._loop.end_batch(0, logs)
+
+    @guarded
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        checkpoints.note_monitors(self.driver, _callbacks_in_use())
+        _note_monitors(self.driver, _callbacks_in_use())
         repeated = self._validated | {"learning_rate"}
         results = {key: value for key, value in (logs or {}).items() if key not in repeated}
-        self.driver.end_epoch([(results, EPOCH, 1)], self.fit is not None and self.fit.is_cut_short(self.params))
+        self.driver.end_epoch([(results, EPOCH, 1)], self.fit is not None and self.fit.is_cut_short(self.params or {}))
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         if self.fit is None:
+            self._loop = None
             self._folds.return_to(self.model)
         self._begin_pass()
 
@@ -137,9 +148,9 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self.fit.begin_validation()
 
     @guarded
-    def _val_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self.fit is not None:
-            self.fit.end_val_batch(logs or {})
+    def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        if self.fit is not None and self.driver.keeps_val_batches:
+            self.fit.begin_val_batch()
 
     @guarded
     def on_test_end(self, logs: Logs | None = None) -> None:
@@ -156,13 +167,13 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def _note_best_weights(self) -> None:
-        """`EarlyStopping` may put back an earlier epoch's weights."""
+        """Note which step the weights are from, if `EarlyStopping` puts back an earlier epoch's."""
         for callback in _callbacks_in_use():
             if self.files is not None and isinstance(callback, keras.callbacks.EarlyStopping) and callback.best_weights:
                 self.files.restored = self.driver.state_after(callback.best_epoch)
 
     def on_error(self, error: BaseException) -> None:
-        """Keras has no such hook, so only the wrappers of `attach` call it."""
+        """An error has ended training. Keras has no such hook, so only the wrappers of `attach` call it."""
         self.fit = None
         self._has_fitted = False  # a retry may go back to a backup
         self.driver.finish(error)
@@ -173,62 +184,14 @@ def _callbacks_in_use() -> list[keras.callbacks.Callback]:
     return [] if callbacks is None else list(callbacks.callbacks)
 
 
-class _First(keras.callbacks.Callback):  # type: ignore[misc]
-    """Ours runs last, to see what other callbacks change. This one begins the step, and reads it, before them."""
-
-    def __init__(self, last: UnilogCallback) -> None:
-        super().__init__()
-        self.driver = last.driver
-        self._last = last
-        self.async_safe = last.async_safe
-
-    @guarded
-    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        self.driver.begin_batch()
-
-    @guarded
-    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if (fit := self._last.fit) is not None and not fit.is_tapped:
-            fit.measure(batch, logs or {})
-
-
-def hook(model: keras.Model, driver: Driver) -> None:
-    parameters = inspect.signature(model.fit).parameters
-    if "callbacks" not in parameters and all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
-        raise TypeError("This model's fit takes no callbacks. Pass it a unilog.frameworks.keras.UnilogCallback itself.")
-    callback = UnilogCallback(driver)
-    driver.on_close(callback.files_of(model).unwrap)
-    driver.watch(model)
-    for name in ("fit", "evaluate"):
-        driver.patch(model, name, _with_callback(model, name, callback))
-
-
-def _with_callback(model: keras.Model, name: str, callback: UnilogCallback) -> Callable[..., object]:
-    driver = callback.driver
-    method = getattr(model, name)
-    parameters = list(inspect.signature(method).parameters)
-    if "callbacks" not in parameters:  # an override that passes its arguments on
-        parameters = list(inspect.signature(getattr(keras.Model, name).__get__(model)).parameters)
-    position = parameters.index("callbacks")
-
-    @functools.wraps(method)
-    def wrapper(*args: object, **kwargs: object) -> object:
-        validating = name == "evaluate" and callback.fit is not None  # with the callbacks of `fit`
-        if not driver.is_active or validating:
-            return method(*args, **kwargs)
-        arguments = dict(zip(parameters, args, strict=False)) | kwargs
-        given = arguments.get("callbacks") or []
-        given = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given)
-        callbacks = [_First(callback), *given, callback]
-        if name == "fit":
-            callback.choose_run(model)
-            callback.driver.hparams({"fit": {key: arguments[key] for key in _FIT_ARGUMENTS if key in arguments}})
-        try:
-            if len(args) > position:
-                return method(*args[:position], callbacks, *args[position + 1 :], **kwargs)
-            return method(*args, **{**kwargs, "callbacks": callbacks})
-        except BaseException as error:
-            callback.on_error(error)
-            raise
-
-    return wrapper
+def _note_monitors(driver: Driver, callbacks: Iterable[object]) -> None:
+    """Ask for the best of each monitored value. With ``mode="auto"``, its direction is known at an epoch's end."""
+    found = {keras.ops.less: "min", keras.ops.greater: "max"}
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.EarlyStopping) or getattr(callback, "save_best_only", False):
+            key = getattr(callback, "monitor", "")
+            mode = found.get(getattr(callback, "monitor_op", None)) or getattr(callback, "mode", None)
+            if mode == "auto" and key in ("loss", "val_loss"):
+                mode = "min"
+            if mode in ("min", "max"):
+                driver.best(key if key.startswith("val_") else f"train_epoch/{key}", mode)

@@ -27,7 +27,7 @@ def groups_of(values: BatchValues, raw: dict[str, Any], running: Mapping[str, An
 
 
 class Copies:
-    """Of the metrics' and optimizers' variables, before a batch and after it. The collector takes their difference.
+    """The metrics' and optimizers' variables before a batch and after it. The collector takes their difference.
 
     Each number is copied under the key ``<part>:<name>``.
     """

@@ -20,45 +20,41 @@ Logs = Mapping[str, object]
 
 def is_worth_tapping() -> bool:
     """Whether Keras would use its pool, says so as the tap expects, and has a device to wait for."""
-    return _uses_pool(keras.callbacks.CallbackList()) and on_device(keras.ops.zeros(()))
+    return uses_pool(keras.callbacks.CallbackList()) and on_device(keras.ops.zeros(()))
 
 
-def _uses_pool(callbacks: keras.callbacks.CallbackList) -> bool:
+def uses_pool(callbacks: keras.callbacks.CallbackList) -> bool:
     return bool(getattr(callbacks, "_async_train", False))
 
 
 def list_in_use() -> keras.callbacks.CallbackList | None:
-    """The one whose call is in progress."""
+    """The list of callbacks whose call is in progress."""
     lists = (variables.get("self") for variables in callers_in("keras"))
     return next((one for one in lists if isinstance(one, keras.callbacks.CallbackList)), None)
 
 
-def tap_batch_ends(heard: Callable[[int, Logs], None]) -> bool:
-    """Call `heard` with each training batch's logs, unread. False if the callbacks are called in order anyway."""
-    callbacks = list_in_use()
-    if callbacks is None or not _uses_pool(callbacks):
-        return False
-    dispatch = callbacks.on_train_batch_end
+def tap(callbacks: keras.callbacks.CallbackList, hook: str, heard: Callable[[int, dict[str, Any]], None]) -> None:
+    """Call `heard` with each batch's logs, unread, before any callback's `hook`."""
+    dispatch = getattr(callbacks, hook)
 
-    def on_train_batch_end(batch: int, logs: Logs | None = None) -> None:
-        heard(batch, _flat(logs or {}))
+    def tapped(batch: int, logs: dict[str, Any] | None = None) -> None:
+        heard(batch, logs or {})
         dispatch(batch, logs)
 
-    callbacks.on_train_batch_end = on_train_batch_end
-    return True
+    setattr(callbacks, hook, tapped)
 
 
-def _flat(logs: Logs) -> Logs:
-    flat: dict[str, object] = {}
+def flat(logs: Logs) -> Logs:
+    found: dict[str, object] = {}
     for key, value in sorted(logs.items()):
-        flat |= _flat(value) if isinstance(value, dict) else {key: value}
-    return flat
+        found |= flat(value) if isinstance(value, dict) else {key: value}
+    return found
 
 
 def as_floats(logs: Logs) -> Logs:
-    """As a callback gets them. This waits for the device."""
+    """The logs as a callback gets them. This waits for the device."""
     read: dict[str, Any] = {}
-    for key, value in logs.items():
+    for key, value in flat(logs).items():
         read[key] = keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value
         with suppress(TypeError, ValueError):
             read[key] = float(read[key])

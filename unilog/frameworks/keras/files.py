@@ -11,8 +11,7 @@ from pathlib import Path
 import h5py
 import keras
 
-from unilog.driver import Driver, RunPerFold, State, guarded
-from unilog.frameworks.keras import checkpoints
+from unilog.driver import Driver, RunPerFold, State, callers_in, guarded, score_of
 
 _ATTRIBUTE = "unilog"
 _SAVING = ("save", "save_weights")
@@ -62,7 +61,7 @@ class Files:
     def _mark(self, filepath: object) -> None:
         if self._saving is not None:
             _write_state(Path(str(filepath)), self._saving)
-            checkpoints.saved(self.driver, str(filepath), self._saving["step"])
+            _keep_checkpoint(self.driver, str(filepath), self._saving["step"])
 
     def _load(self, filepath: str | Path, *args: object, **kwargs: object) -> object:
         result = type(self.model).load_weights(self.model, filepath, *args, **kwargs)
@@ -73,8 +72,22 @@ class Files:
         return result
 
 
+def _keep_checkpoint(driver: Driver, path: str, step: int) -> None:
+    """Tell the driver of a file that a `ModelCheckpoint` is saving. A backup, or any other file, is none."""
+    if driver.checkpoints is None:
+        return
+    callers = (variables.get("self") for variables in callers_in("keras"))
+    saver = next((one for one in callers if isinstance(one, keras.callbacks.ModelCheckpoint)), None)
+    if saver is None:
+        return
+    score = None
+    if saver.save_best_only and saver.best is not None:  # its own `best` begins anew after a resume
+        score = score_of(saver.monitor, float(saver.best), lower_is_better=bool(saver.monitor_op(0.0, 1.0)))
+    driver.checkpoints.saved(path, score, step=step)
+
+
 def _write_state(path: Path, state: State) -> None:
-    """As a local archive's comment or an HDF5 file's attribute. Keras reads neither."""
+    """Store it as a local archive's comment or an HDF5 file's attribute. Keras reads neither."""
     if path.suffix == ".keras" and path.is_file():
         with zipfile.ZipFile(path, "a") as archive:
             archive.comment = json.dumps(state).encode()

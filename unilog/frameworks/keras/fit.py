@@ -1,17 +1,17 @@
-"""One call of Keras's `fit`: which batches make a step, and what their values are."""
+"""One call of Keras's `fit`, or a row of `train_on_batch`: which batches make a step, and what their values are."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
 
-from unilog.driver import Driver, State, make_readable
+from unilog.driver import Driver, State, guarded, make_readable
 from unilog.frameworks.keras.batches import Copies, groups_of
-from unilog.frameworks.keras.dispatch import Logs, as_floats
+from unilog.frameworks.keras.dispatch import Logs, as_floats, flat, tap, uses_pool
 from unilog.frameworks.keras.rates import Optimizer, optimizers_of
 from unilog.frameworks.keras.state import Meter, Variables
 
@@ -39,14 +39,17 @@ class _Epoch:
 
 
 class Fit:
-    """It keeps the model itself, since each use of a callback's `model` makes JAX copy its whole state back."""
+    """Turns batches into steps. It keeps the model, since each use of a callback's `model` makes JAX sync its state."""
 
     def __init__(self, model: keras.Model, driver: Driver) -> None:
         self.has_begun = False
-        self.is_tapped = False
-        """Whether batches end through the tap, with their logs unread, and not through the callbacks' hooks."""
+        self.ends_in_tap = False
+        """Whether batches end in the tap, with their logs unread, since the callbacks' hooks come late."""
+        self._is_tapped = False
+        self._was_reset = False  # within the batch in progress
+        self.optimizer = model.optimizer
         self._model = model
-        self._driver = driver
+        self.driver = driver
         self._variables = Variables(model)
         self._meter = Meter(model, self._variables)
         self._val_meter = self._meter
@@ -60,10 +63,18 @@ class Fit:
         self._measured: _Measured | None = None
         driver.watch(model)
 
+    def tap(self, callbacks: keras.callbacks.CallbackList, is_current: Callable[[], bool]) -> None:
+        """Read each batch before any of the `callbacks` can act. A list that is used again keeps its earlier taps."""
+        self._is_tapped = True
+        self.ends_in_tap = uses_pool(callbacks)
+        tap(callbacks, "on_train_batch_end", lambda index, logs: self._tapped(index, logs) if is_current() else None)
+        if self.driver.keeps_val_batches:
+            tap(callbacks, "on_test_batch_end", lambda _, logs: self._end_val_batch(logs) if is_current() else None)
+
     def begin(self, epoch: int, params: Mapping[str, Any], may_resume: bool, saved: State | None) -> None:
-        """Unless it `may_resume` or is that of the `saved` weights, an `initial_epoch` takes nothing back."""
+        """The first `epoch` begins. It takes nothing back, unless it `may_resume` or follows the `saved` weights."""
         self.has_begun = True
-        driver = self._driver
+        driver = self.driver
         per_epoch = params.get("steps") or 0
         self._epoch.last_index = per_epoch - 1
         resumed_at = 0
@@ -71,41 +82,69 @@ class Fit:
             by_count = (self._batches or epoch * per_epoch) // self._group
             resumed_at = driver.end_of_epoch(epoch) or max(by_count, driver.run.step)
         driver.begin(epoch, saved if saved and _goes_on_from(saved, epoch) else None, resumed_at)
-        driver.plan((params["epochs"] - epoch) * per_epoch // self._group)
+        driver.plan(((params.get("epochs") or 0) - epoch) * per_epoch // self._group)
         config = {"fit": {"epochs": params.get("epochs")}}
         if weights := getattr(getattr(self._model, "_compile_loss", None), "_user_loss_weights", None):
             config["loss_weights"] = weights  # the outputs' losses are logged before these
         driver.hparams(config)
 
     def begin_epoch(self) -> None:
-        self._meter.reset()
+        self._meter.forget()
         self._epoch = self._epoch.following()
 
     def begin_batch(self) -> None:
-        self._driver.begin_batch()
+        self.driver.begin_batch()
         self._measured = None
         self._copies = None
-        if not self._must_wait():
-            self._copies = Copies(self._driver, self._meter, self._optimizers)
-            return
-        self._meter.check_baseline()
+        self._was_reset = False
+        vars(self._model)["reset_metrics"] = self._reset_metrics
+        if waits := self._must_wait():
+            self._meter.check_baseline()
+            self._read_optimizers()
+        if self._is_tapped:
+            self._meter.set_aside(waits)
+        if not waits:
+            self._copies = Copies(self.driver, self._meter, self._optimizers)
+
+    def _read_optimizers(self) -> None:
         for optimizer in self._optimizers:
             optimizer.begin_batch()
 
-    def _must_wait(self) -> bool:
-        """A first batch shows which metrics and optimizers are in use. After a last one, Keras waits anyway.
+    def _reset_metrics(self) -> None:
+        """Stands in for the model's method during a batch. `train_on_batch` calls it in newer releases."""
+        type(self._model).reset_metrics(self._model)
+        self._meter.note_reset()
+        self._was_reset = True
+        self._copies = None
+        self._read_optimizers()
 
+    def _must_wait(self) -> bool:
+        """Whether the coming batch is read at once, which waits for the device.
+
+        A first batch shows which metrics and optimizers are in use. After a last one, Keras waits anyway.
         With `steps_per_execution`, only the device knows how many steps a call has taken.
         """
-        if not self.is_tapped or self._model.steps_per_execution > 1:
+        if not self.ends_in_tap or self._model.steps_per_execution > 1:
             return True
         return self._epoch.is_before_first_or_last
 
-    def measure(self, index: int, logs: Logs) -> _Measured:
+    @guarded
+    def _tapped(self, index: int, logs: dict[str, Any]) -> None:
+        try:
+            waits = self._copies is None or not self._meter.knows(flat(logs))
+            self._measure(index, as_floats(logs) if waits else flat(logs))
+        finally:
+            self._meter.put_back(logs)
+        if self.ends_in_tap:
+            self.end_batch(index, as_floats(logs) if self.driver.traces_due() else logs)
+
+    def _measure(self, index: int, logs: Logs) -> _Measured:
         """Read the batch, once."""
         if self._measured is not None:
             return self._measured
-        batches = index - self._epoch.index
+        vars(self._model).pop("reset_metrics", None)
+        self.driver.begin_batch()
+        batches = index - self._epoch.index if self._model.steps_per_execution > 1 else 1
         self._epoch.index = index
         if self._copies is None:
             taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
@@ -113,24 +152,25 @@ class Fit:
         steps = (self._batches + batches) // self._group - self._batches // self._group
         self._batches += batches
         self._measured = _Measured(steps, samples=0)  # the step counts even if its values cannot be read
-        self._driver.land_on(steps)
+        self.driver.land_on(steps)
         if self._copies is None:
             for optimizer in self._optimizers if steps else ():
-                optimizer.note_update(self._driver)
+                optimizer.note_update(self.driver)
             self._measured = _Measured(steps, self._record(logs))
         else:
             self._copies.record(logs, has_updated=steps > 0)
             for optimizer in self._optimizers:
                 if steps and optimizer.is_used:
-                    optimizer.note_settings(self._driver)
+                    optimizer.note_settings(self.driver)
         return self._measured
 
     def _record(self, logs: Logs) -> float:
-        """Returns the batch's size."""
+        """Log the batch's values, and return its size."""
         meter = self._meter
         values = meter.step(logs)
-        for group in groups_of(values, _picked(logs, meter.raw), _picked(logs, meter.running)):
-            self._driver.record(*group)
+        raw, running = _picked(logs, meter.raw), _picked(logs, meter.running)
+        for group in groups_of(values, raw | running, {}) if self._was_reset else groups_of(values, raw, running):
+            self.driver.record(*group)
         return values.size
 
     def _taken_by(self, optimizer: Optimizer) -> int:
@@ -139,14 +179,13 @@ class Fit:
             self._noted.add(optimizer.suffix)
             make_readable(self._model)
             name = "optimizer" + optimizer.suffix.replace("/", ".")
-            self._driver.hparams({name: optimizer.config(), "model": _counts(self._model)})
+            self.driver.hparams({name: optimizer.config(), "model": _counts(self._model)})
         return optimizer.taken
 
     def end_batch(self, index: int, logs: Logs) -> None:
-        if self.is_tapped and (self._copies is None or not self._meter.knows(logs) or self._driver.traces_due()):
-            logs = as_floats(logs)
-        measured = self.measure(index, logs)
-        self._driver.end_batch(measured.samples, measured.steps, outputs=logs)
+        measured = self._measure(index, logs)
+        self._measured = None
+        self.driver.end_batch(measured.samples, measured.steps, outputs=logs)
         self._ended = self._batches
 
     def steps_unseen(self) -> int:
@@ -162,9 +201,18 @@ class Fit:
     def begin_validation(self) -> None:
         self._val_meter = Meter(self._model, self._variables)
 
-    def end_val_batch(self, logs: Logs) -> None:
-        values = self._val_meter.step(logs)
-        self._driver.val_batch((part, 1) for part in (*values.means.values(), values.sums))
+    def begin_val_batch(self) -> None:
+        self._val_meter.check_baseline()
+        if self._is_tapped:
+            self._val_meter.set_aside(waits=True)
+
+    @guarded
+    def _end_val_batch(self, logs: dict[str, Any]) -> None:
+        try:
+            values = self._val_meter.step(as_floats(logs))
+        finally:
+            self._val_meter.put_back(logs)
+        self.driver.val_batch((part, 1) for part in (*values.means.values(), values.sums))
 
 
 def _picked(logs: Logs, keys: list[str]) -> dict[str, Any]:
@@ -172,7 +220,7 @@ def _picked(logs: Logs, keys: list[str]) -> dict[str, Any]:
 
 
 def _goes_on_from(saved: State, initial_epoch: int) -> bool:
-    """Or else the weights are only a start for other training. They are saved just before their epoch is counted."""
+    """Whether training resumes, or only starts from the weights. They are saved just before their epoch counts."""
     return initial_epoch > 0 and initial_epoch - (saved["epoch"] - saved["first_epoch"]) in (0, 1)
 
 

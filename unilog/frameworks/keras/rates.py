@@ -8,13 +8,13 @@ from typing import Any
 import keras
 
 from unilog.driver import Driver
-from unilog.frameworks.keras.state import Variables, read_now
+from unilog.frameworks.keras.state import Variables, compiled, read_now
 
 _SETTINGS = (("momentum", "momentum"), ("momentum", "beta_1"), ("weight_decay", "weight_decay"))
 
 
 class Optimizer:
-    """Its public `learning_rate` and `iterations` cannot be read while JAX trains."""
+    """Reads one optimizer. Its public `learning_rate` and `iterations` cannot be read while JAX trains."""
 
     def __init__(self, optimizer: Any, suffix: str, variables: Variables) -> None:
         self.optimizer = getattr(optimizer, "inner_optimizer", optimizer)
@@ -39,7 +39,7 @@ class Optimizer:
         return self._variables.unread(self._iterations)
 
     def unread_rate(self) -> object:
-        """That of the coming batch."""
+        """The rate of the coming batch."""
         return self._unread_rate()
 
     def _rate_finder(self) -> Callable[[], object]:
@@ -49,10 +49,8 @@ class Optimizer:
         if not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
             return rate  # type: ignore[no-any-return]
         if keras.backend.backend() == "jax":
-            import jax
-
-            compiled = jax.jit(rate.__call__)
-            return lambda: compiled(self.unread_count())
+            schedule = compiled(rate.__call__)
+            return lambda: schedule(self.unread_count())
         return lambda: rate(self._iterations)
 
     def begin_batch(self) -> None:

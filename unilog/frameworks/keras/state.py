@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +15,12 @@ import numpy as np
 from unilog.driver import make_readable
 
 _MARK = 2**20  # exact in float32, and no metric's natural result
+_LARGE = 2.0**14  # below it, a float32 total moves in steps of under 0.001
+_TINY = 1e-30  # keeps 0 / 0 from being NaN
 
 
 class Variables:
-    """Reads scalar variables. During `fit`, JAX holds them in a private state; a sync each step would cost more."""
+    """Reads and writes scalars. During `fit`, JAX holds them in a private state; a sync each step would cost more."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -25,17 +28,27 @@ class Variables:
 
     def unread(self, variable: Any) -> Any:
         """Its array, which the next batch changes or deletes."""
-        state = getattr(self._model, "_jax_state", None)
-        if state and not self._model._jax_state_synced:  # noqa: SLF001
-            if id(variable) not in self._places:
-                self._locate()
-            group, index = self._places.setdefault(id(variable), ("", 0))
-            if group:
-                return state[group][index]
-        return variable.value
+        place = self._place_of(variable)
+        return variable.value if place is None else place[0][place[1]]
+
+    def write(self, variable: Any, array: Any) -> None:
+        if (place := self._place_of(variable)) is None:
+            variable.assign(array)
+        else:
+            place[0][place[1]] = array  # the training loop holds this very list
 
     def read(self, variable: Any) -> float:
         return read_now(self.unread(variable))
+
+    def _place_of(self, variable: Any) -> tuple[list[Any], int] | None:
+        """The list in JAX's state that has its array, and where. None if the variable itself has that."""
+        state = getattr(self._model, "_jax_state", None)
+        if not state or self._model._jax_state_synced:  # noqa: SLF001
+            return None
+        if id(variable) not in self._places:
+            self._locate()
+        group, index = self._places.setdefault(id(variable), ("", 0))
+        return (state[group], index) if group else None
 
     def _locate(self) -> None:
         groups = {
@@ -46,7 +59,7 @@ class Variables:
 
 
 def read_now(value: Any) -> float:
-    """This waits for the device."""
+    """A scalar as a float. This waits for the device."""
     if keras.backend.backend() == "jax":
         return float(np.asarray(value))
     if hasattr(value, "item"):
@@ -64,12 +77,40 @@ def _leaves(metric: Any) -> Iterator[Any]:
 
 
 def _is_additive(metric: Any) -> bool:
-    """Not by isinstance: RMSE subclasses Mean, and is no mean."""
+    """Whether it is a mean or a sum. Not by isinstance: RMSE subclasses Mean, and is no mean."""
     return type(metric).result in (keras.metrics.Mean.result, keras.metrics.Sum.result)
+
+
+def _additive_in(model: Any) -> list[Any]:
+    return [leaf for metric in model.metrics for leaf in _leaves(metric) if _is_additive(leaf)]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one call on JAX, where each operation of its own is slow."""
+    return sys.modules["jax"].jit(function) if keras.backend.backend() == "jax" else function
+
+
+@compiled
+def _split(totals: Mapping[str, Any], limit: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The totals that stay, and those that are set aside. Each has a 0 in the other's place."""
+    kept = {key: keras.ops.where(abs(total) < limit, total, 0.0) for key, total in totals.items()}
+    return kept, {key: total - kept[key] for key, total in totals.items()}
+
+
+@compiled
+def _rejoin(
+    aside: Mapping[str, Any], fields: Mapping[str, Mapping[str, Any]], results: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The totals and the results, with what was set aside."""
+    shares = {key: aside[key] / (fields[key].get("count", 1.0) + _TINY) for key in results}
+    totals = {key: fields[key]["total"] + part for key, part in aside.items()}
+    return totals, {key: result + shares[key] for key, result in results.items()}
 
 
 @dataclass(frozen=True)
 class Reading:
+    """A tracker's variables at one moment."""
+
     total: float = 0.0
     count: float | None = None
     """A sum has none."""
@@ -77,6 +118,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class BatchValues:
+    """One batch's own values."""
+
     means: dict[float, dict[str, float]]
     """By their weight."""
     sums: dict[str, float]
@@ -98,7 +141,11 @@ class BatchValues:
 
 
 class Meter:
-    """Sorts the keys of the batch logs into means and sums, which it differences, other metrics, and raw values."""
+    """Sorts the keys of the batch logs into means and sums, which it differences, other metrics, and raw values.
+
+    A batch's share is lost in a float32 total that is NaN, infinite or large. So such a total is set aside while the
+    batch runs, and added again afterwards. Keras's own results stay as they would be.
+    """
 
     def __init__(self, model: Any, variables: Variables) -> None:
         self.running: list[str] = []
@@ -107,23 +154,63 @@ class Meter:
         self._variables = variables
         self._trackers: dict[str, Any] = {}
         self._known: set[str] = set()
-        self._before: dict[str, Reading] | None = {}  # None if batches have passed unread
+        self._before: dict[int, Reading] | None = None  # by each metric's id. None if batches have passed unread
+        self._additive = _additive_in(model)
+        self._aside: dict[str, Any] = {}
+        is_stock = type(model).train_step is keras.Model.train_step  # a model's own may act on a metric's result
+        self._limit = _LARGE if is_stock else math.inf
 
-    def reset(self) -> None:
+    def forget(self) -> None:
+        """The metrics may have been reset or used since the last batch."""
+        self._before = None
+
+    def note_reset(self) -> None:
+        """The metrics have been reset within the batch, so they will hold nothing else."""
         self._before = {}
+        self._aside = {}
 
     def check_baseline(self) -> None:
-        """A callback may have reset the metrics, or used them for an evaluation, since the last batch."""
+        """Read the trackers anew if a callback has reset them, or used them for an evaluation, since the last batch."""
         before = self._before
-        key, tracker = next(iter(self._trackers.items()), (None, None))
-        if before is None or (key in before and self._count(tracker) != before[key].count):
+        first = next(iter(self._trackers.values()), None)
+        if before is None or (first is not None and self._count(first) != before.get(id(first), Reading()).count):
             self._before = self._readings()
+
+    def set_aside(self, waits: bool) -> None:
+        """Before a batch, take out the totals that would swallow it. Unless it `waits`, the device picks them."""
+        trackers = self._trackers
+        if waits:
+            totals = {key: (self._before or {}).get(id(one), Reading()).total for key, one in trackers.items()}
+            trackers = {key: one for key, one in trackers.items() if not abs(totals[key]) < self._limit}
+        if trackers:
+            arrays = {key: self._variables.unread(one.total) for key, one in trackers.items()}
+            kept, self._aside = _split(arrays, self._limit)
+            self._write_totals(kept)
+            self._before = self._readings() if waits else None
+
+    def put_back(self, logs: dict[str, Any]) -> None:
+        """After the batch, add what was set aside to the totals, and to the running results in `logs`."""
+        if aside := self._aside:
+            self._aside = {}
+            fields = {key: self._fields(self._trackers[key]) for key in aside}
+            totals, results = _rejoin(aside, fields, {key: logs[key] for key in aside if key in logs})
+            self._write_totals(totals)
+            logs.update(results)
+            self.forget()
+
+    def _write_totals(self, totals: Mapping[str, Any]) -> None:
+        for key, total in totals.items():
+            self._variables.write(self._trackers[key].total, total)
 
     def step(self, logs: Mapping[str, Any]) -> BatchValues:
         self.learn(logs)
         before = self._before or {}
-        self._before = self._readings()
-        return BatchValues.between(before, self._before)
+        after = self._before = self._readings()
+        ids = {key: id(one) for key, one in self._trackers.items()}
+        return BatchValues.between(
+            {key: before[one] for key, one in ids.items() if one in before},
+            {key: after[one] for key, one in ids.items()},
+        )
 
     def knows(self, logs: Mapping[str, Any]) -> bool:
         return self._known.issuperset(logs)
@@ -135,13 +222,14 @@ class Meter:
     def unread(self) -> dict[str, dict[str, Any]]:
         """The fields of each key's `Reading`, still on the device. Whoever takes them works out the batch."""
         self._before = None
-        return {
-            key: {name: self._variables.unread(getattr(one, name)) for name in ("total", "count") if hasattr(one, name)}
-            for key, one in self._trackers.items()
-        }
+        return {key: self._fields(one) for key, one in self._trackers.items()}
 
-    def _readings(self) -> dict[str, Reading]:
-        return {key: Reading(self._variables.read(one.total), self._count(one)) for key, one in self._trackers.items()}
+    def _fields(self, tracker: Any) -> dict[str, Any]:
+        names = [name for name in ("total", "count") if hasattr(tracker, name)]
+        return {name: self._variables.unread(getattr(tracker, name)) for name in names}
+
+    def _readings(self) -> dict[int, Reading]:
+        return {id(one): Reading(self._variables.read(one.total), self._count(one)) for one in self._additive}
 
     def _count(self, tracker: Any) -> float | None:
         return self._variables.read(tracker.count) if hasattr(tracker, "count") else None
@@ -150,7 +238,8 @@ class Meter:
         model = self._model
         make_readable(model)
         leaves = [leaf for metric in model.metrics for leaf in _leaves(metric)]
-        used = [leaf for leaf in leaves if _is_additive(leaf) and self._count(leaf) != 0]
+        self._additive = _additive_in(model)
+        used = [leaf for leaf in self._additive if self._count(leaf) != 0]
         named = _results_by_name(model, used)
         for key in [key for key in logs if key not in self._known]:
             self._known.add(key)

@@ -36,7 +36,7 @@ class UnilogCallback(BaseCallback):  # type: ignore[misc]
             if learner is None or learner.driver is not driver or learner.model is not self.model:
                 learner = Learner(self.model, driver)
                 self._learner = learner
-            learner.begin(self.locals["total_timesteps"])
+            learner.begin(self.locals["total_timesteps"], self.locals.get("callback"))
 
     def _on_step(self) -> bool:
         if self._learner is not None:

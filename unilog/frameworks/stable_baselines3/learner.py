@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.logger import Figure, HParam, Image, Video
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 
 from unilog.compat import torch_media
-from unilog.driver import Driver, Scope, guarded
+from unilog.driver import Driver, Scope, callers_in, guarded, without
 from unilog.loggables import Histogram
 
 _EACH = Scope(None, "step", repeats="kept")
@@ -21,20 +22,24 @@ _COUNT = Scope(None, "step", "last")
 _EVALUATION = Scope("val", "point")
 _UPDATES = "train/n_updates"
 _STATE = "unilog_state"  # plain data, which `save` writes as JSON and `load` sets again
-_HOOKS = ("learn", "save", "__reduce_ex__")
+_HOOKS = ("learn", "save")
 _NO_SETTINGS = ("env", "policy", "verbose", "tensorboard_log", "device")
 
 
 class Learner:
+    """Translates what one model does into calls of the driver."""
+
     def __init__(self, model: Any, driver: Driver) -> None:
         self.model = model
         self.driver = driver
         self._timesteps: int | None = None  # the model's count when the run last moved; None before `begin`
         self._logger: object = None
+        self._evaluators: list[object] = []
 
     @guarded
-    def begin(self, total_timesteps: int) -> None:
-        """A later `learn` goes on along the run's axis, whether or not the model's own count starts again."""
+    def begin(self, total_timesteps: int, callback: object) -> None:
+        """`learn` begins. A later one goes on along the run's axis, even if the model's own count starts again."""
+        self._evaluators = list(_evaluators_in(callback))
         model = self.model
         driver = self.driver
         if self._timesteps is None:
@@ -79,7 +84,7 @@ class Learner:
         self._note_state()
 
     def _catch_up(self) -> None:
-        """A callback that comes before ours may record or save on a step that we have not heard of yet."""
+        """Go to the model's step. A callback that comes before ours may record or save before we have heard of it."""
         if self._timesteps is not None and (steps := self.model.num_timesteps - self._timesteps) > 0:
             self._timesteps += steps
             self.driver.begin_batch()
@@ -87,20 +92,25 @@ class Learner:
             self.driver.end_batch(0, steps)
 
     def _listen_to(self, logger: Any) -> None:
-        """A dump comes a rollout late, or not at all, and has only the last of the values under each key."""
+        """Hear each `record`. A dump comes a rollout late or never, and has only the last value under each key."""
 
         def record(key: str, value: object, exclude: object = None) -> None:
             type(logger).record(logger, key, value, exclude)
             self._record(key, value, logger.name_to_excluded[key])
 
         def dump(step: int = 0) -> None:
-            self._record_means()
+            self._end_dump()
             type(logger).dump(logger, step)
 
         self.driver.patch(logger, "record", record)
         self.driver.patch(logger, "dump", dump)
+        self.driver.hide_in_copies(logger, "record", "dump")
 
     @guarded
+    def _end_dump(self) -> None:
+        self._record_means()
+        self.driver.end_evaluation()  # what is evaluated next does not merge with it, even on the same step
+
     def _record_means(self) -> None:
         """What `record_mean` has gathered since the last dump."""
         logger = self.model.logger
@@ -115,9 +125,15 @@ class Learner:
         if isinstance(value, HParam):
             self.driver.run.log_hparams(value.hparam_dict)
         elif key.startswith("eval/"):
-            self.driver.record({key: _loggable(value)}, _EVALUATION)
+            self.driver.record({key: _loggable(value)}, _EVALUATION._replace(evaluation=self._evaluator_name()))
         else:
             self.driver.record({key: _loggable(value)}, _COUNT if key == _UPDATES else _EACH)
+
+    def _evaluator_name(self) -> str | None:
+        """None for the first `EvalCallback`. Each further one has an environment, and so series, of its own."""
+        callers = [variables.get("self") for variables in callers_in("stable_baselines3")]
+        number = next((number for number, one in enumerate(self._evaluators) if one in callers), 0)
+        return f"env{number + 1}" if number else None
 
     @guarded
     def _note_state(self) -> None:
@@ -128,21 +144,23 @@ class Learner:
 def keep_hooks_out_of_copies(model: Any, driver: Driver, before_save: Callable[[], None] = lambda: None) -> None:
     """`save`, `pickle` and `deepcopy` take all attributes along. They get a twin that lacks ours."""
 
-    def bare() -> Any:
-        twin = object.__new__(type(model))
-        vars(twin).update({name: value for name, value in vars(model).items() if name not in _HOOKS})
-        return twin
-
     def save(*args: object, **kwargs: object) -> None:
         before_save()
-        bare().save(*args, **kwargs)
+        without(model, _HOOKS).save(*args, **kwargs)
 
     driver.patch(model, "save", save)
-    driver.patch(model, "__reduce_ex__", lambda protocol: bare().__reduce_ex__(protocol))
+    driver.hide_in_copies(model, *_HOOKS)
+
+
+def _evaluators_in(callback: object) -> Iterator[object]:
+    if isinstance(callback, EvalCallback):
+        yield callback
+    for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
+        yield from () if child is None else _evaluators_in(child)
 
 
 def _loggable(value: Any) -> object:
-    """By the rules of the library's TensorBoard writer."""
+    """A recorded value as unilog's, by the rules of the library's TensorBoard writer."""
     if isinstance(value, Image):
         return torch_media.image(value.image, value.dataformats)
     if isinstance(value, Video):

@@ -1,5 +1,5 @@
-"""Hugging Face's `Trainer`. Importing this makes ``report_to="unilog"`` work."""
+"""Hugging Face's `Trainer`. ``adapter.py`` translates its hooks. Importing this makes ``report_to="unilog"`` work."""
 
-from unilog.frameworks.transformers.adapter import UnilogReporter, hook
+from unilog.frameworks.transformers.attaching import UnilogReporter, hook
 
 __all__ = ["UnilogReporter", "hook"]

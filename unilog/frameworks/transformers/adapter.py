@@ -1,103 +1,202 @@
-"""Hugging Face's `Trainer`, and its subclasses. Importing this makes ``report_to="unilog"`` work."""
+"""The callback that translates the steps, values and evaluations of Hugging Face's `Trainer`."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from unilog.driver import Driver, callers_in, guarded
-from unilog.frameworks import attach
-from unilog.frameworks.transformers import checkpoints, facts
-from unilog.frameworks.transformers.callback import Callback
-from unilog.run.api import Run
+from unilog.driver import TRAIN, Driver, Scope, State, batch_size, guarded, unless_compiling
+from unilog.frameworks.transformers import facts
 
-_NO_PROJECT = "huggingface"  # the default of the argument `project`
-
-
-class UnilogReporter(TrainerCallback):  # type: ignore[misc]
-    """What ``report_to="unilog"`` builds. It attaches to the trainer, with the backends of ``UNILOG_BACKENDS``."""
-
-    run: Run
-
-    def on_init_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
-        owners = (variables.get("self") for variables in callers_in("transformers"))  # callbacks are not given it
-        trainer = next(owner for owner in owners if isinstance(owner, Trainer))
-        project = getattr(args, "project", _NO_PROJECT)
-        self.run = attach(trainer, project=None if project == _NO_PROJECT else project)
+_HAD_ALREADY = ("loss", "learning_rate", "epoch", "step")  # each is logged on every step, and truer
+_LOGGED = Scope("train", "step", shared=True)
+_COUNTED = _LOGGED._replace(reduce="last")
+_TOKENS = Scope("train", "step", "total")
+_TOTALS = Scope("summary", "point", shared=True)
+_COUNTER = re.compile(r"(.*/)?((num|total)_tokens|tokens/(total|trainable)|\w+_seen|total_flos|train_runtime|episode)")
 
 
-INTEGRATION_TO_CALLBACK["unilog"] = UnilogReporter
+@dataclass
+class _Step:
+    """The micro-batches so far."""
+
+    loss: torch.Tensor | None = None
+    size: int = 0
+    tokens: int = 0
+    batch: object = None
+    outputs: object = None
 
 
-class _Methods:
-    """Wraps those of a trainer's methods that no callback hears of. Each gets the original first."""
+class Callback(TrainerCallback):  # type: ignore[misc]
+    """Has the trainer's hooks, and stands around three of its methods. Those take the `original` first."""
 
-    def __init__(self, callback: Callback) -> None:
-        self._callback = callback
-        self.driver = callback.driver
-        self._trials = itertools.count()
-        self.driver.on_close(self._end_trial)
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._training = False
+        self._beginning: State | None = None  # of the call of `train` that is in progress
+        self._restored: State | None = None  # of the checkpoint whose weights the model holds
+        self._terms: set[str] = set()  # of the model's output
+        self._step = _Step()
+        self._first_epoch = 0
+        self._summary: dict[str, object] = {}
 
-    def train(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        callback = self._callback
-        self._end_trial()
-        if (trial := kwargs.get("trial", args[1] if len(args) > 1 else None)) is not None:
-            self._begin_trial(getattr(trial, "number", next(self._trials)))
-        with callback.driver.finishing(), callback.training():
-            return original(*args, **kwargs)
-
-    def hyperparameter_search(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around `Trainer.train`."""
+        self._training = True
+        self._beginning = None
         try:
-            return original(*args, **kwargs)
-        except BaseException as error:
-            self._end_trial(error)
-            raise
+            yield
         finally:
-            self._end_trial()
+            self._training = False
 
     @guarded
-    def _begin_trial(self, number: object) -> None:
-        own = self.driver
-        own.finish()  # so that the user's own run leaves nothing, unless it is used
-        trial = Driver(own.setup.sibling(f"{own.name}-{number}", own.setup.group or own.name))
-        trial.drive()
-        self._callback.driver = trial
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Any, optimizer: object,
+        **_: object,
+    ) -> None:  # fmt: skip
+        self._first_epoch = int((state.epoch or 0) + 1e-9)
+        self._step = _Step()
+        self._restored = None
+        if self._beginning is not None:  # `auto_find_batch_size` tries a smaller batch
+            self.driver.begin_again(self._beginning)
+        else:
+            if state.trial_name:
+                self.driver.rename(state.trial_name)
+            self.driver.begin(self._first_epoch, facts.state_to_resume(args, state), state.global_step)
+            self._beginning = self.driver.state(on_disk=False)
+        self.driver.hparams(facts.describe(args, state, model))
+        self.driver.follow(model, optimizer, joins_equal_groups=True)
+        if key := args.metric_for_best_model:
+            self.driver.best(f"val/{key.removeprefix('eval_')}", "max" if args.greater_is_better else "min")
+        self.driver.plan(state.max_steps - state.global_step)
 
-    def _end_trial(self, error: BaseException | None = None) -> None:
-        """Not before the next begins or the search is over, since a trial may be evaluated after its training."""
-        if self._callback.driver is not self.driver:
-            self._callback.driver.abandon(error)
-            self._callback.driver = self.driver
+    def training_step(
+        self,
+        original: Callable[..., torch.Tensor],
+        model: torch.nn.Module,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> torch.Tensor:
+        """Take each micro-batch's loss. Callbacks get none, and `on_log` a mean in which NaN has been replaced."""
+        size = batch_size(inputs)
+        self._begin_batch()
+        with model.register_forward_hook(unless_compiling(functools.partial(self._forward, size))):
+            loss = original(model, inputs, *args, **kwargs)
+        self._end_batch(loss, inputs, size)
+        return loss
+
+    @guarded
+    def _begin_batch(self) -> None:
+        self.driver.begin_batch(self._first_epoch)
+
+    @guarded
+    def _forward(self, size: int, module: object, inputs: object, outputs: object) -> None:
+        if self.driver.traces_due():  # else logits would stay alive through the backward pass
+            self._step.outputs = outputs
+        if isinstance(outputs, Mapping):
+            terms = {
+                key: one for key, one in outputs.items() if key != "loss" and torch.is_tensor(one) and not one.ndim
+            }
+            self._terms.update(terms)
+            self.driver.record(terms, TRAIN, size or 1)
+
+    @guarded
+    def _end_batch(self, loss: torch.Tensor, inputs: object, size: int) -> None:
+        step = self._step
+        share = loss.detach().float()  # the micro-batches' losses are scaled so that they sum to the step's
+        step.loss = share if step.loss is None else step.loss + share
+        step.size += size
+        step.tokens += _tokens_in(inputs)
+        step.batch = inputs
+
+    @guarded
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        step = self._step
+        self._step = _Step()
+        self.driver.begin_batch()
+        self.driver.record({"loss": step.loss}, TRAIN, step.size or 1)
+        if args.include_num_input_tokens_seen not in (False, "no"):  # on every step, so that tokens can be an axis
+            self.driver.record({"num_input_tokens_seen": state.num_input_tokens_seen}, _COUNTED)
+        elif step.tokens:
+            self.driver.record({"input_tokens_seen": step.tokens}, _TOKENS)
+        self.driver.end_batch(step.size, 1, step.batch, step.outputs)
+        facts.keep_state(self.driver.state(on_disk=False), args, state)
+
+    @guarded
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        within_epoch = abs((state.epoch or 0) - round(state.epoch or 0)) > 1e-9
+        self.driver.end_epoch(cut_short=within_epoch and control.should_training_stop)
+
+    @guarded
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if args.load_best_model_at_end:
+            self.note_weights(state.best_model_checkpoint)
+
+    def save_model(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """Put the run on disk before a checkpoint's first file. `on_save` comes only after the last."""
+        self._secure()
+        return original(*args, **kwargs)
+
+    @guarded
+    def _secure(self) -> None:
+        self.driver.state()
+
+    def load_checkpoint(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        self.note_weights(args[0] if args else kwargs.get("resume_from_checkpoint"))
+        return result
+
+    @guarded
+    def note_weights(self, checkpoint: object) -> None:
+        """Until training begins, evaluations are of the checkpoint in this folder."""
+        self._restored = facts.state_in(checkpoint)
+
+    @guarded
+    def on_log(self, *_: object, logs: Mapping[str, object], **__: object) -> None:
+        values = {key: value for key, value in logs.items() if key not in _HAD_ALREADY}
+        if "loss" in logs or not any(key.endswith("_samples_per_second") for key in values):
+            self._logged(values)
+        elif "total_flos" in values:  # training's last words
+            self.driver.record(values, _TOTALS)
+        else:
+            self._summary = values  # an evaluation's
+
+    def _logged(self, values: Mapping[str, object]) -> None:
+        """A term of the model's output keeps its name, so the trainer's value of that name gets another."""
+        named = {f"trainer/{key}" if key in self._terms else key: value for key, value in values.items()}
+        counters = {key: named.pop(key) for key in list(named) if _COUNTER.fullmatch(key)}
+        self.driver.record(named, _LOGGED)
+        self.driver.record(counters, _COUNTED)
+
+    @guarded
+    def on_evaluate(self, *_: object, metrics: Mapping[str, object], **__: object) -> None:
+        values = {**self._summary, **metrics}
+        self._summary = {}
+        self._evaluated(values, "test" if "test_runtime" in values else "val")
+
+    @guarded
+    def on_predict(self, *_: object, metrics: Mapping[str, object], **__: object) -> None:
+        self._evaluated(metrics, "test")
+
+    def _evaluated(self, metrics: Mapping[str, object], phase: str) -> None:
+        values = {key: value for key, value in metrics.items() if key not in _HAD_ALREADY}
+        self.driver.begin_evaluation(self._restored)
+        self.driver.evaluated(values, Scope(phase, "point", shared=True))
+        self.driver.end_evaluation()
+        if not self._training:
+            self.driver.finish()
 
 
-def hook(trainer: Trainer, driver: Driver) -> None:
-    driver.drive()
-    for name in driver.backend_names & set(trainer.args.report_to or ()):
-        message = f"{name!r} is in report_to as well, so it gets two runs. Set report_to='none'."
-        driver.notices.warn(("report_to", name), message)
-    if driver.setup.options.name is None and (run_name := facts.run_name(trainer.args)):
-        driver.rename(run_name)
-
-    callback = Callback(driver)
-    if trainer.train_dataset is None:  # else a checkpoint's weights are only the start of other training
-        callback.note_weights(getattr(trainer.model, "name_or_path", None))
-    trainer.callback_handler.callbacks = [callback, *trainer.callback_handler.callbacks]  # it may be going through them
-    driver.on_close(lambda: trainer.remove_callback(callback))
-
-    methods = _Methods(callback)
-    wrappers: dict[str, Callable[..., object]] = {
-        "train": methods.train,
-        "hyperparameter_search": methods.hyperparameter_search,
-        "training_step": callback.training_step,
-        "save_model": callback.save_model,
-        "_load_from_checkpoint": callback.load_checkpoint,
-    }
-    for name, wrapper in wrappers.items():
-        original = getattr(trainer, name)
-        driver.patch(trainer, name, functools.wraps(original)(functools.partial(wrapper, original)))
-    if driver.setup.checkpoints is not None:
-        checkpoints.follow(trainer, callback)
+def _tokens_in(inputs: object) -> int:
+    """A batch's tokens, with padding, as the trainer counts by default. A shape waits for no device."""
+    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+    return ids.numel() if isinstance(ids, torch.Tensor) else 0

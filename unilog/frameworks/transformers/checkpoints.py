@@ -9,11 +9,11 @@ from pathlib import Path
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from unilog.driver import Driver, Verdict, guarded
-from unilog.frameworks.transformers.callback import Callback
+from unilog.frameworks.transformers.adapter import Callback
 
 
 class Saves(TrainerCallback):  # type: ignore[misc]
-    """It comes after `main`, whose driver may be a trial's."""
+    """The callback that hears of checkpoints. It comes after `main`, whose driver may be a trial's."""
 
     def __init__(self, main: Callback, wait_for_ranks: Callable[[], None]) -> None:
         self._main = main
@@ -51,10 +51,15 @@ class Saves(TrainerCallback):  # type: ignore[misc]
         self._wait_for_ranks()  # each writes files of its own, and every one must get here
         self._saved(args, state)
 
+    def save_on_signal(self, trainer: Trainer, original: Callable[[], None]) -> None:
+        """``enable_jit_checkpoint`` saves with no `on_save`. Ranks may do so on different steps, so none waits."""
+        original()
+        self._saved(trainer.args, trainer.state)
+
     @guarded
     def _saved(self, args: TrainingArguments, state: TrainerState) -> None:
         if self.driver.checkpoints is not None and self._saving is not None:
-            self.driver.checkpoints.saved(self._saving, _verdict(args, state))
+            self.driver.checkpoints.saved(self._saving, _verdict(args, state), step=self.driver.run.step)
 
 
 def _verdict(args: TrainingArguments, state: TrainerState) -> Verdict:
@@ -68,6 +73,8 @@ def follow(trainer: Trainer, main: Callback) -> None:
     saves = Saves(main, trainer.accelerator.wait_for_everyone)
     trainer.callback_handler.callbacks.insert(1, saves)
     driver.on_close(lambda: trainer.remove_callback(saves))
-    for name, wrapper in (("save_model", saves.save_model), ("_load_from_checkpoint", saves.load_checkpoint)):
-        original = getattr(trainer, name)
-        driver.patch(trainer, name, functools.wraps(original)(functools.partial(wrapper, original)))
+    driver.wrap(trainer, "save_model", saves.save_model)
+    driver.wrap(trainer, "_load_from_checkpoint", saves.load_checkpoint)
+    for callback in trainer.callback_handler.callbacks:
+        if (manager := getattr(callback, "jit_manager", None)) is not None:
+            driver.wrap(manager, "execute_jit_checkpoint", functools.partial(saves.save_on_signal, trainer))

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerState, TrainingArguments
+from transformers import TrainerState, TrainingArguments, __version__
 
 from unilog.driver import State
 
@@ -15,8 +15,8 @@ _LABELS = ("id2label", "label2id")
 
 
 def run_name(args: TrainingArguments) -> str | None:
-    """None unless the user gave one. Some releases fill in the output folder."""
-    return None if args.run_name == args.output_dir else args.run_name
+    """The name that the user gave, if any. Before version 5, the output folder may stand in for none."""
+    return None if __version__.startswith("4.") and args.run_name == args.output_dir else args.run_name
 
 
 def describe(args: TrainingArguments, state: TrainerState, model: Any) -> dict[str, object]:
@@ -47,14 +47,14 @@ def _of_adapters(model: Any) -> dict[str, object]:
 
 
 def keep_state(ours: State, args: TrainingArguments, state: TrainerState) -> None:
-    """For the trainer's next checkpoint."""
+    """Put the run's state where the trainer's next checkpoint takes it from."""
     state.stateful_callbacks[_KEY] = {**ours, "run_name": run_name(args)}
 
 
 def state_to_resume(args: TrainingArguments, state: TrainerState) -> State | None:
-    """A checkpoint that does not say what `run_name` was is taken to have had the same."""
+    """The run's state in the checkpoint that was loaded. One that could not store this `run_name` had the same."""
     saved: State | None = state.stateful_callbacks.get(_KEY) if state.global_step else None
-    if saved and "run_name" not in saved and saved["name"] == saved["id"]:
+    if saved and saved["name"] == saved["id"] and ("run_name" not in saved or args.run_name == args.output_dir):
         return {**saved, "name": run_name(args) or saved["name"]}
     return saved
 
