@@ -1,3 +1,6 @@
+import copy
+from pathlib import Path
+
 from accelerate import Accelerator
 from support import known, stores
 from support.processes import only_run
@@ -41,3 +44,11 @@ def test_the_project_of_init_trackers_is_the_runs_unless_that_has_begun(warnings
     accelerator.log({"loss": 1})
     accelerator.init_trackers("birds")
     assert late.dir.parent.name != "birds" and "project='birds'" in warnings()[0]
+
+
+def test_a_copy_of_an_accelerator_is_not_attached():
+    with unilog.attach(accelerator := Accelerator(cpu=True), []) as run:
+        twin = copy.copy(accelerator)  # as pickle would make it, which an earlier test's optimizer can prevent
+        twin.log({"loss": 1.0})
+        twin.save_state("state")
+        assert run.step == 0 and not Path("state/unilog.json").exists()

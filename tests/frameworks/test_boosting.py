@@ -3,12 +3,17 @@
 import copy
 import gc
 import pickle
+import traceback
+from collections import UserDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import joblib
 import lightgbm
 import numpy as np
+import pandas
 import pytest
+import scipy.sparse
 import xgboost
 from joblib.externals.loky import get_reusable_executor
 from sklearn.base import clone
@@ -243,3 +248,47 @@ def test_an_xgboost_estimator_is_saved_without_the_callback():
 def test_a_random_forest_is_refused_with_the_reason():
     with pytest.raises(TypeError, match="takes no callbacks"):
         unilog.attach(xgboost.XGBRFRegressor())
+
+
+def test_a_metric_with_a_built_in_ones_name_adds_no_round_and_both_are_kept(library):
+    def metric(guesses, data):
+        return (library.metric, 7.0) if isinstance(library, XGBoost) else (library.metric, 7.0, False)
+
+    with (callback := library.callback([])).run as run:
+        _, _, val = library.train(callback, metric=metric)
+    found = known.curves(run.dir)
+    assert (run.step, found[f"val/{library.metric}"]) == (3, numbered([7, 7, 7]))
+    assert found[f"val/{library.metric}_builtin"] == numbered(val[::2])
+
+
+@pytest.mark.parametrize("kind", ["array", "frame", "sparse"])
+def test_a_copy_of_the_training_data_is_train_but_other_features_with_its_labels_are_not(library, kind):
+    table = {"array": np.array, "frame": pandas.DataFrame, "sparse": scipy.sparse.csr_matrix}[kind]
+    with unilog.attach(model := library.estimator(), []) as run:
+        sets = [(table(X + 1), Y), (table(X * (1 + 1e-7)), list(Y))]
+        model.fit(table(X), Y, eval_set=sets)
+    found = known.curves(run.dir)
+    shifted, same = (numbered(model.evals_result_[library.set_names.format(n)][library.metric]) for n in (0, 1))
+    assert found == {f"val/{library.metric}": shifted, f"train/{library.metric}": same}
+
+
+def test_a_setting_that_is_given_twice_keeps_both_values():
+    with (callback := our_xgboost.UnilogCallback([])).run as run:
+        settings = [("nthread", 1), ("eval_metric", "mae"), ("eval_metric", "rmse")]
+        xgboost.train(settings, xgboost.DMatrix(X, Y), 1, callbacks=[callback])
+    assert unilog.read(run.dir).hparams["model.eval_metric"] == '["mae", "rmse"]'
+
+
+def test_a_frames_variables_may_be_a_proxy_as_from_python_3_13_on(library, monkeypatch):
+    class Proxy(UserDict):
+        def keys(self):
+            return list(self)
+
+    def walk_stack(frame):
+        while frame := frame.f_back:
+            yield SimpleNamespace(f_locals=Proxy(frame.f_locals), f_globals=frame.f_globals), 0
+
+    with (callback := library.callback([])).run as run, monkeypatch.context() as patch:
+        patch.setattr(traceback, "walk_stack", walk_stack)
+        _, train, _ = library.train(callback)
+    assert known.curves(run.dir)[f"train/{library.metric}"] == numbered(train)

@@ -1,9 +1,11 @@
+import copy
 import json
 import math
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from support import known, stores
 from support.known import assert_curves, curves, hugging_face_trainer
 from support.processes import only_run
@@ -74,7 +76,8 @@ def test_run_name_names_the_run_and_another_starts_a_new_one():
     second = trained(hugging_face_trainer(run_name="second"), "out/checkpoint-3")
     assert (first.name, second.name, second.parent) == ("first", "second", (first.id, 3))
     assert_curves(curves(second.dir), {"train/loss": known.expected()["train/loss"][3:]})
-    assert trained(hugging_face_trainer(run_name="out", max_steps=1)).name != "out"
+    as_the_folder = trained(hugging_face_trainer(run_name="out", max_steps=1))
+    assert (as_the_folder.name == "out") != transformers.__version__.startswith("4.")
     assert trained(hugging_face_trainer(run_name="theirs", max_steps=1), name="mine").name == "mine"
 
 
@@ -144,3 +147,28 @@ def test_a_models_name_and_adapter_are_hyperparameters_and_its_checkpoint_is_eva
     tuned = trained(Trainer(adapted, arguments, train_dataset=rows))
     assert (tuned.hparams["model.name_or_path"], tuned.hparams["peft.r"]) == ("out/checkpoint-1", 3)
     assert tuned.id != base.id
+
+
+def test_a_run_that_went_by_its_id_continues_under_the_output_folders_name():
+    first = trained(hugging_face_trainer(save_strategy="epoch", num_train_epochs=1))
+    assert trained(hugging_face_trainer(run_name="out"), "out/checkpoint-3").id == first.id
+
+
+def test_a_deep_copy_trains_itself_and_is_not_attached():
+    with unilog.attach(trainer := hugging_face_trainer(max_steps=1), []) as run:
+        (twin := copy.deepcopy(trainer)).train()
+    assert (twin.state.global_step, trainer.state.global_step, run.step) == (1, 0, 0)
+
+
+@pytest.mark.skipif(not hasattr(transformers.TrainingArguments, "enable_jit_checkpoint"), reason="it is newer")
+def test_the_checkpoint_that_sigterm_brings_is_kept():
+    trainer = hugging_face_trainer(enable_jit_checkpoint=True, save_strategy="steps", save_steps=3)
+    (manager,) = [one.jit_manager for one in trainer.callback_handler.callbacks if hasattr(one, "jit_manager")]
+
+    class Signal(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            manager.is_checkpoint_requested = state.global_step == 4
+
+    trainer.add_callback(Signal())
+    step, checkpoint = trained(trainer, checkpoints="last").media("checkpoints/last")[-1]
+    assert (step, checkpoint.name) == (4, "checkpoint-4")

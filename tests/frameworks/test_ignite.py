@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from ignite.engine import Engine, Events
@@ -90,3 +93,17 @@ def test_results_for_each_class_are_curves_and_a_matrix_is_a_table(warnings):
     assert isinstance(unilog.read(run.dir).media("val/confusion")[0][1], unilog.Table)
     (warning,) = warnings()
     assert "'many'" in warning and "1,001 classes" in warning
+
+
+def echo(engine, batch):
+    return batch
+
+
+def test_a_copy_of_an_engine_runs_itself_and_is_not_attached():
+    trainer, evaluator = Engine(echo), Engine(echo)
+    with unilog.attach(trainer, [], evaluator=evaluator) as run:
+        saved = pickle.dumps((trainer, evaluator))
+        for twin in (copy.deepcopy(trainer), *pickle.loads(saved)):
+            assert twin.run([1.0, 2.0]).iteration == 2
+        trainer.run([5.0])
+    assert curves(run.dir)["train/loss"] == [(1, 5)] and b"unilog" not in saved

@@ -13,6 +13,7 @@ from support.processes import only_run
 
 import unilog
 from unilog.frameworks.keras import UnilogCallback, state
+from unilog.run.ending import exits
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(50, 3)).astype("float32"), RANDOM.integers(0, 2, (50, 1)).astype("float32")
@@ -317,3 +318,76 @@ def test_a_subclass_of_the_callback_hears_of_batches_in_order(deferred):
     keras_fit(keras_model(), callbacks=[callback := Own([])])
     callback.run.close()
     assert curves(callback.run.dir)["train/batch"] == [(step, (step - 1) % 3) for step in range(1, 7)]
+
+
+def echo_model(**optimizer):
+    """It predicts 0 and does not learn, so its loss is the label."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(lambda x: x * 0)])
+    model.add(keras.layers.Dense(1, use_bias=False))
+    model.compile(keras.optimizers.SGD(0.0, **optimizer), lambda y, _: y + 0 * keras.ops.nan_to_num(_), metrics=["mse"])
+    return model
+
+
+def column(*values):
+    return np.ones((len(values), 1), "float32"), np.array(values, "float32")[:, None]
+
+
+@pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 2.0**40])
+def test_a_bad_batch_spoils_no_other_step_and_keras_sees_what_it_would(bad, waits, request, warnings):
+    def fit(model):
+        seen = {}
+        listener = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.update({batch: logs}))
+        listener.async_safe = not waits
+        data = column(1, bad, 3, 4, 5, 6)
+        options = {"shuffle": False, "validation_data": data}
+        history = model.fit(*data, 1, 1, 0, [listener], **options).history
+        return [history["loss"][0], history["val_loss"][0], *(seen[batch]["loss"] for batch in range(6))]
+
+    if not waits:
+        request.getfixturevalue("deferred")
+    with unilog.attach(model := echo_model(), [], val_batches=True) as run:
+        theirs = fit(model)
+    np.testing.assert_allclose(theirs, fit(echo_model()), rtol=1e-6)
+    for name in ("train/loss", "val_batch/loss"):
+        np.testing.assert_allclose(curves(run.dir)[name], list(enumerate([1, bad, 3, 4, 5, 6], 1)))
+    assert not any("failed" in said for said in warnings())
+
+
+def test_each_update_of_train_on_batch_is_a_step_and_its_results_are_unchanged(warnings):
+    plain = echo_model(gradient_accumulation_steps=2)
+    with unilog.attach(model := echo_model(gradient_accumulation_steps=2), []) as run:
+        for label in (1, 3, 5, 7):
+            ours, theirs = (one.train_on_batch(*column(label), return_dict=label == 7) for one in (model, plain))
+            assert ours == theirs
+            run.log({"mine": label})
+        model.evaluate(*column(9), verbose=0)
+        for label in (10, 20):
+            model.train_on_batch(*column(label))
+    found = curves(run.dir)
+    assert found["train/loss"] == [(1, 2), (2, 6), (3, 15)] and found["train/mine"] == [(1, 2), (2, 6)]
+    assert found["test/loss"] == [(2, 9)] and found["train/lr"] == [(1, 0), (2, 0), (3, 0)] and warnings() == []
+
+
+def test_train_on_batch_goes_on_from_a_loaded_state_and_ends_as_finished_unclosed():
+    with unilog.attach(model := echo_model(), []) as first:
+        model.train_on_batch(*column(1))
+        saved = first.state_dict()
+    run = unilog.attach(model := echo_model(), [])
+    run.load_state_dict(saved)
+    model.train_on_batch(*column(2))
+    exits.close_all()
+    assert curves(only_run())["train/loss"] == [(1, 1), (2, 2)] and unilog.read(only_run()).status == "finished"
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_users_own_loop_can_call_the_callback(trains, warnings):
+    callbacks = keras.callbacks.CallbackList([callback := UnilogCallback([])], model=(model := echo_model()))
+    with callback.run as run:
+        callbacks.on_train_begin()
+        for label in (1.0, 2.0, 3.0):
+            callbacks.on_train_batch_begin(0)
+            logs = model.train_on_batch(*column(label), return_dict=True) if trains else {"loss": label}
+            callbacks.on_train_batch_end(0, logs)
+        callbacks.on_train_end()
+    assert curves(run.dir)["train/loss"] == [(1, 1), (2, 2), (3, 3)] and warnings() == []

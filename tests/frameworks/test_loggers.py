@@ -259,3 +259,53 @@ def test_two_ranks_make_one_run():
     for history in (trainer, unilog.read("fabric")):
         assert (history.scalars("rank"), history.status) == ([(1, 0.5), (2, 0.5)], "finished")
     assert trainer.scalars("first") == [(1, 0), (2, 0)] and list(trainer.dir.glob("checkpoints/*.ckpt"))
+
+
+def test_what_a_prediction_logs_has_a_phase_of_its_own():
+    class Predicting(Module):
+        def predict_step(self, batch, index):
+            self.logger.log_metrics({"loss": 200.0})
+
+    with (logger := UnilogLogger([])).run as run:
+        fit(logger, module := Predicting()).predict(module, loader(VAL))
+    assert_curves(curves(run.dir), known.expected() | {"predict/loss": [(6, 200)]})
+
+
+def followed(*models):
+    logger = fabric.UnilogLogger([])
+    runtime = L.Fabric(accelerator="cpu", loggers=logger)
+    pairs = [runtime.setup(model, known.sgd(model)) for model in models]
+    logger.follow(torch.nn.ModuleList(models), [optimizer for _, optimizer in pairs])
+    return runtime, *pairs
+
+
+def test_under_follow_all_calls_around_an_update_share_its_step(warnings):
+    runtime, (model, optimizer) = followed(known.Model())
+    with runtime.logger.run as run:
+        for step in (1, 2, 3):
+            for part in (0, 1):
+                loss = model(torch.ones(2))
+                runtime.log("before", step + part)
+                runtime.backward(loss)
+            if step == 3:
+                optimizer = known.sgd(model)
+            optimizer.step()
+            runtime.log("after", step)
+            with torch.no_grad():
+                run.log({"loss": model(torch.ones(2)) * 0 + step}, phase="val")
+            assert run.step == step
+    found = curves(run.dir)
+    assert found["train/before"] == [(1, 1.5), (2, 2.5), (3, 3.5)] and warnings() == []
+    assert found["train/after"] == found["val/loss"] == [(1, 1), (2, 2), (3, 3)]
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+def test_under_follow_two_optimizers_make_one_step_and_updates_count_where_nothing_is_logged():
+    runtime, *pairs = followed(known.Model(), known.Model())
+    with runtime.logger.run as run:
+        for step in range(1, 5):
+            for name, (model, optimizer) in zip("ab", pairs, strict=True):
+                known.update(optimizer, model(torch.ones(2)))
+                if step % 2 == 0:
+                    runtime.log(name, step)
+    assert curves(run.dir)["train/a"] == curves(run.dir)["train/b"] == [(2, 2), (4, 4)]

@@ -3,6 +3,7 @@
 import base64
 import copy
 import json
+import pickle
 import zipfile
 from collections import defaultdict
 
@@ -169,3 +170,31 @@ def test_an_environment_that_reports_no_episodes_gets_a_warning(warnings):
     with unilog.attach(model := PPO("MlpPolicy", env, n_steps=4, batch_size=8, n_epochs=1), "csv"):
         model.learn(8)
     assert ["VecMonitor" in text for text in warnings()] == [True]
+
+
+def test_each_evaluation_callback_has_series_of_its_own():
+    checks = [EvalCallback(agent(n_envs=1).get_env(), n_eval_episodes=1, eval_freq=8, verbose=0) for _ in range(2)]
+    with unilog.attach(model := agent(), []) as run:
+        model.learn(16, checks)
+    found = known.curves(run.dir)
+    assert found["val/mean_reward"] == found["val/env2/mean_reward"] == [(16, 5)]
+
+
+def test_two_evaluations_that_are_dumped_on_one_step_do_not_merge():
+    def evaluate(callback):
+        for score in (1.0, 9.0) if callback.n_calls == 1 else ():
+            callback.logger.record("eval/score", score)
+            callback.logger.dump()
+
+    with unilog.attach(model := agent(), []) as run:
+        model.learn(16, OnStep(evaluate))
+    assert known.curves(run.dir)["val/score"] == [(2, 1), (2, 9)]
+
+
+def test_a_model_that_has_learnt_pickles_without_unilog_and_its_copy_logs_nothing():
+    model = PPO("MlpPolicy", "CartPole-v1", n_steps=4, batch_size=4, n_epochs=1, device="cpu")
+    with unilog.attach(model, []) as run:
+        saved = pickle.dumps(model.learn(4))
+        (twin := pickle.loads(saved)).logger.record("mine", 1.0)
+        assert twin.logger.name_to_value["mine"] == 1
+    assert b"unilog." not in saved and "mine" not in unilog.read(run.dir).names

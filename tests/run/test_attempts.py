@@ -255,3 +255,11 @@ def test_evaluating_a_checkpoint_leaves_its_runs_hyperparameters_and_tags_and_tr
     after, own = unilog.read(first.dir), unilog.read(visitor.run.dir)
     assert (after.hparams, after.tags, after.step) == (before.hparams, before.tags, 1)
     assert (after.scalars("test/acc"), own.hparams, own.tags["stage"], own.step) == ([(1, 0.5)], {"lr": 2}, "test", 3)
+
+
+@pytest.mark.parametrize(
+    "start", ["unilog.start([], id='a').log", "from unilog.compat import wandb; wandb.init(id='a', backends=[]).log"]
+)
+def test_sys_exit_fails_a_plain_loop_and_a_stand_in(start):
+    script(f"import sys, unilog; {start}({{'x': 1}}); sys.exit(3)", code=3)
+    assert unilog.read("a").status == "failed"

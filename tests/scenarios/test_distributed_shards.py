@@ -53,13 +53,16 @@ for step in range(1, 31):
         run.state_dict()
         assert unilog.read(run.dir).scalars("train/loss")[-1] == (20, 20)
 print(run.id)
+if sys.argv[3] == "shutdown":
+    jax.distributed.shutdown()
 """
 
 
-def test_jax_processes_make_one_run():
+@pytest.mark.parametrize("ending", ["exit", pytest.param("shutdown", marks=pytest.mark.slow)])
+def test_jax_processes_make_one_run(ending):
     address = f"127.0.0.1:{free_port()}"
     with ExitStack() as stack:
-        processes = [stack.enter_context(started("-c", JAX_PROCESS, rank, address)) for rank in (0, 1)]
+        processes = [stack.enter_context(started("-c", JAX_PROCESS, rank, address, ending)) for rank in (0, 1)]
         said = [process.communicate(timeout=200) for process in processes]
     assert [process.returncode for process in processes] == [0, 0], "".join(errors for _, errors in said)
     assert [output.split()[-1] for output, _ in said] == [only_run().name] * 2

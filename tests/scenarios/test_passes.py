@@ -68,3 +68,10 @@ def test_a_named_block_within_a_pass_does_not_split_it():
             with run.evaluation("ood"):
                 run.log({"acc": value}, phase="val")
     assert seen(run) == ([(0, 0.5)], 0.5, 0.5)
+
+
+def test_results_that_are_labelled_with_different_epochs_do_not_merge():
+    with start() as run:
+        for epoch, acc in ((0, 0.0), (0, 0.5), (1, 0.75)):
+            run.log({"epoch": epoch, "val_acc": acc})
+    assert [value for _, value in unilog.read(run.dir).scalars("val_acc")] == [0.25, 0.75]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 _PREFIX = "unilog"
@@ -35,9 +37,23 @@ class JaxStore:
     def __init__(self, state: Any) -> None:
         self._state = state
 
+    def before_shutdown(self, action: Callable[[], None]) -> None:
+        """Have ``jax.distributed.shutdown`` call `action` first. It is held weakly, and must be a method."""
+        shutdown = self._state.shutdown
+        reference = weakref.WeakMethod(action)
+
+        def act_then_shut_down() -> None:
+            try:
+                if (alive := reference()) is not None:
+                    alive()
+            finally:
+                shutdown()
+
+        self._state.shutdown = act_then_shut_down
+
     def _client(self) -> Any:
         if (client := self._state.client) is None:
-            raise RuntimeError("jax.distributed has been shut down; close the run before that")
+            raise RuntimeError("jax.distributed has been shut down")
         return client
 
     def set(self, key: str, value: bytes | str) -> None:

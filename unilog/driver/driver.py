@@ -169,9 +169,21 @@ class Driver:
         original = getattr(target, name)
         self.patch(target, name, functools.wraps(original)(functools.partial(wrapper, original)))
 
-    def hide_in_copies(self, target: object, *names: str) -> None:
-        """Leave the methods that were patched under `names` out of pickles and deep copies of `target`."""
-        self.patch(target, "__reduce_ex__", lambda protocol: without(target, names).__reduce_ex__(protocol))
+    def hide_in_copies(
+        self, target: object, names: Iterable[str], cleaned: Callable[[], Mapping[str, object]] = dict
+    ) -> None:
+        """Keep pickles and deep copies of `target` unattached.
+
+        They lack the methods that were patched under `names`. `cleaned` gives the attributes that hold other hooks of
+        ours, without those.
+        """
+
+        def reduce(protocol: int) -> object:
+            twin = without(target, names)
+            vars(twin).update(cleaned())
+            return twin.__reduce_ex__(protocol)
+
+        self.patch(target, "__reduce_ex__", reduce)
 
     def abandon(self, error: BaseException | None = None) -> None:
         """Close the run. If it was never used, that leaves nothing."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
-from itertools import count
 import sys
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from unilog.driver.driver import Driver
 from unilog.driver.hooks import guarded

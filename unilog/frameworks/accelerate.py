@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from unilog.run.api import Run
 
 _FILE = "unilog.json"
 _ARGUMENTS = ("gradient_accumulation_steps", "mixed_precision", "num_processes")
+_STATE_HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
+_TRACKERS_METHODS = ("log", "init_trackers", "end_training")
 
 
 class _Hooks:
@@ -41,6 +44,13 @@ class _Hooks:
         optimizers = self._accelerator._optimizers  # noqa: SLF001
         self._model = self._accelerator.unwrap_model(models[0]) if models else None
         self.driver.follow(self._model, optimizers)
+
+    def users_state_hooks(self) -> dict[str, object]:
+        held = {name: vars(self._accelerator)[name] for name in _STATE_HOOKS}
+        return {
+            name: OrderedDict((key, hook) for key, hook in hooks.items() if hook not in (self.save, self.load))
+            for name, hooks in held.items()
+        }
 
     def prepare(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         prepared = original(*args, **kwargs)
@@ -108,7 +118,7 @@ def _ahead(ours: Callable[..., None], original: Callable[..., object], /, *args:
 
 def hook(accelerator: Any, driver: Driver) -> None:
     ours = _follow(accelerator, driver)
-    for name in ("log", "init_trackers", "end_training"):
+    for name in _TRACKERS_METHODS:
         driver.wrap(accelerator, name, functools.partial(_ahead, getattr(ours, name)))
 
 
@@ -122,6 +132,7 @@ def _follow(accelerator: Any, driver: Driver) -> _Hooks:
     driver.wrap(accelerator, "backward", functools.partial(_ahead, ours.backward))
     driver.on_close(accelerator.register_save_state_pre_hook(ours.save).remove)
     driver.on_close(accelerator.register_load_state_pre_hook(ours.load).remove)
+    driver.hide_in_copies(accelerator, ("prepare", "backward", *_TRACKERS_METHODS), ours.users_state_hooks)
     return ours
 
 

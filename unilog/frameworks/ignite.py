@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import numbers
@@ -194,6 +195,17 @@ def hook(
         if driver.keeps_val_batches and phase in (None, "val"):
             driver.on_close(_add_first(one, Events.ITERATION_COMPLETED, evaluations.batch_completed))
     _wrap_methods(engine, training)
+    for one in (engine, *evaluators.values()):
+        driver.hide_in_copies(one, ("run", "state_dict", "load_state_dict"), functools.partial(_users_handlers, one))
+
+
+def _users_handlers(engine: Engine) -> dict[str, object]:
+    def is_ours(handler: object) -> bool:
+        return isinstance(getattr(getattr(handler, "func", handler), "__self__", None), _Training | _Evaluations)
+
+    handlers = copy.copy(engine._event_handlers)  # noqa: SLF001
+    handlers.update({event: [one for one in all_ if not is_ours(one[0])] for event, all_ in handlers.items()})
+    return {"_event_handlers": handlers}
 
 
 def _wrap_methods(engine: Engine, training: _Training) -> None:

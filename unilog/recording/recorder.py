@@ -135,6 +135,7 @@ class Recorder:
         self._tensor = snapshot.host_tensor()
         self._sealed = False
         self._unmarked_pass: _UnmarkedPass | None = None
+        self._epoch_label: float | None = None  # that was last logged beside such a pass's numbers
 
     def record_step(self, values: Mapping[str, Any], weight: Any, step: int | None) -> None:
         """A training call. This is `record`, with a short way for a loop's usual one: known keys, and a new step."""
@@ -263,7 +264,7 @@ class Recorder:
                 trains = training and not self._gate.is_guest
                 _place_in(context.evaluation, call, takes_step=step is None and not trains)
             elif not training and _number_keys(call.numbers, call.pending):
-                self._unmarked_pass = _UnmarkedPass(threading.get_ident(), call.at)
+                self._note_unmarked_pass(call)
             if call.pending is not None and (columns := call.pending.columns) is not None:
                 columns.stride = int(moves or step is not None)
                 if moves:
@@ -275,6 +276,15 @@ class Recorder:
             self._gate.accepts()  # another thread has just closed the run, which this says
         elif moves and self.after_step is not None:
             self.after_step(reached)
+
+    def _note_unmarked_pass(self, call: Call) -> None:
+        """Results that the user labels with another ``epoch`` are another pass, even with no step in between."""
+        here = _UnmarkedPass(threading.get_ident(), call.at)
+        earlier = self._epoch_label if here == self._unmarked_pass else None
+        self._unmarked_pass = here
+        self._epoch_label = call.numbers.get("epoch", earlier)
+        if earlier not in (None, self._epoch_label):
+            call.pass_number = self.clock.pass_number = self.clock.new_pass()
 
     def record_steps(self, values: object, scope: Scope, weight: object, step: int | None) -> None:
         """As many calls as the arrays in `values` are long. `step` is that of the first."""

@@ -159,6 +159,9 @@ class Opener:
         if not clock.trained and clock.place != place:
             self._recorder.seek(place)
 
+    def flush(self) -> None:
+        self._flush()
+
     def has_nothing_queued(self) -> bool:
         return not self._recorder.inbox
 

@@ -14,7 +14,7 @@ from unilog.distributed.merger import GRACE, Merger
 from unilog.distributed.messages import Hello, Wish
 from unilog.distributed.pool import Pool, whole_numbers
 from unilog.distributed.roles import Follower, Leader, find_leader
-from unilog.distributed.stores import Store, connect
+from unilog.distributed.stores import JaxStore, Store, connect
 from unilog.journal.calls import Call, Item
 from unilog.journal.identity import Place, Progress
 from unilog.run.ending import exits
@@ -42,6 +42,7 @@ class Host(Protocol):
     def adopt(self, opening: Opening, progress: Progress | None) -> None: ...
     def catch_up(self, place: Place) -> None: ...
     def has_nothing_queued(self) -> bool: ...
+    def flush(self) -> None: ...
 
 
 class Router:
@@ -81,8 +82,9 @@ class Router:
         """Take hold of the Store while the group exists. Returns whether a group may still come up."""
         if self._group is None and self._options.merges_ranks:
             self._group = launch.current_group()
-            if self._group is not None:
-                exits.go_first()  # JAX shuts its store down in an exit hook
+            if self._group is not None and isinstance(store := self._group.store, JaxStore):
+                exits.go_first()  # JAX shuts its store down in an exit hook, unless the user does
+                store.before_shutdown(self._host.flush)
         return self._group is None and self.has_ranks
 
     def is_misplaced(self) -> bool:

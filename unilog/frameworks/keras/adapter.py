@@ -118,14 +118,15 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._loop is None or self._loop.optimizer is not model.optimizer:
             self.choose_run(model)
             self.driver.begin_loop()
-            self._loop = Fit(model, self.driver)
+            self._loop = Fit(model, self.driver, reads_first=True)
         self.files_of(model).restored = None
         self._loop.begin_epoch()
         self._loop.begin_batch()
 
     @guarded
-    def end_lone_batch(self, logs: Logs) -> None:
+    def end_lone_batch(self, logs: dict[str, Any]) -> None:
         if self._loop is not None:
+            self._loop.read(0, logs)
             self._loop.end_batch(0, logs)
 
     @guarded

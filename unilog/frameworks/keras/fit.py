@@ -41,11 +41,11 @@ class _Epoch:
 class Fit:
     """Turns batches into steps. It keeps the model, since each use of a callback's `model` makes JAX sync its state."""
 
-    def __init__(self, model: keras.Model, driver: Driver) -> None:
+    def __init__(self, model: keras.Model, driver: Driver, reads_first: bool = False) -> None:
         self.has_begun = False
         self.ends_in_tap = False
         """Whether batches end in the tap, with their logs unread, since the callbacks' hooks come late."""
-        self._is_tapped = False
+        self._reads_first = reads_first  # whether `read` gets the logs before anyone else does
         self._was_reset = False  # within the batch in progress
         self.optimizer = model.optimizer
         self._model = model
@@ -65,9 +65,9 @@ class Fit:
 
     def tap(self, callbacks: keras.callbacks.CallbackList, is_current: Callable[[], bool]) -> None:
         """Read each batch before any of the `callbacks` can act. A list that is used again keeps its earlier taps."""
-        self._is_tapped = True
+        self._reads_first = True
         self.ends_in_tap = uses_pool(callbacks)
-        tap(callbacks, "on_train_batch_end", lambda index, logs: self._tapped(index, logs) if is_current() else None)
+        tap(callbacks, "on_train_batch_end", lambda index, logs: self.read(index, logs) if is_current() else None)
         if self.driver.keeps_val_batches:
             tap(callbacks, "on_test_batch_end", lambda _, logs: self._end_val_batch(logs) if is_current() else None)
 
@@ -101,7 +101,7 @@ class Fit:
         if waits := self._must_wait():
             self._meter.check_baseline()
             self._read_optimizers()
-        if self._is_tapped:
+        if self._reads_first:
             self._meter.set_aside(waits)
         if not waits:
             self._copies = Copies(self.driver, self._meter, self._optimizers)
@@ -129,7 +129,8 @@ class Fit:
         return self._epoch.is_before_first_or_last
 
     @guarded
-    def _tapped(self, index: int, logs: dict[str, Any]) -> None:
+    def read(self, index: int, logs: dict[str, Any]) -> None:
+        """Read a batch that has just ended, and make its `logs` what they would be without unilog."""
         try:
             waits = self._copies is None or not self._meter.knows(flat(logs))
             self._measure(index, as_floats(logs) if waits else flat(logs))
@@ -203,7 +204,7 @@ class Fit:
 
     def begin_val_batch(self) -> None:
         self._val_meter.check_baseline()
-        if self._is_tapped:
+        if self._reads_first:
             self._val_meter.set_aside(waits=True)
 
     @guarded

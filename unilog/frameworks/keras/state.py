@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unilog.driver import make_readable
+from unilog.driver import callers_in, make_readable
 
 _MARK = 2**20  # exact in float32, and no metric's natural result
 _LARGE = 2.0**14  # below it, a float32 total moves in steps of under 0.001
@@ -31,11 +31,17 @@ class Variables:
         place = self._place_of(variable)
         return variable.value if place is None else place[0][place[1]]
 
-    def write(self, variable: Any, array: Any) -> None:
-        if (place := self._place_of(variable)) is None:
-            variable.assign(array)
-        else:
-            place[0][place[1]] = array  # the training loop holds this very list
+    def write_metrics(self, changes: list[tuple[Any, Any]]) -> None:
+        """Give each metric's variable its array, for the next batch to start from."""
+        if self._place_of(changes[0][0]) is None or (in_loop := _metrics_in_loop()) is None:
+            make_readable(self._model)  # JAX's loop then takes its state from the variables again
+            for variable, array in changes:
+                variable.assign(array)
+            return
+        for variable, array in changes:
+            if (place := self._place_of(variable)) is not None:
+                in_model, index = place
+                in_loop[index] = in_model[index] = array
 
     def read(self, variable: Any) -> float:
         return read_now(self.unread(variable))
@@ -58,6 +64,13 @@ class Variables:
         self._places |= {id(one): (group, index) for group, all_ in groups.items() for index, one in enumerate(all_)}
 
 
+def _metrics_in_loop() -> list[Any] | None:
+    """The metrics' arrays that JAX's loop passes from batch to batch. The model's private state is only a copy."""
+    loop = next((variables for variables in callers_in("keras") if "epoch_iterator" in variables), {})
+    arrays = loop.get("state", [None])[-1]
+    return arrays if isinstance(arrays, list) else None
+
+
 def read_now(value: Any) -> float:
     """A scalar as a float. This waits for the device."""
     if keras.backend.backend() == "jax":
@@ -65,6 +78,11 @@ def read_now(value: Any) -> float:
     if hasattr(value, "item"):
         return float(value.item())
     return float(value.numpy() if hasattr(value, "numpy") else value)
+
+
+def _if_computed(array: Any) -> float:
+    """Its value if JAX has that ready, and else NaN. Then the device is behind, and the host has time to spare."""
+    return float(np.asarray(array)) if hasattr(array, "is_ready") and array.is_ready() else math.nan
 
 
 def _leaves(metric: Any) -> Iterator[Any]:
@@ -177,13 +195,14 @@ class Meter:
             self._before = self._readings()
 
     def set_aside(self, waits: bool) -> None:
-        """Before a batch, take out the totals that would swallow it. Unless it `waits`, the device picks them."""
-        trackers = self._trackers
-        if waits:
-            totals = {key: (self._before or {}).get(id(one), Reading()).total for key, one in trackers.items()}
-            trackers = {key: one for key, one in trackers.items() if not abs(totals[key]) < self._limit}
-        if trackers:
-            arrays = {key: self._variables.unread(one.total) for key, one in trackers.items()}
+        """Before a batch, take out the totals that would swallow it. The device decides on those not known yet."""
+        arrays = {}
+        for key, tracker in self._trackers.items():
+            array = self._variables.unread(tracker.total)
+            total = (self._before or {}).get(id(tracker), Reading()).total if waits else _if_computed(array)
+            if not abs(total) < self._limit:
+                arrays[key] = array
+        if arrays:
             kept, self._aside = _split(arrays, self._limit)
             self._write_totals(kept)
             self._before = self._readings() if waits else None
@@ -199,8 +218,7 @@ class Meter:
             self.forget()
 
     def _write_totals(self, totals: Mapping[str, Any]) -> None:
-        for key, total in totals.items():
-            self._variables.write(self._trackers[key].total, total)
+        self._variables.write_metrics([(self._trackers[key].total, total) for key, total in totals.items()])
 
     def step(self, logs: Mapping[str, Any]) -> BatchValues:
         self.learn(logs)
@@ -258,7 +276,8 @@ def _results_by_name(model: Any, used: list[Any]) -> dict[str, Any]:
     named = {}
     with keras.StatelessScope(marked, initialize_variables=False):
         for metric in model.metrics:
-            if _is_additive(metric) and not any(metric is leaf for leaf in used):
+            is_unused = _is_additive(metric) and not any(metric is leaf for leaf in used)
+            if is_unused or not any(True for _ in _leaves(metric)):  # a container has none until it is first used
                 continue
             result = metric.result()
             for name, value in (result if isinstance(result, dict) else {metric.name: result}).items():

@@ -104,7 +104,7 @@ class Learner:
 
         self.driver.patch(logger, "record", record)
         self.driver.patch(logger, "dump", dump)
-        self.driver.hide_in_copies(logger, "record", "dump")
+        self.driver.hide_in_copies(logger, ("record", "dump"))
 
     @guarded
     def _end_dump(self) -> None:
@@ -149,7 +149,7 @@ def keep_hooks_out_of_copies(model: Any, driver: Driver, before_save: Callable[[
         without(model, _HOOKS).save(*args, **kwargs)
 
     driver.patch(model, "save", save)
-    driver.hide_in_copies(model, *_HOOKS)
+    driver.hide_in_copies(model, _HOOKS)
 
 
 def _evaluators_in(callback: object) -> Iterator[object]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -99,3 +101,10 @@ def hook(trainer: Trainer, driver: Driver) -> None:
         driver.wrap(trainer, name, wrapper)
     if driver.setup.checkpoints is not None:
         checkpoints.follow(trainer, callback)
+    driver.hide_in_copies(trainer, list(wrappers), functools.partial(_users_callbacks, trainer))
+
+
+def _users_callbacks(trainer: Trainer) -> dict[str, object]:
+    handler = copy.copy(trainer.callback_handler)
+    handler.callbacks = [one for one in handler.callbacks if not isinstance(one, Callback | checkpoints.Saves)]
+    return {"callback_handler": handler}

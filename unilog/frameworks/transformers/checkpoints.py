@@ -78,3 +78,4 @@ def follow(trainer: Trainer, main: Callback) -> None:
     for callback in trainer.callback_handler.callbacks:
         if (manager := getattr(callback, "jit_manager", None)) is not None:
             driver.wrap(manager, "execute_jit_checkpoint", functools.partial(saves.save_on_signal, trainer))
+            driver.hide_in_copies(manager, ["execute_jit_checkpoint"])
