@@ -291,12 +291,12 @@ def test_under_follow_all_calls_around_an_update_share_its_step(warnings):
                 optimizer = known.sgd(model)
             optimizer.step()
             runtime.log("after", step)
-            with torch.no_grad():
-                run.log({"loss": model(torch.ones(2)) * 0 + step}, phase="val")
+            with torch.set_grad_enabled(step > 1):
+                runtime.log("val_loss", model(torch.ones(2)) * 0 + step)
             assert run.step == step
     found = curves(run.dir)
     assert found["train/before"] == [(1, 1.5), (2, 2.5), (3, 3.5)] and warnings() == []
-    assert found["train/after"] == found["val/loss"] == [(1, 1), (2, 2), (3, 3)]
+    assert found["train/after"] == found["val/loss"] == [(1, 1), (2, 2), (3, 3)] and unilog.read(run.dir).step == 3
     assert not torch.nn.modules.module._global_forward_pre_hooks
 
 

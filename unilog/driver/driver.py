@@ -115,8 +115,13 @@ class Driver:
 
     # Hooking in
 
-    def drive(self, counts_updates: bool = False) -> None:
-        """The framework moves the step. With `counts_updates`, torch's optimizers tell when a step is over."""
+    def drive(self, counts_updates: bool = False, guesses_steps: bool = False) -> None:
+        """The framework moves the step.
+
+        With `counts_updates`, torch's optimizers tell when a step is over. With `guesses_steps`, a batch that begins
+        may be one of a validation.
+        """
+        self._recorder.guesses_steps = guesses_steps
         self._recorder.driven = True
         self._counts_updates = counts_updates
         self._add_traces()

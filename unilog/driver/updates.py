@@ -28,7 +28,7 @@ class UpdateSteps:
         self._updated: set[int] = set()
         self._updating: Optimizer | None = None  # one that wraps another makes a single update with it
         self._unhook: Callable[[], None] = lambda: None
-        driver.drive()
+        driver.drive(guesses_steps=True)
         driver.on_close(self.stop)
         optimizer_hooks.add(self)
         self._await_forward()
@@ -36,6 +36,7 @@ class UpdateSteps:
     def stop(self) -> None:
         self._unhook()
         optimizer_hooks.remove(self)
+        self.driver.leave_step()
 
     def _await_forward(self) -> None:
         """The hook is global, so it is there only from one step's end to the next one's beginning."""

@@ -125,6 +125,8 @@ class Recorder:
         self.keeps_val_batches = keeps_val_batches
         self.driven = False
         """Whether a framework moves the step. Otherwise each training call does."""
+        self.guesses_steps = False
+        """Whether a step in progress may turn out to be a validation. Results and epochs then go by the last update."""
         self.has_values = False
         self.after_step: Callable[[int], None] | None = None
         """Told of each call that has moved the step."""
@@ -256,14 +258,15 @@ class Recorder:
                     clock.advance()
                 else:
                     self._put(clock.move_to(step, _number_keys(call.numbers, call.pending), call.time))
-            call.at = clock.current
+            is_result = not training and bool(_number_keys(call.numbers, call.pending))
+            call.at = clock.completed if is_result and self.guesses_steps else clock.current
             call.step = call.at if step is None else step
             call.epoch = clock.epoch
             call.pass_number = clock.pass_number
             if context.evaluation is not None:
                 trains = training and not self._gate.is_guest
                 _place_in(context.evaluation, call, takes_step=step is None and not trains)
-            elif not training and _number_keys(call.numbers, call.pending):
+            elif is_result:
                 self._note_unmarked_pass(call)
             if call.pending is not None and (columns := call.pending.columns) is not None:
                 columns.stride = int(moves or step is not None)
@@ -345,7 +348,11 @@ class Recorder:
     def end_epoch(self) -> None:
         if self._gate.accepts():
             with self._lock:
-                self._put(self.clock.end_epoch(_now()))
+                clock = self.clock
+                ahead = clock.current - clock.completed if self.guesses_steps else 0
+                clock.current -= ahead
+                self._put(clock.end_epoch(_now()))
+                clock.current += ahead
 
     def event(self, make: Callable[[int, int, float], Event], last: bool = False) -> None:
         """Queue the event that `make` builds from the step, epoch and time. After the `last`, nothing is queued."""
