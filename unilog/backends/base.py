@@ -6,17 +6,22 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, model_validator
 
-from unilog.backends.settings import AxisName, Every, Globs, Span
 from unilog.loggables import KINDS, Artifact, Record, Value
-from unilog.util.text import suggest
+from unilog.util.cadences import Cadences, cadence
+from unilog.util.text import lowered, suggest
 
 CADENCES = frozenset({"every", "span", "media_every", "include", "exclude", "x"})
 ALL_KINDS = tuple(KINDS.values())
 """The `kinds` of the built-in backends."""
+
+Every = Annotated[int | str, BeforeValidator(cadence)]
+Span = Annotated[Literal["window", "epoch"], BeforeValidator(lowered)]
+Globs = Annotated[tuple[str, ...] | None, BeforeValidator(lambda globs: (globs,) if isinstance(globs, str) else globs)]
+AxisName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None
 
 
 @dataclass
@@ -121,14 +126,12 @@ class Backend(BaseModel):
         return given
 
 
-def traits_of(backend: Backend) -> Traits:
-    """A plug-in may have a setting or method called `traits`, so only a `Traits` on its class counts."""
-    traits = getattr(type(backend), "traits", None)
-    return traits if isinstance(traits, Traits) else Traits()
-
-
 def check_options(owner: str, given: Iterable[str], known: Sequence[str]) -> None:
     for option in given:
         if option not in known:
             hint = suggest(str(option), known) or f" It takes: {', '.join(known)}."
             raise ValueError(f"{owner} has no option {option!r}.{hint}")
+
+
+def cadences_of(backend: Backend) -> Cadences:
+    return Cadences(**{name: getattr(backend, name) for name in CADENCES}, windows_only=backend.traits.windows_only)

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from typing_extensions import Self
 
-from unilog.backends.base import Backend, RunInfo, Traits
+from unilog.backends.base import Backend, Every, RunInfo, Traits
 from unilog.backends.mixins import Addressed, PerRun
-from unilog.backends.settings import Every
 from unilog.loggables import Record, Scalar, Text, Value
 from unilog.loggables.record import split
 from unilog.util.text import printable

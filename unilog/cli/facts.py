@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unilog.delivery.cursor import Cursor
+from unilog.delivery.servers import sync_command
 from unilog.reading.history import History
 from unilog.reading.query.columns import Row, project_of
 from unilog.reading.query.conditions import Query
@@ -89,7 +90,8 @@ def in_detail(history: History, chosen: Collection[str] | None = None) -> Facts:
     counts = {name: one for name, one in history.contents.media_counts().items() if chosen is None or name in chosen}
     media = {name: {"kind": one.kind.__name__, "count": one.count} for name, one in counts.items()}
     attempts = list(map(dataclasses.asdict, history.attempts))
-    return {**_of(Row(history)), "attempts": attempts, "series": series, "media": media}
+    command = sync_command(history.dir, history.contents.summary.backends.values())
+    return {**_of(Row(history)), "attempts": attempts, "series": series, "media": media, "sync_command": command}
 
 
 def as_json(data: Any) -> Any:

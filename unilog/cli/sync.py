@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from unilog.backends.registry import find
-from unilog.backends.settings import cadence
 from unilog.cli.arguments import Every, Root, Runs
 from unilog.delivery import sync as syncing
 from unilog.journal.folder import is_run
 from unilog.journal.locate import locate
 from unilog.reading.query.selection import folders_of
 from unilog.run.sinks.guest import take_in_leftovers
+from unilog.util.cadences import cadence
 
 
 def sync(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -92,7 +91,7 @@ def _details(run: Facts, console: Console, values_only: bool) -> Group:
     if run["lost"]:
         parts += ["", f"{run['lost']:,} values could not be written, and are lost."]
     if run["unsent"]:
-        parts += ["", terminal.text(f"To send what is unsent, run: unilog sync {shlex.quote(run['dir'])}", 2_000)]
+        parts += ["", terminal.text(f"To send what is unsent, run: {run['sync_command']}", 2_000)]
     return Group(*parts)
 
 

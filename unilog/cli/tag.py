@@ -1,12 +1,12 @@
 """``unilog tag``."""
 
-import shlex
 from typing import Annotated
 
 import typer
 
 from unilog.cli import facts
 from unilog.cli.arguments import Root, Run
+from unilog.delivery.servers import sync_command
 from unilog.journal.locate import locate
 from unilog.reading.history import History
 from unilog.run.sinks.guest import add_tags
@@ -26,7 +26,7 @@ def tag(
     history = History(locate(run, root))
     if not history.attempts:
         raise ValueError(f"The run in {history.dir} is empty.")
-    command = f"unilog sync {shlex.quote(str(history.dir))}"
+    command = sync_command(history.dir, history.contents.summary.backends.values())
     if not add_tags(history.dir, parsed, _PATIENCE):
         raise TimeoutError(
             f"The process that holds {history.name} has not taken the tags yet. They wait in its folder. "

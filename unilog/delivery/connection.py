@@ -1,4 +1,4 @@
-"""One visit to a backend: open it, read the journal from the cursor, throttle, write, save the cursor, close."""
+"""One connection to a backend: open it, read the journal from the cursor, throttle, write, save the cursor, close."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ from unilog.backends import (
     Updatable,
     Uploading,
 )
+from unilog.backends.base import cadences_of
 from unilog.delivery.cursor import CursorFile
-from unilog.delivery.milestones import SentMarks
 from unilog.delivery.retries import Retrier
 from unilog.delivery.sender import Sender
+from unilog.delivery.sent_marks import SentMarks
 from unilog.delivery.uploads import Uploader
-from unilog.journal.curves.marked import MarkedReader
+from unilog.journal.curves.records import RecordReader
 from unilog.journal.summary import Summary
 from unilog.loggables import Record
 
@@ -41,18 +42,18 @@ class FinishOrder:
 
 
 class Connection:
-    """From one `open` of the backend to its `close`."""
+    """Feeds a backend from the journal, from one `open` to its `close`."""
 
-    def __init__(self, backend: Backend, info: RunInfo, lane: Retrier, bookmark: CursorFile) -> None:
+    def __init__(self, backend: Backend, info: RunInfo, retrier: Retrier, cursor_file: CursorFile) -> None:
         self._backend = backend
-        self._sender = Sender(backend, lane)
+        self._sender = Sender(backend, retrier)
         self._traits = self._backend.traits
-        self._lane = lane
-        self._health = lane.health
+        self._retrier = retrier
+        self._health = retrier.health
         self._info = info
-        self._bookmark = bookmark
-        self._cursor = bookmark.cursor
-        self._milestones = SentMarks(info.dir, str(bookmark.key), backend, self._cursor)
+        self._cursor_file = cursor_file
+        self._cursor = cursor_file.cursor
+        self._sent_marks = SentMarks(info.dir, str(cursor_file.key), backend, self._cursor)
         self._uploader: Uploader | None = None
         self._described = 0  # the journal's size when `info` was last filled in
 
@@ -63,10 +64,10 @@ class Connection:
                 self._cursor.pull_back(self._described)
         self._info.state = self._cursor.state
         self._health.set_aside = self._cursor.set_aside
-        with self._lane.calling():
+        with self._retrier.calling():
             self._backend.open(self._info)
         if not self._health.repeating and not self._traits.confirms_at_close:  # there a poll or `close` shows it
-            self._lane.succeeded()
+            self._retrier.succeeded()
         self._cursor.closed = None
         self._cursor.link = self._info.link
         self._health.link = self._info.link
@@ -75,7 +76,7 @@ class Connection:
     def deliver(self, current_order: Callable[[], FinishOrder | None]) -> None:
         """Follow the journal until there is an order, and carry that out."""
         if isinstance(self._backend, Uploading):
-            self._uploader = Uploader(self._backend, self._backend.upload, self._lane, self._bookmark)
+            self._uploader = Uploader(self._backend, self._backend.upload, self._retrier, self._cursor_file)
         try:
             self._follow(current_order)
         finally:
@@ -93,14 +94,14 @@ class Connection:
                 if reader.offset > self._described and (reader.restated != restated or self._info.status != "running"):
                     self._update()
                 self._send(records, reader.offset, flushed=False)
-                self._milestones.note(reader, order.limit if order else self._described)
+                self._sent_marks.note(reader, order.limit if order else self._described)
                 reader = self._catch_up() if reader.outdated else reader
             elif order is not None:
                 self._end(reader, order)
                 return
             else:
                 self._poll()
-                self._lane.pace.idle(_LIVE_POLL if self._traits.live_only else _POLL)
+                self._retrier.urgency.idle(_LIVE_POLL if self._traits.live_only else _POLL)
 
     def _describe(self) -> None:
         summary = Summary.load(self._info.dir)
@@ -115,24 +116,24 @@ class Connection:
         before = (info.tags, info.status, info.adopted)
         self._describe()
         if isinstance(backend, Updatable) and (info.tags, info.status, info.adopted) != before:
-            self._lane.retry(lambda: backend.update(info), proves_health=False)
+            self._retrier.retry(lambda: backend.update(info), proves_health=False)
 
-    def _catch_up(self) -> MarkedReader:
+    def _catch_up(self) -> RecordReader:
         """A reader at the cursor, its open windows restored, and the backend in line with every rewind so far."""
         cursor = self._cursor
         rewinds = Summary.load(self._info.dir).rewinds
-        reader = MarkedReader(self._info.dir, self._backend, rewinds, self._lane.notices)
+        reader = RecordReader(self._info.dir, cadences_of(self._backend), rewinds, self._retrier.notices)
 
         def delivered() -> Iterator[list[Record]]:
             for records in reader.batches(cursor.offset, cursor.flushed):
-                self._lane.sleep(0)
+                self._retrier.sleep(0)
                 self._health.progressed()
                 yield records
 
         batches = delivered()
         outdated = cursor.ahead or (cursor.offset and cursor.rewinds < len(rewinds))
-        if outdated and isinstance(self._backend, Rewritable) and not self._milestones.go_back(rewinds):
-            self._milestones.begin_edition()
+        if outdated and isinstance(self._backend, Rewritable) and not self._sent_marks.go_back(rewinds):
+            self._sent_marks.begin_edition()
             self._backend.replace(map(self._sender.usable, batches))
         else:
             reader.skip_towards(cursor.offset)
@@ -152,7 +153,7 @@ class Connection:
         self._cursor.offset = offset
         self._cursor.flushed = flushed
         if not self._traits.confirms_at_close:
-            if offset > self._bookmark.saved.offset:
+            if offset > self._cursor_file.saved.offset:
                 self._health.repeating = False
             self._save()
         self._health.offset = offset
@@ -165,11 +166,11 @@ class Connection:
         except (StartOver, Resend):
             raise
         except Exception as error:
-            self._lane.failed(error, 2)
+            self._retrier.failed(error, 2)
         else:
-            self._lane.succeeded()
+            self._retrier.succeeded()
 
-    def _end(self, reader: MarkedReader, order: FinishOrder) -> None:
+    def _end(self, reader: RecordReader, order: FinishOrder) -> None:
         if order.status == DISCARD:
             self._discard()
             return
@@ -185,20 +186,22 @@ class Connection:
             self._uploader.finish()
             self._save()
         if self._health.set_aside > 1:
-            message = f"{self._lane.label} lacks {self._health.set_aside:,} values of this run, which were set aside."
-            self._lane.notices.emit(logging.WARNING, message)
+            message = (
+                f"{self._retrier.label} lacks {self._health.set_aside:,} values of this run, which were set aside."
+            )
+            self._retrier.notices.emit(logging.WARNING, message)
 
     def _close(self, status: str) -> None:
         self._info.status = status
         if self._traits.confirms_at_close:
-            with self._lane.calling():
+            with self._retrier.calling():
                 self._backend.close(status)  # if this fails, all since the saved cursor is in doubt
-            self._lane.succeeded()
+            self._retrier.succeeded()
         else:
-            self._lane.retry(lambda: self._backend.close(status))
+            self._retrier.retry(lambda: self._backend.close(status))
 
     def _discard(self) -> None:
-        with self._lane.calling():
+        with self._retrier.calling():
             if isinstance(self._backend, Discardable):
                 self._backend.discard()
             else:
@@ -206,7 +209,7 @@ class Connection:
 
     def _save(self) -> None:
         self._cursor.set_aside = self._health.set_aside
-        self._bookmark.save()
+        self._cursor_file.save()
 
 
 def fill_in(info: RunInfo, summary: Summary) -> None:

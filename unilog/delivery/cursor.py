@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from unilog.journal.curves.outbox import RECORDS_PER_LINE
+from unilog.journal.curves.records import RECORDS_PER_LINE
 from unilog.journal.folder import try_lock
 from unilog.loggables import Record
 from unilog.util.paths import inside, write_whole
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Uploads(BaseModel):
-    """The records from `position` to before `due` have files that `upload` has not had."""
+    """What is left for `upload`: the files of the records from `position` to before `due`."""
 
     position: int = 0
     parts: int = 0  # of the records at `position`, how many it has had
@@ -39,7 +39,7 @@ class Uploads(BaseModel):
 
 
 class Cursor(BaseModel):
-    """Only an offset: windows that were open there are rebuilt by reading the journal again, from a mark."""
+    """A place in the journal. Windows that were open there are rebuilt by reading it again, from a mark."""
 
     format: Literal[1] = 1
     offset: int = 0
@@ -48,7 +48,7 @@ class Cursor(BaseModel):
     flushed: bool = False  # partial windows were sent at `offset`
     ahead: bool = False  # the backend holds lines that the journal has lost
     skipped: int = 0  # bytes of such lines, by which records' positions stay ahead of the journal's offsets
-    edition: str | None = None  # which milestones are those of what the backend holds
+    edition: str | None = None  # which `SentMarks` are those of what the backend holds
     uploads: Uploads = Field(default_factory=Uploads)
     set_aside: int = 0
     link: str | None = None
@@ -72,7 +72,7 @@ class Cursor(BaseModel):
         return self.offset == size and status is not None and self.closed == status and not self.uploads.pending
 
     def pull_back(self, size: int) -> None:
-        """A power cut took the journal's tail, after the backend was sent it."""
+        """Move back to `size`: a power cut took the journal's tail, after the backend was sent it."""
         self.skipped += self.offset - size
         self.offset = size
         self.ahead = True

@@ -16,13 +16,13 @@ from unilog.delivery.destinations import Destination, assign_keys, prepare
 from unilog.delivery.health import Health
 from unilog.delivery.servers import sync_command
 from unilog.delivery.workers import Worker, start_worker
-from unilog.journal.entries import Target
+from unilog.journal.entries import StoredBackend
 from unilog.journal.folder import journal_size
 from unilog.util.notices import Notices, show
 
 
 class Deliveries:
-    """Call `enter`, write the start line with `targets`, then call `start`.
+    """One run's deliveries. Call `enter`, write the start line with `targets`, then call `start`.
 
     Building one starts no thread and touches no disk, so that alone checks the backends' settings.
     """
@@ -34,7 +34,7 @@ class Deliveries:
         *,
         project: str | None,
         name: str | None,
-        recorded: Mapping[str, Target],
+        recorded: Mapping[str, StoredBackend],
     ) -> None:
         self._destinations = assign_keys([prepare(backend, project, name) for backend in backends], recorded)
         self._notices = notices
@@ -48,7 +48,7 @@ class Deliveries:
             if isinstance(destination.backend, PerRun):
                 destination.backend.enter(info, flush)
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[StoredBackend]:
         """The backends, as the start line records them."""
         return [one.target() for one in self._destinations if not one.backend.traits.live_only]
 
@@ -115,7 +115,7 @@ class Deliveries:
             self._report(lambda health: discarding or health.is_finished(), order.limit, step)
 
     def _awaited(self) -> list[Worker]:
-        """A subscriber that flushes or closes waits neither for itself nor for another, which may be doing the same."""
+        """The workers to wait for. A subscriber that flushes or closes waits for no subscriber: that could deadlock."""
         if not any(worker.is_calling() for worker in self._workers):
             return list(self._workers)
         return [worker for worker in self._workers if not worker.is_calling() and not _is_subscriber(worker)]
@@ -152,7 +152,7 @@ def _way_out(destination: Destination, folder: Path, size: int) -> str:
     with suppress(OSError):
         is_kept = journal_size(folder) >= size
         if is_kept and is_named(type(destination.backend)):
-            return f"It is safe on disk. To send it, run: {sync_command(folder, [destination.target()['settings']])}"
+            return f"It is safe on disk. To send it, run: {sync_command(folder, [destination.target()])}"
         if is_kept:
             return "It is safe on disk. Continue the run to send it, or give the class an entry point for unilog sync."
     return f"It cannot be sent from {folder}, which no longer holds the run."

@@ -13,7 +13,7 @@ from unilog.backends import Addressed, Backend, PerRun, Restorable
 from unilog.backends.base import CADENCES
 from unilog.backends.mixins import plain_settings
 from unilog.backends.registry import name_of
-from unilog.journal.entries import Target
+from unilog.journal.entries import StoredBackend
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Destination:
         """What messages call it."""
         return _label(self.backend)
 
-    def target(self) -> Target:
+    def target(self) -> StoredBackend:
         """What the journal keeps, so that `unilog sync` can build the backend again."""
         return {"key": self.key, "type": name_of(type(self.backend)), "settings": _stored(self.backend)}
 
@@ -42,8 +42,8 @@ def prepare(backend: Backend, project: str | None, name: str | None) -> Backend:
     return backend.for_run(project, name) if isinstance(backend, PerRun) else backend
 
 
-def assign_keys(backends: Sequence[Backend], recorded: Mapping[str, Target]) -> list[Destination]:
-    """A backend with no address gets back the key that was recorded with its settings, or else the first free one."""
+def assign_keys(backends: Sequence[Backend], recorded: Mapping[str, StoredBackend]) -> list[Destination]:
+    """Give each backend its key. One with no address gets back the key of its settings, or else the first free."""
     keys: dict[int, str] = {}
     for index, backend in enumerate(backends):
         if isinstance(backend, Addressed):
@@ -82,7 +82,7 @@ def _stored(backend: Backend) -> dict[str, object]:
     return backend.stored() if isinstance(backend, Restorable) else plain_settings(backend)
 
 
-def _is_same(backend: Backend, target: Target) -> bool:
+def _is_same(backend: Backend, target: StoredBackend) -> bool:
     if target["type"] != name_of(type(backend)):
         return False
     return _without_cadences(target["settings"]) == _without_cadences(_stored(backend))

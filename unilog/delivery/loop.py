@@ -1,4 +1,4 @@
-"""One destination's delivery: claims it, and visits its backend until all has arrived."""
+"""One destination's delivery: claims it, and connects to its backend until all has arrived."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from unilog.delivery.connection import DISCARD, Connection, FinishOrder
 from unilog.delivery.cursor import Cursor, CursorFile, claim
 from unilog.delivery.destinations import Destination
 from unilog.delivery.health import Health
-from unilog.delivery.retries import Pace, Retrier, Stopped
+from unilog.delivery.retries import Retrier, Stopped, Urgency
 from unilog.util.notices import Notices
 
 _OPEN_DELAY = 1.0  # a checkpoint loaded right after `start` replaces the run before any tracker has seen it
@@ -34,23 +34,23 @@ class Delivery:
         self.destination = destination
         self.health = Health()
         self._order: FinishOrder | None = None
-        self.lane = Retrier(destination.label, info.dir, self.health, Pace(caught_up), notices)
+        self.retrier = Retrier(destination.label, info.dir, self.health, Urgency(caught_up), notices)
         self._info = info
         self._traits = destination.backend.traits
-        self._bookmark = CursorFile(info.dir, None, Cursor(offset=begin_at))
-        self._vain_visits = 0
+        self._cursor_file = CursorFile(info.dir, None, Cursor(offset=begin_at))
+        self._vain_connections = 0
         self._gauged = 0  # the backend's own count of progress
 
     def wake(self) -> None:
         """Someone is waiting: look at the journal now, and keep retries short."""
-        self.lane.pace.hurry(self._info.timeout)
+        self.retrier.urgency.hurry(self._info.timeout)
 
     def finish(self, order: FinishOrder) -> None:
         self._order = order
         self.wake()
 
     def stop(self) -> None:
-        self.lane.pace.stop()
+        self.retrier.urgency.stop()
         if isinstance(self.destination.backend, Supervised):
             self.destination.backend.abandon()
 
@@ -58,77 +58,77 @@ class Delivery:
         backend = self.destination.backend
         if isinstance(backend, Supervised) and (gauged := backend.progress()) != self._gauged:
             self._gauged = gauged
-            self.lane.advanced()
-        self.lane.check_for_stall()
+            self.retrier.advanced()
+        self.retrier.check_for_stall()
 
     def run(self) -> None:
         with suppress(Stopped):
             if self._traits.remote:
-                self.lane.pace.idle(_OPEN_DELAY)
+                self.retrier.urgency.idle(_OPEN_DELAY)
             if self._order is None or self._order.status != DISCARD:
                 self._persist()
             self.health.done = True
-            self.lane.pace.caught_up()
+            self.retrier.urgency.caught_up()
 
     def _persist(self) -> None:
-        """Between visits the lock is free, so a machine that can reach the tracker may take over."""
+        """Try until all has arrived. Between tries the lock is free, so another machine may take over."""
         for failures in itertools.count():
             try:
                 with ExitStack() as stack:
                     self._claim(stack)
                     if not self._is_delivered():
-                        self._visit_or_start_over()
+                        self._connect_or_start_over()
                 return
             except Exception as error:
-                self.lane.failed(error, failures)
+                self.retrier.failed(error, failures)
 
     def _claim(self, stack: ExitStack) -> None:
         folder = self._info.dir
         key = self.destination.key
         if self._traits.live_only:
-            self._bookmark = CursorFile(folder, None, self._bookmark.saved)
+            self._cursor_file = CursorFile(folder, None, self._cursor_file.saved)
             return
         theirs = None
         moved = time.monotonic()
         while (lock := claim(folder, key, wait=0.2)) is None:
-            self.lane.sleep(0)
+            self.retrier.sleep(0)
             if (cursor := Cursor.load(folder, key)) != theirs:  # what the other process sends counts for us too
                 theirs = cursor
                 moved = time.monotonic()
                 self.health.progressed()
-            if self.lane.pace.gives_up or time.monotonic() - moved > _CLAIM_PATIENCE:
+            if self.retrier.urgency.gives_up or time.monotonic() - moved > _CLAIM_PATIENCE:
                 raise BlockingIOError("another process is delivering this run to it")
         stack.callback(lock.release)
-        self._bookmark = CursorFile(folder, key, Cursor.load(folder, key))
+        self._cursor_file = CursorFile(folder, key, Cursor.load(folder, key))
 
     def _is_delivered(self) -> bool:
         """Whether another process has done all that was ordered."""
-        cursor = self._bookmark.cursor
+        cursor = self._cursor_file.cursor
         if self._order is None or not is_up_to_date(self.destination, self._info, cursor, self._order):
             return False
         self.health.offset = cursor.offset
         self.health.link = cursor.link
-        self.lane.succeeded()
+        self.retrier.succeeded()
         return True
 
-    def _visit_or_start_over(self) -> None:
+    def _connect_or_start_over(self) -> None:
         try:
-            self._visit()
+            self._connect()
         except StartOver:
             key = None if self._traits.live_only else self.destination.key
-            self._bookmark = CursorFile(self._info.dir, key, Cursor())
-            self._visit()
+            self._cursor_file = CursorFile(self._info.dir, key, Cursor())
+            self._connect()
 
-    def _visit(self) -> None:
-        visit = Connection(self.destination.backend, self._info, self.lane, self._bookmark)
-        visit.open()
-        reached = self._bookmark.saved.offset
+    def _connect(self) -> None:
+        connection = Connection(self.destination.backend, self._info, self.retrier, self._cursor_file)
+        connection.open()
+        reached = self._cursor_file.saved.offset
         try:
-            visit.deliver(lambda: self._order)
+            connection.deliver(lambda: self._order)
         except Exception:  # a backend that fails only at `close` must not keep exit waiting by its resends
-            in_vain = self._order is not None and self._bookmark.saved.offset == reached
-            self._vain_visits = self._vain_visits + 1 if in_vain else 0
-            self.health.repeating = self._vain_visits > 1
+            in_vain = self._order is not None and self._cursor_file.saved.offset == reached
+            self._vain_connections = self._vain_connections + 1 if in_vain else 0
+            self.health.repeating = self._vain_connections > 1
             raise
 
 

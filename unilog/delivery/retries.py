@@ -25,7 +25,7 @@ class Stopped(BaseException):
     """Delivery was given up."""
 
 
-class Pace:
+class Urgency:
     """How other threads hurry or stop a delivery, and hear when it has caught up."""
 
     def __init__(self, caught_up: Callable[[], None]) -> None:
@@ -54,13 +54,13 @@ class Pace:
 
 
 class Retrier:
-    """Calls `open`, `write` and `close`."""
+    """Makes the calls to `open`, `write` and `close`, and keeps their `Trouble`."""
 
-    def __init__(self, label: str, folder: Path, health: Health, pace: Pace, notices: Notices) -> None:
+    def __init__(self, label: str, folder: Path, health: Health, urgency: Urgency, notices: Notices) -> None:
         self.label = label
         self.folder = folder
         self.health = health
-        self.pace = pace
+        self.urgency = urgency
         self.notices = notices
         self._calling_since: float | None = None
         self.ended = False
@@ -72,7 +72,7 @@ class Retrier:
         return self.health.writes
 
     def sleep(self, seconds: float) -> None:
-        if self.pace.stopped.wait(seconds) or self.ended:
+        if self.urgency.stopped.wait(seconds) or self.ended:
             raise Stopped
 
     @contextmanager
@@ -107,13 +107,13 @@ class Retrier:
         """Report the error, and wait until the next try is due."""
         self.sleep(0)  # a call that was abandoned is no news
         self._report(error, failures)
-        if self.pace.gives_up:
+        if self.urgency.gives_up:
             raise Stopped
         pause = _BACKOFF[-1 if self.trouble.lasting else min(failures, len(_BACKOFF) - 1)]
         began = time.monotonic()
         while (now := time.monotonic()) - began < pause:
             self.sleep(0.05)
-            if not self.trouble.lasting and now < self.pace.hurry_until and now - began >= _HURRIED:
+            if not self.trouble.lasting and now < self.urgency.hurry_until and now - began >= _HURRIED:
                 break
 
     def _report(self, error: Exception, failures: int) -> None:
@@ -163,12 +163,12 @@ class Retrier:
         self.notices.problem(None, message)
 
 
-class UploadLane(Retrier):
-    """Calls `upload`. It keeps quiet about an outage that the writes have too."""
+class UploadRetrier(Retrier):
+    """Makes the calls to `upload`. It keeps quiet about an outage that the writes have too."""
 
     @classmethod
-    def beside(cls, lane: Retrier) -> UploadLane:
-        return cls(f"The file store of {lane.label}", lane.folder, lane.health, lane.pace, lane.notices)
+    def beside(cls, writes: Retrier) -> UploadRetrier:
+        return cls(f"The file store of {writes.label}", writes.folder, writes.health, writes.urgency, writes.notices)
 
     @property
     def trouble(self) -> Trouble:

@@ -31,10 +31,10 @@ class Sender:
     """Sends through `write`, or through the `upload` that it is given."""
 
     def __init__(
-        self, backend: Backend, lane: Retrier, upload: Callable[[Sequence[Record]], None] | None = None
+        self, backend: Backend, retrier: Retrier, upload: Callable[[Sequence[Record]], None] | None = None
     ) -> None:
         self._backend = backend
-        self._lane = lane
+        self._retrier = retrier
         self._write = upload or backend.write
         self._reads_files = upload is not None or not isinstance(backend, Uploading)
         self._refused: set[str] = set()
@@ -77,9 +77,9 @@ class Sender:
 
     def _takes(self, name: str, kind: type) -> bool:
         if kind not in self._backend.kinds and not self._backend.traits.live_only and name != ALERTS:
-            label = self._lane.label
+            label = self._retrier.label
             message = f"{label} does not take {kind.__name__} values such as {name!r}; the journal has them."
-            self._lane.notices.warn(("kind", label, kind), message)
+            self._retrier.notices.warn(("kind", label, kind), message)
         return kind in self._backend.kinds
 
     def _loads(self, name: str, value: Value) -> bool:
@@ -87,14 +87,14 @@ class Sender:
             if self._reads_files or not isinstance(value, Blob | Artifact):
                 settle(value)
         except (OSError, ValueError) as error:
-            self._lane.notices.skipped(name, describe(error))
-            self._lane.health.set_aside += 1
+            self._retrier.notices.skipped(name, describe(error))
+            self._retrier.health.set_aside += 1
             return False
         return not (self._reads_files and is_replaced(value))
 
     def _send(self, records: list[Record]) -> None:
         if self._over_quota:
-            self._lane.health.set_aside += sum(name in self._over_quota for one in records for name in one.values)
+            self._retrier.health.set_aside += sum(name in self._over_quota for one in records for name in one.values)
             records = _only(records, lambda name: name not in self._over_quota)
         if not records:
             return
@@ -109,7 +109,7 @@ class Sender:
                 return
             if isinstance(error, QuotaError):
                 break
-            self._lane.sleep(pause)
+            self._retrier.sleep(pause)
         self._narrow(records)
 
     def _refusal(self, records: list[Record]) -> Exception | None:
@@ -130,7 +130,7 @@ class Sender:
                     refusal = error
                     probe(self._backend)
 
-        self._lane.retry(write, proves_health=not self._backend.traits.confirms_at_close)
+        self._retrier.retry(write, proves_health=not self._backend.traits.confirms_at_close)
         return refusal
 
     def _write_what_stands(self, records: list[Record]) -> None:
@@ -140,10 +140,10 @@ class Sender:
         if not artifacts:
             self._write(records)
             return
-        size = 0 if self._lane.trouble else sum(one.size for one in artifacts.values())  # a retry is no progress
+        size = 0 if self._retrier.trouble else sum(one.size for one in artifacts.values())  # a retry is no progress
         try:
             if not any(map(is_replaced, artifacts.values())):
-                with _watching_upload(size, self._lane.advanced):
+                with _watching_upload(size, self._retrier.advanced):
                     self._write(records)
                 return
         except Exception:
@@ -170,22 +170,22 @@ class Sender:
             self._set_aside_value(names[0], records[0], error)
 
     def _set_aside_value(self, name: str, record: Record, error: Exception) -> None:
-        lane = self._lane
-        lane.health.set_aside += 1
+        retrier = self._retrier
+        retrier.health.set_aside += 1
         self._refused.add(name)
-        lane.notices.problem(
-            ("refused", lane.label, name),
-            f"{lane.label} refuses {name!r} at step {record.step} ({describe(error)}). "
+        retrier.notices.problem(
+            ("refused", retrier.label, name),
+            f"{retrier.label} refuses {name!r} at step {record.step} ({describe(error)}). "
             "The value is set aside, and stays in the journal; the rest goes on.",
         )
 
     def _set_aside_series(self, name: str, records: list[Record], error: QuotaError) -> None:
-        lane = self._lane
-        lane.health.set_aside += len(records)
+        retrier = self._retrier
+        retrier.health.set_aside += len(records)
         self._over_quota.add(name)
-        lane.notices.problem(
-            ("quota", lane.label, name == "hparams"),
-            f"{lane.label} has reached a quota, first with {name!r} at step {records[0].step} ({error}). "
+        retrier.notices.problem(
+            ("quota", retrier.label, name == "hparams"),
+            f"{retrier.label} has reached a quota, first with {name!r} at step {records[0].step} ({error}). "
             "What it has no room for is set aside, and stays in the journal; the rest goes on.",
         )
 

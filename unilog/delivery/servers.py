@@ -11,13 +11,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from unilog.backends import Backend, Restorable
+from unilog.journal.entries import StoredBackend
 from unilog.util.masking import without_credentials
 from unilog.util.processes import command_line
 
 _SERVER_SETTING = re.compile(r"host|server|ur[il](?![a-z])|endpoint|addr|proxy|domain", re.IGNORECASE)
 _ADDRESS = re.compile(r"\s*([\w+.-]+://|(localhost|[\w-]+\.[\w.-]+):\d)")
 _PROSE = ("name", "notes", "description", "group", "tags")
-_ON_THIS_MACHINE = ("sqlite:///", "file:///")
+_LOCAL = ("sqlite:///", "file:///")
 
 
 def check_servers(backend: Backend, trusted: Collection[str]) -> None:
@@ -32,10 +33,10 @@ def check_servers(backend: Backend, trusted: Collection[str]) -> None:
         )
 
 
-def sync_command(folder: Path, settings: Iterable[Mapping[str, object]]) -> str:
-    """The command that sends the run in `folder` to backends that were stored with these `settings`."""
-    servers = (server for one in settings for server in _servers_in(one) if not server.startswith(_ON_THIS_MACHINE))
-    return command_line("unilog", "sync", folder, *_options(servers))
+def sync_command(folder: Path, backends: Iterable[StoredBackend]) -> str:
+    """The command that sends the run in `folder` to these `backends` of its own."""
+    servers = _servers_in([backend["settings"] for backend in backends])
+    return command_line("unilog", "sync", folder, *_options(one for one in servers if not one.startswith(_LOCAL)))
 
 
 def _options(servers: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ from unilog.delivery.destinations import Destination, assign_keys, first_key, pr
 from unilog.delivery.loop import is_up_to_date
 from unilog.delivery.servers import check_servers
 from unilog.delivery.workers import ThreadWorker, Worker, start_worker
-from unilog.journal.entries import Target
+from unilog.journal.entries import StoredBackend
 from unilog.journal.folder import find_runs, journal_size
 from unilog.journal.reader import is_imported
 from unilog.journal.summary import Summary
@@ -64,22 +64,22 @@ class Job:
             if self._needs_sending(destination):
                 self._start(destination)
 
-    def _destinations(self, recorded: Mapping[str, Target]) -> list[Destination]:
+    def _destinations(self, recorded: Mapping[str, StoredBackend]) -> list[Destination]:
         if self._request.backends:
             return assign_keys([prepare(backend, None, None) for backend in self._request.backends], recorded)
         return self._named(recorded) if self._request.to else self._recorded(recorded)
 
-    def _named(self, recorded: Mapping[str, Target]) -> list[Destination]:
-        """With the settings that the run had for them. Of those with an address, the latest counts."""
+    def _named(self, recorded: Mapping[str, StoredBackend]) -> list[Destination]:
+        """The backends of `to`, with the run's settings for them. Of those with an address, the latest counts."""
         destinations = []
         for kind in map(find, self._request.to):
             known = [target for target in recorded.values() if _kind(target["type"]) is kind]
-            targets: Sequence[Target | None] = known[-1:] if issubclass(kind, Addressed) else known
+            targets: Sequence[StoredBackend | None] = known[-1:] if issubclass(kind, Addressed) else known
             destinations += [self._restore(kind, target) for target in targets or [None]]
         return destinations
 
-    def _recorded(self, recorded: Mapping[str, Target]) -> list[Destination]:
-        """One that cannot be built here does not keep the run from the others."""
+    def _recorded(self, recorded: Mapping[str, StoredBackend]) -> list[Destination]:
+        """The run's own backends. One that cannot be built here does not keep the run from the others."""
         destinations = []
         for key, target in recorded.items():
             try:
@@ -92,7 +92,7 @@ class Job:
                     tell(logging.WARNING, f"Cannot send to {target['type']!r}: {error}")
         return destinations
 
-    def _restore(self, kind: type[Backend], target: Target | None) -> Destination:
+    def _restore(self, kind: type[Backend], target: StoredBackend | None) -> Destination:
         settings = dict(target["settings"]) if target else {}
         if self._request.every:
             settings["every"] = self._request.every

@@ -10,12 +10,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from unilog.backends import Backend
+from unilog.backends.base import cadences_of
 from unilog.delivery.cursor import CursorFile
-from unilog.delivery.retries import Retrier, Stopped, UploadLane
+from unilog.delivery.retries import Retrier, Stopped, UploadRetrier
 from unilog.delivery.sender import Sender
-from unilog.journal.curves.marked import MarkedReader
-from unilog.journal.curves.outbox import RECORDS_PER_LINE
-from unilog.journal.curves.records import RecordReader
+from unilog.journal.curves.records import RECORDS_PER_LINE, RecordReader
 from unilog.journal.summary import Summary
 from unilog.loggables import Histogram, Record
 from unilog.loggables.record import Values, split
@@ -29,19 +28,19 @@ class Uploader:
     """
 
     def __init__(
-        self, backend: Backend, upload: Callable[[Sequence[Record]], None], writes: Retrier, bookmark: CursorFile
+        self, backend: Backend, upload: Callable[[Sequence[Record]], None], writes: Retrier, cursor_file: CursorFile
     ) -> None:
         self._backend = backend
-        self._lane = UploadLane.beside(writes)
-        self._sender = Sender(backend, self._lane, upload)
-        self._bookmark = bookmark
-        self._marks = bookmark.cursor.uploads
-        self._limit = bookmark.cursor.offset
-        self._flushed = bookmark.cursor.flushed
-        self._reader: MarkedReader | None = None
+        self._retrier = UploadRetrier.beside(writes)
+        self._sender = Sender(backend, self._retrier, upload)
+        self._cursor_file = cursor_file
+        self._marks = cursor_file.cursor.uploads
+        self._limit = cursor_file.cursor.offset
+        self._flushed = cursor_file.cursor.flushed
+        self._reader: RecordReader | None = None
         self._rewinds = 0  # that the reader knows of
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._lane.health.uploading = self._marks.pending
+        self._retrier.health.uploading = self._marks.pending
         self._thread = start_thread("uploads", self._run)
 
     def expect(self, records: Sequence[Record], limit: int, flushed: bool) -> None:
@@ -49,32 +48,32 @@ class Uploader:
         positions = [record.position for record in records if split(record)[1]]
         if not positions:
             return
-        with self._bookmark.lock:
+        with self._cursor_file.lock:
             if not self._marks.pending:
                 self._marks.reach(positions[0])
             self._marks.due = max(self._marks.due, positions[-1] + 1)
             self._limit = limit
             self._flushed = flushed
-            self._lane.health.uploading = self._marks.pending
+            self._retrier.health.uploading = self._marks.pending
         self._wakeups.put(None)
 
     def finish(self) -> None:
         """Return once all is uploaded, or cannot be."""
         if self._thread is None:  # Python starts none at exit
             self._catch_up()
-        while self._lane.health.uploading and not self._lane.trouble.lasting:
-            self._lane.sleep(0.01)
+        while self._retrier.health.uploading and not self._retrier.trouble.lasting:
+            self._retrier.sleep(0.01)
 
     def stop(self) -> None:
-        with self._bookmark.lock:
-            self._lane.ended = True
+        with self._cursor_file.lock:
+            self._retrier.ended = True
         self._wakeups.put(None)
 
     def _run(self) -> None:
         with suppress(Stopped):
-            while not self._lane.ended:
+            while not self._retrier.ended:
                 self._catch_up()
-                self._lane.pace.caught_up()
+                self._retrier.urgency.caught_up()
                 self._wakeups.get()
 
     def _catch_up(self) -> None:
@@ -85,22 +84,22 @@ class Uploader:
                 return
             except Exception as error:
                 self._reader = None
-                self._lane.failed(error, failures)
+                self._retrier.failed(error, failures)
 
     def _upload_what_is_due(self) -> None:
-        lane = self._lane
-        with self._bookmark.lock:
+        retrier = self._retrier
+        with self._cursor_file.lock:
             due = self._marks.due
             limit = self._limit
             flushed = self._flushed
         if self._reader is None or self._is_outdated(self._reader):
-            rewinds = Summary.load(lane.folder).rewinds
+            rewinds = Summary.load(retrier.folder).rewinds
             self._rewinds = len(rewinds)
-            self._reader = MarkedReader(lane.folder, self._backend, rewinds, lane.notices)
+            self._reader = RecordReader(retrier.folder, cadences_of(self._backend), rewinds, retrier.notices)
             self._reader.skip_towards(min(self._marks.position // RECORDS_PER_LINE, limit))
         for records in self._reader.batches(limit, flushed):
-            lane.sleep(0)
-            lane.health.progressed()
+            retrier.sleep(0)
+            retrier.health.progressed()
             for position, together in itertools.groupby(records, lambda record: record.position):
                 if self._is_outdated(self._reader):
                     return
@@ -111,7 +110,7 @@ class Uploader:
 
     def _is_outdated(self, reader: RecordReader) -> bool:
         """Whether there was a rewind that it does not know of. What that took back need not be sent."""
-        return reader.outdated or self._bookmark.cursor.rewinds > self._rewinds
+        return reader.outdated or self._cursor_file.cursor.rewinds > self._rewinds
 
     def _upload(self, position: int, parts: deque[Record]) -> None:
         """Records share a position when very many fall due with one line."""
@@ -119,17 +118,17 @@ class Uploader:
         for number in range(1, len(parts) + 1):
             part = parts.popleft()  # so that each file leaves memory once it is sent
             if number > done:
-                self._sender.send(self._bookmark.cursor.for_backend([part]))
+                self._sender.send(self._cursor_file.cursor.for_backend([part]))
                 self._mark(position, number)
 
     def _mark(self, position: int, parts: int) -> None:
-        with self._bookmark.lock:
-            self._lane.sleep(0)  # once stopped, the cursor may be another process's
+        with self._cursor_file.lock:
+            self._retrier.sleep(0)  # once stopped, the cursor may be another process's
             self._marks.reach(position)
             if position == self._marks.position:
                 self._marks.parts = parts
-            self._bookmark.save_uploads()
-            self._lane.health.uploading = self._marks.pending
+            self._cursor_file.save_uploads()
+            self._retrier.health.uploading = self._marks.pending
 
 
 def _take_parts(record: Record) -> list[Record]:

@@ -104,7 +104,7 @@ class ThreadWorker(Delivery):
     def finish(self, order: FinishOrder) -> None:
         super().finish(order)
         if self._thread is None:  # nothing could then end a wait for a tracker, so only files are written
-            self.lane.pace.gives_up = True
+            self.retrier.urgency.gives_up = True
             if self.destination.backend.traits.never_hangs:
                 self.run()
             self.health.writes = Trouble(self.health.writes.text or _NO_THREAD, lasting=True)

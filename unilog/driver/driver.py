@@ -18,6 +18,7 @@ from unilog.driver.setup import Setup
 from unilog.journal.calls import Derive, Monitor, Plan, Scope
 from unilog.journal.folder import is_run
 from unilog.journal.identity import Place
+from unilog.journal.names import mode_of
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import flatten
 from unilog.loggables.lists import per_class
@@ -28,7 +29,6 @@ from unilog.run.ending.outcome import Ending
 from unilog.run.parts import Parts
 from unilog.run.resume import Checkpoint
 from unilog.util.notices import Notices
-from unilog.writing.rules import mode_of
 
 _FAILURE_WAIT = 10.0
 

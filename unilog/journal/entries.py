@@ -177,6 +177,3 @@ def _check_format(entry: object) -> None:
             f"This run has journal format {version}, which is newer than this unilog reads (up to {FORMAT}). "
             "Upgrade the unilog-ml package."
         )
-
-
-Target = StoredBackend

@@ -11,7 +11,7 @@ from unilog.delivery.deliveries import Deliveries
 from unilog.delivery.workers import warm_up
 from unilog.distributed import launch
 from unilog.journal import locate
-from unilog.journal.entries import Target
+from unilog.journal.entries import StoredBackend
 from unilog.journal.folder import AlreadyOpenError, is_run, remove_if_empty
 from unilog.journal.identity import Identity, Place, Progress
 from unilog.recording.recorder import Recorder
@@ -76,7 +76,7 @@ class Opener:
             check_free(self.folder)
             self._warn_if_id_is_a_name()
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[StoredBackend]:
         return self._deliveries().targets()
 
     def _deliveries(self) -> Deliveries:

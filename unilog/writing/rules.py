@@ -145,6 +145,3 @@ def _reductions(glob: str, given: object) -> list[Reduction]:
     choices: tuple[Reduction, ...] = get_args(Reduction)
     words: Iterable[object] = given if given and isinstance(given, Sequence) and not isinstance(given, str) else [given]
     return list(dict.fromkeys(one_of(f"reduce[{glob!r}]", word, choices) for word in words))
-
-
-__all__ = ["ByName", "Rules", "copy_keys", "merging", "mode_of", "original_of"]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
-from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
+from unilog.backends.base import ALL_KINDS, Backend, Every, RunInfo, Traits
 from unilog.backends.errors import PermanentError, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
 from unilog.backends.mlflow import files, runs, target
@@ -19,7 +19,6 @@ from unilog.backends.mlflow.calls import artifact_store, calling
 from unilog.backends.mlflow.curves import Labels
 from unilog.backends.mlflow.files import RunFiles
 from unilog.backends.mlflow.writer import RunWriter, key
-from unilog.backends.settings import Every
 from unilog.loggables import Record
 from unilog.util.masking import without_credentials
 from unilog.util.paths import environment_files

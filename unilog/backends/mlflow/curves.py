@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from unilog.backends.settings import lowered
 from unilog.loggables import Histogram
 from unilog.util.notices import tell
+from unilog.util.text import lowered
 
 MANY = 100
 """Histograms in a run, beyond which each new one gets a single curve."""

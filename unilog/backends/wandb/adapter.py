@@ -11,10 +11,9 @@ from typing import Any
 from pydantic import ConfigDict
 from typing_extensions import Self
 
-from unilog.backends.base import ALL_KINDS, CADENCES, Backend, RunInfo, Traits, check_options
+from unilog.backends.base import ALL_KINDS, CADENCES, Backend, Every, RunInfo, Traits, check_options
 from unilog.backends.errors import StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
-from unilog.backends.settings import Every
 from unilog.backends.wandb.account import Account
 from unilog.backends.wandb.own_run import OwnRun
 from unilog.backends.wandb.printed import Printed

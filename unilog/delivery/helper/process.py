@@ -131,7 +131,7 @@ class _Helper:
                 self._orphaned_at = time.monotonic()
             if time.process_time() - busy > 0.01 and all(job.is_starting for job in self._jobs.values()):
                 for job in self._jobs.values():  # importing an SDK, or creating its database
-                    job.delivery.lane.advanced()
+                    job.delivery.retrier.advanced()
             self._jobs = {number: job for number, job in self._jobs.items() if job.watch(is_orphan)}
 
     def _is_deserted(self) -> bool:

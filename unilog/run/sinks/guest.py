@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -12,6 +11,7 @@ from pathlib import Path
 from unilog.backends import Backend
 from unilog.delivery import sync
 from unilog.delivery.cursor import pull_back
+from unilog.delivery.servers import sync_command
 from unilog.journal.calls import Alert, Barrier, Call, End, Flush, HParamsChange, Item, PassEnd, Scope
 from unilog.journal.folder import AlreadyOpenError
 from unilog.journal.guests import GuestCall, GuestFile, waiting
@@ -116,7 +116,7 @@ class GuestSink:
         if self._copied < size:
             message = (
                 f"The process that holds the run has not taken this guest's values. They wait in {self._folder}. "
-                f"Once it has ended, run: unilog sync {shlex.quote(str(self._folder))}"
+                f"Once it has ended, run: {sync_command(self._folder, summary.backends.values())}"
             )
             self._notices.emit(logging.WARNING, message)
         elif summary.is_alive(self._folder) or sync.deliver(self._folder, timeout):

@@ -14,7 +14,7 @@ from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
 from unilog.journal import fork
 from unilog.journal.calls import End, Item
-from unilog.journal.entries import FORMAT, Start, Target
+from unilog.journal.entries import FORMAT, Start, StoredBackend
 from unilog.journal.folder import remove_run
 from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import Summary
@@ -120,7 +120,7 @@ class JournalSink:
             remove_run(self._writer.folder)
 
 
-def start_line(opening: Opening, options: Options, summary: Summary, backends: Sequence[Target] = ()) -> Start:
+def start_line(opening: Opening, options: Options, summary: Summary, backends: Sequence[StoredBackend] = ()) -> Start:
     """The line that begins an attempt.
 
     Until it has trained a step, a later attempt leaves the run's command and commit, and a borrower all its tags.

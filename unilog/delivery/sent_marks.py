@@ -10,8 +10,8 @@ from typing import Any
 
 from unilog.backends import Backend, Truncatable
 from unilog.delivery.cursor import Cursor
-from unilog.journal.curves.marked import MarkedReader, digest
-from unilog.journal.marks import Marks, is_due
+from unilog.journal.curves.records import RecordReader
+from unilog.journal.marks import Marks, digest, is_due
 from unilog.journal.rewinds import Rewind
 
 
@@ -22,7 +22,10 @@ class _Sent:
 
 
 class SentMarks:
-    """They count only within an edition: while the backend holds what one set of settings gave from the first line."""
+    """The marks of one cursor.
+
+    They count only within an edition: while the backend holds what one set of settings gave from the first line.
+    """
 
     def __init__(self, folder: Path, key: str, backend: Backend, cursor: Cursor) -> None:
         self._marks = Marks(folder, f"sent-{digest(key)}", _Sent)
@@ -39,7 +42,7 @@ class SentMarks:
         self._cursor.edition = self._settings and f"{self._settings}-{os.urandom(8).hex()}"
         self._marked = 0
 
-    def note(self, reader: MarkedReader, end: int) -> None:
+    def note(self, reader: RecordReader, end: int) -> None:
         """The backend has all that `reader` has given, on its way to the offset `end`."""
         edition = self._cursor.edition
         if edition is not None and reader.is_pure and is_due(self._marked, reader.offset, end):

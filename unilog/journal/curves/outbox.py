@@ -1,3 +1,0 @@
-"""Positions of records."""
-
-from unilog.journal.curves.records import RECORDS_PER_LINE as RECORDS_PER_LINE
