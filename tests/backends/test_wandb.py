@@ -100,7 +100,7 @@ def test_every_kind_arrives_with_what_was_printed_and_the_key_stays_out_of_the_f
             run.log({{"x": 1, "i": image, "t": unilog.Table([{{"a": 1}}]), **files}})
     """
     done = script(code, "--api-key", KEY, env={"WANDB_MODE": "online", "PYTHONIOENCODING": "cp1252"})
-    (row,) = (row for row in service.history["a"].values() if "train/x" in row)
+    (row,) = (row for row in service.history["a"].values() if "output" not in row)
     assert service.files[f"a/{row['train/i']['path']}"].startswith(b"\x89PNG")
     assert service.files["artifacts/notes.txt"] == b"some notes" and "artifacts/train/t.table.json" in service.files
     assert service.files["artifacts/weights.bin"] == b"weights" and row["train/export"] == "export"

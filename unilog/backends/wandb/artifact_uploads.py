@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,7 +44,7 @@ class ArtifactUploads:
         def log_and_watch(*args: object, **kwargs: object) -> wandb.Artifact:
             artifact = self._log_artifact(*args, **kwargs)
             if not self._run.offline:
-                self._saving.append(start_thread("artifact", lambda: self._await(artifact)))
+                self._saving.append(start_thread("artifact", lambda: _await(artifact)))
             return artifact
 
         self._run.log_artifact = log_and_watch
@@ -52,12 +52,6 @@ class ArtifactUploads:
             yield
         finally:
             self._run.log_artifact = self._log_artifact
-
-    def _await(self, artifact: wandb.Artifact) -> None:
-        try:
-            artifact.wait()
-        except Exception as error:
-            self.failure = f"{artifact.name!r} ({describe(error)})"
 
     def has_room(self) -> bool:
         """Whether another artifact would hold nothing up."""
@@ -93,7 +87,7 @@ class ArtifactUploads:
                 self._log(parcel, parcel.artifact.path)
             else:
                 with pinned(parcel.artifact) as path:
-                    self._log(parcel, path).wait()
+                    _await(self._log(parcel, path))
         except Exception as error:
             if not is_replaced(parcel.artifact):
                 self.failure = f"{parcel.series!r} at step {parcel.step} ({describe(error)})"
@@ -119,3 +113,9 @@ class ArtifactUploads:
 
     def _name(self, series: str) -> str:
         return rename(f"{self._run.id}-{series}", r"[^A-Za-z0-9_.-]", 120)
+
+
+def _await(artifact: wandb.Artifact) -> None:
+    """Wait until the SDK is done with it. `CoreLog` tells whether it was lost: `wait` can also fail after a save."""
+    with suppress(Exception):
+        artifact.wait()
