@@ -391,3 +391,16 @@ def test_a_users_own_loop_can_call_the_callback(trains, warnings):
             callbacks.on_train_batch_end(0, logs)
         callbacks.on_train_end()
     assert curves(run.dir)["train/loss"] == [(1, 1), (2, 2), (3, 3)] and warnings() == []
+
+
+def test_a_users_own_loop_that_tells_only_of_epochs_keeps_their_results(warnings):
+    callbacks = keras.callbacks.CallbackList([callback := UnilogCallback([])], model=(model := echo_model()))
+    callbacks.on_train_begin()
+    for epoch in range(2):
+        for _ in range(3):
+            model.train_on_batch(*column(1))
+        callbacks.on_epoch_end(epoch, {"loss": 5.0 - epoch, "val_loss": 7.0 - epoch})
+    exits.close_all()
+    found = curves(callback.run.dir)
+    assert (found["train_epoch/loss"], found["val/loss"]) == ([(3, 5), (6, 4)], [(3, 7), (6, 6)])
+    assert unilog.read(callback.run.dir).status == "finished" and warnings() == []

@@ -106,6 +106,10 @@ class Driver:
         return self._recorder.has_values
 
     @property
+    def epoch_has_steps(self) -> bool:
+        return self._recorder.clock.epoch_has_steps
+
+    @property
     def notices(self) -> Notices:
         return self._life.notices
 
@@ -287,8 +291,11 @@ class Driver:
         step = self.end_of_epoch(finished)
         return None if step is None else {**self.state(on_disk=False), "step": step, "epoch": finished}
 
-    def begin(self, epoch: int, saved: State | None = None, resumed_at: int = 0) -> None:
-        """Training begins at the trainer's `epoch`: from a checkpoint with our `saved` state, or at `resumed_at`."""
+    def begin(self, epoch: int, saved: State | None = None, resumed_at: int = 0, has_end: bool = True) -> None:
+        """Training begins at the trainer's `epoch`: from a checkpoint with our `saved` state, or at `resumed_at`.
+
+        Unless it `has_end`, the loop is the user's own, and `finish` may never be called.
+        """
         life = self._life
         options = self.setup.options
         if not saved and resumed_at and options.fork and options.id == life.identity.id:
@@ -300,14 +307,9 @@ class Driver:
             life.begin_afresh(Place(resumed_at, epoch) if resumed_at else None)
             self._first_epoch = self.run.epoch - epoch
         self._just_begun = True
-        life.begin_training(has_end=True)
+        life.begin_training(has_end)
         if self.setup.checkpoints is not None and not options.disabled:
             self.checkpoints = Checkpoints(life, self.setup.checkpoints)
-
-    def begin_loop(self) -> None:
-        """Training begins in the user's own loop. No hook tells of its end, but its updates move the step."""
-        self._life.begin_afresh(None)
-        self._life.begin_training(has_end=False)
 
     def begin_again(self, state: State) -> None:
         """The trainer starts over, so all that came after `state` was a tuning pass."""
@@ -398,7 +400,7 @@ class Driver:
         An epoch without steps is passed over. One that is `cut_short` by the end of training is not counted.
         """
         self.leave_step()
-        if self._recorder.clock.epoch_has_steps:  # a resumed trainer may end its checkpoint's epoch a second time
+        if self.epoch_has_steps:  # a resumed trainer may end its checkpoint's epoch a second time
             for values, scope, weight in results:
                 self.record(self._per_class(values), scope, weight)
             if not cut_short:

@@ -52,7 +52,7 @@ class UpdateSteps:
     def _begin_step(self) -> None:
         self._unhook()
         if not self.driver.is_open:
-            self.driver.begin_loop()
+            self.driver.begin(0, has_end=False)
         self.driver.begin_batch()
 
     def _end_step(self) -> None:

@@ -16,8 +16,9 @@ from unilog.recording.collector import Collector
 from unilog.recording.recorder import Recorder
 from unilog.run.ending.outcome import Ending, Outcome
 from unilog.run.observer import Observer
+from unilog.run.opener import Opener
 from unilog.run.options import Options
-from unilog.run.router import Host, Router
+from unilog.run.router import Router
 from unilog.run.sinks.guest import GuestSink
 from unilog.util.notices import Notices
 
@@ -26,9 +27,9 @@ class OpenRun:
     """What works in the background from a run's opening until it ends or is handed over. It takes no lock."""
 
     def __init__(
-        self, host: Host, recorder: Recorder, outcome: Callable[[], Outcome], options: Options, notices: Notices
+        self, opener: Opener, recorder: Recorder, outcome: Callable[[], Outcome], options: Options, notices: Notices
     ) -> None:
-        self.router = Router(host, options, notices)
+        self.router = Router(opener, options, notices)
         self.collector = Collector(recorder.inbox, self.router, notices, options.timeout, self._notes)
         self._observer = Observer(recorder, outcome, options, notices)
         self._recorder = recorder

@@ -27,7 +27,7 @@ from unilog.util.notices import Notices
 
 
 class Opener:
-    """Resolves an `Intent` to a run, and opens that run's sink. It is the router's `Host`.
+    """Resolves an `Intent` to a run, and opens that run's sink.
 
     Only the process that opens a sink decides which run this is. Other ranks are told by rank 0.
     """
@@ -40,10 +40,12 @@ class Opener:
         self.listeners: list[Backend] = []
         self.printed: Tap | None = None
         self.checkpoints = 0
+        """How many this process has loaded."""
         self.resumed_at: Place | None = None
+        """Where the last of them has put the run."""
         self._recorder = recorder
         self._notices = notices
-        self._flush = flush
+        self.flush = flush
         self._intent: Intent | None = None  # put off until it is known whether this process opens a sink
 
     @property
@@ -137,7 +139,7 @@ class Opener:
             return DisabledSink(opening, self.options.root)
         if opening.joins is not None:
             return GuestSink(opening.joins, opening.identity, self.options, self._notices)
-        sink = JournalSink(opening, self.options, self._notices, self._flush, self.printed)
+        sink = JournalSink(opening, self.options, self._notices, self.flush, self.printed)
         exits.go_first()  # opening may have imported an SDK
         return sink
 
@@ -158,9 +160,6 @@ class Opener:
         clock = self._recorder.clock
         if not clock.trained and clock.place != place:
             self._recorder.seek(place)
-
-    def flush(self) -> None:
-        self._flush()
 
     def has_nothing_queued(self) -> bool:
         return not self._recorder.inbox

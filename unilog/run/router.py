@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Protocol
 
 from unilog.distributed import launch
 from unilog.distributed.merger import GRACE, Merger
@@ -16,8 +15,8 @@ from unilog.distributed.pool import Pool, whole_numbers
 from unilog.distributed.roles import Follower, Leader, find_leader
 from unilog.distributed.stores import JaxStore, Store, connect
 from unilog.journal.calls import Call, Item
-from unilog.journal.identity import Place, Progress
 from unilog.run.ending import exits
+from unilog.run.opener import Opener
 from unilog.run.options import Options
 from unilog.run.resume import Opening
 from unilog.run.sinks import Sink
@@ -25,24 +24,6 @@ from unilog.util.notices import Notices
 
 _NAME_WAIT = 1.0  # for a run of our own name on rank 0, before one of any name will do
 _POLL = 0.02
-
-
-class Host(Protocol):
-    """What the router asks of the run that it serves."""
-
-    checkpoints: int
-    """How many this process has loaded."""
-
-    resumed_at: Place | None
-    """Where the last of them has put the run."""
-
-    @property
-    def is_borrowed(self) -> bool: ...
-    def open_sink(self) -> Sink: ...
-    def adopt(self, opening: Opening, progress: Progress | None) -> None: ...
-    def catch_up(self, place: Place) -> None: ...
-    def has_nothing_queued(self) -> bool: ...
-    def flush(self) -> None: ...
 
 
 class Router:
@@ -53,10 +34,10 @@ class Router:
     up, it opens a run of its own. Callers and the collector may both be searching, hence the lock.
     """
 
-    def __init__(self, host: Host, options: Options, notices: Notices) -> None:
+    def __init__(self, opener: Opener, options: Options, notices: Notices) -> None:
         self.sink: Sink | None = None
         self.is_paused = False
-        self._host = host
+        self._opener = opener
         self._options = options
         self._notices = notices
         self._lock = threading.RLock()
@@ -84,7 +65,7 @@ class Router:
             self._group = launch.current_group()
             if self._group is not None and isinstance(store := self._group.store, JaxStore):
                 exits.go_first()  # JAX shuts its store down in an exit hook, unless the user does
-                store.before_shutdown(self._host.flush)
+                store.before_shutdown(self._opener.flush)
         return self._group is None and self.has_ranks
 
     def is_misplaced(self) -> bool:
@@ -101,7 +82,7 @@ class Router:
         deadline = time.monotonic() + wait
         with self._lock:
             if not self._options.merges_ranks:
-                self.sink = self.sink or self._host.open_sink()
+                self.sink = self.sink or self._opener.open_sink()
                 return
             self.notice_group()
             group = self._group
@@ -112,7 +93,7 @@ class Router:
             leads = not launch.may_follow() if group is None else group.rank == 0
             if not self.settled and (alone or leads):
                 self._search.gave_up = group is not None and not leads
-                sink = self._host.open_sink()
+                sink = self._opener.open_sink()
                 if leads and group is None and launch.announced_size() > 1:
                     self._become_leader(launch.announced_size(), sink)
                 self.sink = sink
@@ -137,7 +118,7 @@ class Router:
         self.notice_group()
         if self._group is None:
             return
-        checkpoints = self._host.checkpoints
+        checkpoints = self._opener.checkpoints
         wait = 0 if self._search.waited_after == checkpoints else min(self._options.timeout, GRACE)
         self._search.waited_after = checkpoints
         deadline = time.monotonic() + wait
@@ -156,20 +137,20 @@ class Router:
             channel = find_leader(search.store, group.rank, wish, exact=False)
         if channel is not None:
             hello = channel.hello()
-            self._host.adopt(_opening_of(hello), hello.progress)
-            self._follower = Follower(channel, group, self._host.has_nothing_queued, self._notices)
+            self._opener.adopt(_opening_of(hello), hello.progress)
+            self._follower = Follower(channel, group, self._opener.has_nothing_queued, self._notices)
         return channel is not None
 
     def _hear(self, follower: Follower) -> bool:
         """Whether rank 0 has loaded the checkpoints that this rank has, and so knows which run this is."""
         hello = follower.channel.hello()
-        self._host.adopt(_opening_of(hello), None)
-        if hello.checkpoints < self._host.checkpoints:
+        self._opener.adopt(_opening_of(hello), None)
+        if hello.checkpoints < self._opener.checkpoints:
             return False
         if hello.resumed_at is not None and hello.checkpoints > self._search.caught_up_with:
             self._search.caught_up_with = hello.checkpoints
-            if hello.checkpoints > self._host.checkpoints or self._host.resumed_at is None:
-                self._host.catch_up(hello.resumed_at)
+            if hello.checkpoints > self._opener.checkpoints or self._opener.resumed_at is None:
+                self._opener.catch_up(hello.resumed_at)
         return True
 
     def _become_leader(self, size: int, sink: Sink) -> Leader:
@@ -183,14 +164,14 @@ class Router:
     def announce(self) -> None:
         """On rank 0, tell the others which run this is, if that is news."""
         group = self._group
-        host = self._host
+        opener = self._opener
         with self._lock:
             if self.sink is None or group is None or group.rank > 0:
                 return
             leader = self._leader or self._become_leader(group.size, self.sink)
             hello = Hello(
-                Wish(self._options.id, self._options.name), self.sink.identity, leader.start, host.checkpoints,
-                host.resumed_at, self.sink.summary.label.parent, host.is_borrowed,
+                Wish(self._options.id, self._options.name), self.sink.identity, leader.start, opener.checkpoints,
+                opener.resumed_at, self.sink.summary.label.parent, opener.is_borrowed,
             )  # fmt: skip
             if hello != self._announced:
                 self._announced = hello

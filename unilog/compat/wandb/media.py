@@ -184,3 +184,27 @@ def _bare(value: Any) -> object:
     if math.prod(getattr(value, "shape", ())) > 1:
         return loggables.Histogram(value)
     return value
+
+
+def stand_in_for(value: Any) -> object:
+    """Ours in place of the real W&B package's media, or of each in a list. Any other value is unchanged."""
+    if isinstance(value, list):
+        return [stand_in_for(item) for item in value]
+    if not type(value).__module__.startswith("wandb."):
+        return value
+    kind = type(value).__name__
+    if kind == "Table":
+        return Table(value.columns, stand_in_for(value.data))
+    if kind == "Histogram":
+        return Histogram(np_histogram=(value.histogram, value.bins))
+    fields = vars(value)  # W&B has written each to a file, which has no public name
+    if not (path := fields.get("_path")):
+        return value
+    caption = fields.get("_caption")
+    if kind == "Image":
+        return Image(path, caption=caption, boxes=fields.get("_boxes"), masks=fields.get("_masks"))
+    if kind == "Video":
+        return Video(path, caption=caption)
+    if kind == "Audio":
+        return Audio(path, caption=caption)
+    return loggables.File(path)

@@ -102,10 +102,16 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        if self.fit is not None:
-            if not self.fit.has_begun:  # the user's own loop calls the hooks, and has no epochs
-                self.on_epoch_begin(0)
-            self.fit.begin_batch()
+        self._begun(epoch=0).begin_batch()
+
+    def _begun(self, epoch: int) -> Fit:
+        """The training in progress. The user's own loop may have left out the hooks that begin it."""
+        if self.fit is None:
+            self.on_train_begin()
+        assert self.fit is not None
+        if not self.fit.has_begun:
+            self.on_epoch_begin(epoch)
+        return self.fit
 
     @guarded
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
@@ -117,7 +123,7 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
         """`train_on_batch` is called outside `fit`."""
         if self._loop is None or self._loop.optimizer is not model.optimizer:
             self.choose_run(model)
-            self.driver.begin_loop()
+            self.driver.begin(0, has_end=False)
             self._loop = Fit(model, self.driver, reads_first=True)
         self.files_of(model).restored = None
         self._loop.begin_epoch()
@@ -131,10 +137,13 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        fit = self._begun(epoch)
+        if logs:
+            fit.catch_up()
         _note_monitors(self.driver, _callbacks_in_use())
         repeated = self._validated | {"learning_rate"}
         results = {key: value for key, value in (logs or {}).items() if key not in repeated}
-        self.driver.end_epoch([(results, EPOCH, 1)], self.fit is not None and self.fit.is_cut_short(self.params or {}))
+        self.driver.end_epoch([(results, EPOCH, 1)], fit.is_cut_short(self.params or {}))
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         if self.fit is None:

@@ -13,12 +13,22 @@ from unilog.driver import Driver, State, guarded, make_readable
 from unilog.frameworks.keras.batches import Copies, groups_of
 from unilog.frameworks.keras.dispatch import Logs, as_floats, flat, tap, uses_pool
 from unilog.frameworks.keras.rates import Optimizer, optimizers_of
-from unilog.frameworks.keras.state import Meter, Variables
+from unilog.frameworks.keras.state import Meter, Variables, keras_loop
 
 
 class _Measured(NamedTuple):
     steps: int
     samples: float
+
+
+@dataclass
+class _Batch:
+    """The batch in progress."""
+
+    copies: Copies | None = None
+    """None if it is waited for."""
+    was_reset: bool = False
+    measured: _Measured | None = None
 
 
 @dataclass
@@ -46,7 +56,6 @@ class Fit:
         self.ends_in_tap = False
         """Whether batches end in the tap, with their logs unread, since the callbacks' hooks come late."""
         self._reads_first = reads_first  # whether `read` gets the logs before anyone else does
-        self._was_reset = False  # within the batch in progress
         self.optimizer = model.optimizer
         self._model = model
         self.driver = driver
@@ -59,8 +68,7 @@ class Fit:
         self._ended = self._batches  # as of the last batch that has ended for the driver too
         self._epoch = _Epoch()
         self._noted: set[str] = set()
-        self._copies: Copies | None = None  # of the batch in progress, unless it is waited for
-        self._measured: _Measured | None = None
+        self._batch = _Batch()
         driver.watch(model)
 
     def tap(self, callbacks: keras.callbacks.CallbackList, is_current: Callable[[], bool]) -> None:
@@ -81,7 +89,7 @@ class Fit:
         if epoch and may_resume:
             by_count = (self._batches or epoch * per_epoch) // self._group
             resumed_at = driver.end_of_epoch(epoch) or max(by_count, driver.run.step)
-        driver.begin(epoch, saved if saved and _goes_on_from(saved, epoch) else None, resumed_at)
+        driver.begin(epoch, saved if saved and _goes_on_from(saved, epoch) else None, resumed_at, bool(keras_loop()))
         driver.plan(((params.get("epochs") or 0) - epoch) * per_epoch // self._group)
         config = {"fit": {"epochs": params.get("epochs")}}
         if weights := getattr(getattr(self._model, "_compile_loss", None), "_user_loss_weights", None):
@@ -94,9 +102,7 @@ class Fit:
 
     def begin_batch(self) -> None:
         self.driver.begin_batch()
-        self._measured = None
-        self._copies = None
-        self._was_reset = False
+        self._batch = _Batch()
         vars(self._model)["reset_metrics"] = self._reset_metrics
         if waits := self._must_wait():
             self._meter.check_baseline()
@@ -104,18 +110,22 @@ class Fit:
         if self._reads_first:
             self._meter.set_aside(waits)
         if not waits:
-            self._copies = Copies(self.driver, self._meter, self._optimizers)
+            self._batch.copies = Copies(self.driver, self._meter, self._optimizers)
 
     def _read_optimizers(self) -> None:
         for optimizer in self._optimizers:
             optimizer.begin_batch()
 
     def _reset_metrics(self) -> None:
-        """Stands in for the model's method during a batch. `train_on_batch` calls it in newer releases."""
-        type(self._model).reset_metrics(self._model)
+        """Stands in for the model's method, once in a batch. `train_on_batch` calls it in newer releases."""
+        vars(self._model).pop("reset_metrics", None)
+        self._model.reset_metrics()
+        self._note_reset()
+
+    @guarded
+    def _note_reset(self) -> None:
         self._meter.note_reset()
-        self._was_reset = True
-        self._copies = None
+        self._batch = _Batch(was_reset=True)
         self._read_optimizers()
 
     def _must_wait(self) -> bool:
@@ -132,7 +142,7 @@ class Fit:
     def read(self, index: int, logs: dict[str, Any]) -> None:
         """Read a batch that has just ended, and make its `logs` what they would be without unilog."""
         try:
-            waits = self._copies is None or not self._meter.knows(flat(logs))
+            waits = self._batch.copies is None or not self._meter.knows(flat(logs))
             self._measure(index, as_floats(logs) if waits else flat(logs))
         finally:
             self._meter.put_back(logs)
@@ -141,36 +151,36 @@ class Fit:
 
     def _measure(self, index: int, logs: Logs) -> _Measured:
         """Read the batch, once."""
-        if self._measured is not None:
-            return self._measured
+        if self._batch.measured is not None:
+            return self._batch.measured
         vars(self._model).pop("reset_metrics", None)
         self.driver.begin_batch()
         batches = index - self._epoch.index if self._model.steps_per_execution > 1 else 1
         self._epoch.index = index
-        if self._copies is None:
+        if self._batch.copies is None:
             taken = max((self._taken_by(optimizer) for optimizer in self._optimizers), default=0)
             batches = min(batches, taken) or batches  # with steps_per_execution, the last index can overshoot
         steps = (self._batches + batches) // self._group - self._batches // self._group
         self._batches += batches
-        self._measured = _Measured(steps, samples=0)  # the step counts even if its values cannot be read
+        self._batch.measured = _Measured(steps, samples=0)  # the step counts even if its values cannot be read
         self.driver.land_on(steps)
-        if self._copies is None:
+        if self._batch.copies is None:
             for optimizer in self._optimizers if steps else ():
                 optimizer.note_update(self.driver)
-            self._measured = _Measured(steps, self._record(logs))
+            self._batch.measured = _Measured(steps, self._record(logs))
         else:
-            self._copies.record(logs, has_updated=steps > 0)
+            self._batch.copies.record(logs, has_updated=steps > 0)
             for optimizer in self._optimizers:
                 if steps and optimizer.is_used:
                     optimizer.note_settings(self.driver)
-        return self._measured
+        return self._batch.measured
 
     def _record(self, logs: Logs) -> float:
         """Log the batch's values, and return its size."""
         meter = self._meter
         values = meter.step(logs)
         raw, running = _picked(logs, meter.raw), _picked(logs, meter.running)
-        for group in groups_of(values, raw | running, {}) if self._was_reset else groups_of(values, raw, running):
+        for group in groups_of(values, raw | running, {}) if self._batch.was_reset else groups_of(values, raw, running):
             self.driver.record(*group)
         return values.size
 
@@ -185,9 +195,16 @@ class Fit:
 
     def end_batch(self, index: int, logs: Logs) -> None:
         measured = self._measure(index, logs)
-        self._measured = None
+        self._batch = _Batch()
         self.driver.end_batch(measured.samples, measured.steps, outputs=logs)
         self._ended = self._batches
+
+    def catch_up(self) -> None:
+        """Take the steps of an epoch whose batches the user's loop has not told of. That is one at least."""
+        if not self.driver.epoch_has_steps and not keras_loop():
+            batches = self._optimizers[0].count() if self._optimizers else 0
+            self.driver.end_batch(0, max(batches // self._group - self._batches // self._group, 1))
+            self._batches = self._ended = batches
 
     def steps_unseen(self) -> int:
         """Updates that the weights hold already. A callback before ours may save them as the batch ends."""

@@ -64,10 +64,14 @@ class Variables:
         self._places |= {id(one): (group, index) for group, all_ in groups.items() for index, one in enumerate(all_)}
 
 
+def keras_loop() -> Mapping[str, Any]:
+    """The variables of the `fit` or `evaluate` in progress. Empty if the user's own loop calls the callbacks."""
+    return next((variables for variables in callers_in("keras") if "epoch_iterator" in variables), {})
+
+
 def _metrics_in_loop() -> list[Any] | None:
     """The metrics' arrays that JAX's loop passes from batch to batch. The model's private state is only a copy."""
-    loop = next((variables for variables in callers_in("keras") if "epoch_iterator" in variables), {})
-    arrays = loop.get("state", [None])[-1]
+    arrays = keras_loop().get("state", [None])[-1]
     return arrays if isinstance(arrays, list) else None
 
 
@@ -175,7 +179,7 @@ class Meter:
         self._before: dict[int, Reading] | None = None  # by each metric's id. None if batches have passed unread
         self._additive = _additive_in(model)
         self._aside: dict[str, Any] = {}
-        is_stock = type(model).train_step is keras.Model.train_step  # a model's own may act on a metric's result
+        is_stock = type(model).train_step is keras.Model.train_step and keras_loop()  # else code may read a result
         self._limit = _LARGE if is_stock else math.inf
 
     def forget(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from unilog.driver import TRAIN, Driver, RunPerFold, Scope, State, batch_size, callers_in, guarded
-from unilog.frameworks.lightning_common import checkpoints, cli, results
+from unilog.frameworks.lightning_common import checkpoints, results
 from unilog.run.api import Run
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ class CallbackBase:
                 for key, value in source.hparams.items():  # not `hparams_initial`: a tuner may have set some
                     config[f"datamodule.{key}" if repr(config.get(key, value)) != repr(value) else key] = value
         self.driver.hparams(config)
-        parsed = cli.config_of(trainer) if "environment" in self.driver.setup.options.capture.words else {}
+        parsed = _cli_config(trainer) if "environment" in self.driver.setup.options.capture.words else {}
         in_effect = {name: getattr(trainer, name) for name in _TRAINER_ARGUMENTS}
         self.driver.hparams({**parsed, "trainer": parsed.get("trainer", {}) | in_effect})
 
@@ -288,3 +288,20 @@ class CallbackBase:
         self._batch = None
         self.driver.stop_following()
         self.driver.finish(error)
+
+
+def _cli_config(trainer: Any) -> dict[str, Any]:
+    """What LightningCLI has parsed, with its defaults and links filled in. Empty if there is none."""
+    found = [one.config for one in trainer.callbacks if _is_a(one, "SaveConfigCallback")]
+    for variables in callers_in(*PACKAGES):  # with that callback turned off, only this tells
+        cli: Any = variables.get("self")
+        if _is_a(cli, "LightningCLI"):
+            found.append(cli.config.get(str(cli.subcommand), cli.config))
+    if not found:
+        return {}
+    return {name: value for name, value in found[0].as_dict().items() if name != "config"}  # the files' paths
+
+
+def _is_a(thing: object, class_name: str) -> bool:
+    """`isinstance` by name, since Lightning has two import namespaces."""
+    return any(kind.__name__ == class_name for kind in type(thing).__mro__)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unilog.compat.wandb import media as wandb_media
-from unilog.compat.wandb.objects import stand_in_for
 from unilog.driver import Driver, Setup, StandIn, guarded
 from unilog.run.api import Run
 
@@ -109,7 +108,7 @@ class LoggerBase(StandIn):
 
     def _log(self, metrics: Mapping[str, object], step: int | None, phase: str) -> None:
         with self.driver.notices.guard("A call to log_metrics"):
-            values = {key: stand_in_for(value) for key, value in metrics.items()}
+            values = {key: wandb_media.stand_in_for(value) for key, value in metrics.items()}
             self.run.log(wandb_media.translate(values, self.driver.notices), step=step, phase=phase)
 
     @guarded
@@ -149,7 +148,7 @@ class LoggerBase(StandIn):
         step: int | None = None,
     ) -> None:  # fmt: skip
         """Log a table, from `columns` and rows of `data`, or from a `dataframe`."""
-        self.log_metrics({key: wandb_media.Table(columns, stand_in_for(data), dataframe=dataframe)}, step)
+        self.log_metrics({key: wandb_media.Table(columns, wandb_media.stand_in_for(data), dataframe=dataframe)}, step)
 
     log_text = log_table
 

@@ -4,13 +4,191 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
+from stable_baselines3.common.logger import Figure, HParam, Image, Video
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 
-from unilog.driver import Driver, RunPerFit
-from unilog.frameworks.stable_baselines3.learner import Learner, keep_hooks_out_of_copies
+from unilog.compat import torch_media
+from unilog.driver import Driver, RunPerFit, Scope, callers_in, guarded, without
+from unilog.loggables import Histogram
 from unilog.run.api import Run
+
+_EACH = Scope(None, "step", repeats="kept")
+_COUNT = Scope(None, "step", "last")
+_EVALUATION = Scope("val", "point")
+_UPDATES = "train/n_updates"
+_STATE = "unilog_state"  # plain data, which `save` writes as JSON and `load` sets again
+_HOOKS = ("learn", "save")
+_NO_SETTINGS = ("env", "policy", "verbose", "tensorboard_log", "device")
+
+
+class Learner:
+    """Translates what one model does into calls of the driver."""
+
+    def __init__(self, model: Any, driver: Driver) -> None:
+        self.model = model
+        self.driver = driver
+        self._timesteps: int | None = None  # the model's count when the run last moved; None before `begin`
+        self._logger: object = None
+        self._evaluators: list[object] = []
+
+    @guarded
+    def begin(self, total_timesteps: int, callback: object) -> None:
+        """`learn` begins. A later one goes on along the run's axis, even if the model's own count starts again."""
+        self._evaluators = list(_evaluators_in(callback))
+        model = self.model
+        driver = self.driver
+        if self._timesteps is None:
+            driver.drive()
+            saved = getattr(model, _STATE, None)
+            is_current = saved is not None and saved["timesteps"] == model.num_timesteps > 0
+            driver.begin(0, saved if is_current else None, resumed_at=model.num_timesteps)
+            _keep_hooks_out_of_copies(model, driver, before_save=self._note_state)
+        else:
+            driver.begin(0)
+        self._timesteps = model.num_timesteps
+        driver.plan(total_timesteps - model.num_timesteps)
+        self._watch()
+        if model.logger is not self._logger:
+            self._logger = model.logger
+            self._listen_to(model.logger)
+        self._check_monitor()
+        driver.hparams(_describe(model, total_timesteps))
+
+    @guarded
+    def step(self, infos: Iterable[Mapping[str, Any]]) -> None:
+        self._catch_up()
+        for info in infos:
+            if (episode := info.get("episode")) is not None:
+                self.driver.record({"episode/return": episode["r"], "episode/length": episode["l"]}, _EACH)
+
+    def _watch(self) -> None:
+        self.driver.watch(self.model.policy)
+        if (watch := self.driver.setup.watch) is not None and watch.what != {"weights"}:
+            message = "Only weights are watched, since updates lie between steps. Give watch='weights'."
+            self.driver.notices.warn("watch", message)
+
+    def _check_monitor(self) -> None:
+        env = self.model.get_env()
+        if not is_vecenv_wrapped(env, VecMonitor) and not any(env.env_is_wrapped(Monitor)):
+            advice = "Wrap it in VecMonitor, or make it with make_vec_env."
+            self.driver.notices.problem("monitor", f"Episodes are not logged: the environment reports none. {advice}")
+
+    @guarded
+    def end(self) -> None:
+        self._record_means()
+        self._note_state()
+
+    def _catch_up(self) -> None:
+        """Go to the model's step. A callback that comes before ours may record or save before we have heard of it."""
+        if self._timesteps is not None and (steps := self.model.num_timesteps - self._timesteps) > 0:
+            self._timesteps += steps
+            self.driver.begin_batch()
+            self.driver.land_on(steps)
+            self.driver.end_batch(0, steps)
+
+    def _listen_to(self, logger: Any) -> None:
+        """Hear each `record`. A dump comes a rollout late or never, and has only the last value under each key."""
+
+        def record(key: str, value: object, exclude: object = None) -> None:
+            type(logger).record(logger, key, value, exclude)
+            self._record(key, value, logger.name_to_excluded[key])
+
+        def dump(step: int = 0) -> None:
+            self._end_dump()
+            type(logger).dump(logger, step)
+
+        self.driver.patch(logger, "record", record)
+        self.driver.patch(logger, "dump", dump)
+        self.driver.hide_in_copies(logger, ("record", "dump"))
+
+    @guarded
+    def _end_dump(self) -> None:
+        self._record_means()
+        self.driver.end_evaluation()  # what is evaluated next does not merge with it, even on the same step
+
+    def _record_means(self) -> None:
+        """What `record_mean` has gathered since the last dump."""
+        logger = self.model.logger
+        for key in logger.name_to_count:
+            self._record(key, logger.name_to_value[key], logger.name_to_excluded[key])
+
+    @guarded
+    def _record(self, key: str, value: object, excluded: Iterable[str]) -> None:
+        if value is None or ("tensorboard" in excluded and key != _UPDATES):
+            return
+        self._catch_up()
+        if isinstance(value, HParam):
+            self.driver.run.log_hparams(value.hparam_dict)
+        elif key.startswith("eval/"):
+            self.driver.record({key: _loggable(value)}, _EVALUATION._replace(evaluation=self._evaluator_name()))
+        else:
+            self.driver.record({key: _loggable(value)}, _COUNT if key == _UPDATES else _EACH)
+
+    def _evaluator_name(self) -> str | None:
+        """None for the first `EvalCallback`. Each further one has an environment, and so series, of its own."""
+        callers = [variables.get("self") for variables in callers_in("stable_baselines3")]
+        number = next((number for number, one in enumerate(self._evaluators) if one in callers), 0)
+        return f"env{number + 1}" if number else None
+
+    @guarded
+    def _note_state(self) -> None:
+        self._catch_up()
+        setattr(self.model, _STATE, {**self.driver.state(), "timesteps": self.model.num_timesteps})
+
+
+def _keep_hooks_out_of_copies(model: Any, driver: Driver, before_save: Callable[[], None] = lambda: None) -> None:
+    """`save`, `pickle` and `deepcopy` take all attributes along. They get a twin that lacks ours."""
+
+    def save(*args: object, **kwargs: object) -> None:
+        before_save()
+        without(model, _HOOKS).save(*args, **kwargs)
+
+    driver.patch(model, "save", save)
+    driver.hide_in_copies(model, _HOOKS)
+
+
+def _evaluators_in(callback: object) -> Iterator[object]:
+    if isinstance(callback, EvalCallback):
+        yield callback
+    for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
+        yield from () if child is None else _evaluators_in(child)
+
+
+def _loggable(value: Any) -> object:
+    """A recorded value as unilog's, by the rules of the library's TensorBoard writer."""
+    if isinstance(value, Image):
+        return torch_media.image(value.image, value.dataformats)
+    if isinstance(value, Video):
+        return torch_media.video(value.frames, value.fps)
+    if isinstance(value, Figure):
+        return torch_media.figures(value.figure, value.close)
+    return Histogram(value) if isinstance(value, np.ndarray | torch.Tensor) and value.ndim else value
+
+
+def _describe(model: Any, total_timesteps: int) -> dict[str, object]:
+    """An algorithm keeps its constructor's arguments as attributes. A schedule gives its value at the start."""
+    settings: dict[str, object] = {"name": type(model).__name__, "policy": type(model.policy).__name__}
+    for name in inspect.signature(type(model)).parameters:
+        value = getattr(model, name, None)
+        if value is not None and name not in _NO_SETTINGS:
+            settings[name] = (
+                value(1.0) if callable(value) and name.startswith(("learning_rate", "clip_range")) else value
+            )
+    settings["parameters"] = sum(one.numel() for one in model.policy.parameters())
+    env = model.get_env()
+    spec = env.get_attr("spec", 0)[0] if env.has_attr("spec") else None
+    return {
+        "model": settings,
+        "env": {"id": getattr(spec, "id", None), "n_envs": model.n_envs},
+        "fit": {"total_timesteps": total_timesteps},
+    }
 
 
 class UnilogCallback(BaseCallback):  # type: ignore[misc]
@@ -69,7 +247,7 @@ def hook(model: Any, driver: Driver) -> None:
             raise
 
     driver.patch(model, "learn", learn)
-    keep_hooks_out_of_copies(model, driver)
+    _keep_hooks_out_of_copies(model, driver)
 
 
 def _as_list(callback: object) -> list[object]:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 from unilog.journal.calls import TRAIN, Scope
 from unilog.loggables.shares import Shared
-from unilog.recording.probes.loop import LoopHabits
 from unilog.recording.probes.rates import Optimizer, Rates
 from unilog.recording.probes.subjects import is_keras, is_module, make_readable
 from unilog.recording.probes.traces import Context, Trace, is_due
-from unilog.recording.probes.updates import GradientReader, optimizer_hooks
+from unilog.recording.probes.updates import GradientReader, hook_forwards, optimizer_hooks
 from unilog.recording.probes.watch import NORM, Watch, WatchSettings
 from unilog.recording.recorder import Recorder
 from unilog.util.notices import Notices
@@ -27,6 +26,52 @@ class PortableProbes:
 
     watches: list[tuple[object, WatchSettings]]
     traces: dict[str, Trace]
+
+
+class LoopHabits:
+    """Works out whether a plain loop logs before its update or after it, which no framework is there to tell.
+
+    The first update shows which: if the model has not run since the latest `log`, that call described this update.
+    """
+
+    def __init__(self) -> None:
+        self.logs_first: bool | None = None
+        self.repeats: bool | None = None
+        """Whether it logs to one step several times, as for micro-batches."""
+        self._last_step: int | None = None
+        self._logged_since_forward = False
+        self._unhook: Callable[[], None] | None = None
+
+    def hear_forwards(self, model: object) -> None:
+        if is_module(model) and self.logs_first is None and self._unhook is None:
+            self._unhook = hook_forwards(model, self._forward)
+
+    def stop_hearing(self) -> None:
+        if self._unhook is not None:
+            self._unhook()
+            self._unhook = None
+
+    def _forward(self) -> None:
+        self._logged_since_forward = False
+
+    def logged(self, step: int) -> bool:
+        """Returns whether this is the step's first call."""
+        self._logged_since_forward = True
+        if step == self._last_step:
+            self.repeats = True
+            return False
+        if self._last_step is not None and self.repeats is None:
+            self.repeats = False
+        self._last_step = step
+        return True
+
+    def updating(self) -> None:
+        if self.logs_first is None:
+            self.logs_first = self._logged_since_forward
+            self.stop_hearing()
+
+    def forget_step(self) -> None:
+        self._last_step = None
 
 
 class Probes:
