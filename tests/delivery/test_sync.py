@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import unilog
 from unilog.backends import MLflow
 from unilog.cli import app
+from unilog.delivery.servers import check_servers
 from unilog.delivery.sync import sync
 
 
@@ -133,6 +134,14 @@ def test_credentials_in_files_count_too(uri, file, text, tmp_path, monkeypatch):
     assert MLflow(tracking_uri=uri).do_without_credentials() == uri.startswith("http")
     Path(file).write_text(text)
     assert not MLflow(tracking_uri=uri).do_without_credentials()
+
+
+def test_a_server_cannot_pass_for_the_users_by_ending_like_it(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://me:made-up@mine.invalid/")
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "made-up")
+    check_servers(MLflow(tracking_uri="https://mine.invalid"), trusted=())
+    with pytest.raises(ValueError, match="Only the run's folder names"):
+        check_servers(MLflow(tracking_uri="https://theirs.invalid:1/@mine.invalid"), trusted=())
 
 
 def test_a_store_that_came_with_the_runs_cannot_pass_a_token_on(database, proxy, monkeypatch, warnings):

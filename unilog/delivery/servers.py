@@ -23,7 +23,9 @@ _LOCAL = ("sqlite:///", "file:///")
 
 def check_servers(backend: Backend, trusted: Collection[str]) -> None:
     """Raise unless the servers of a backend that was built from a folder are `trusted`, or named by the environment."""
-    known = set(map(_plain, [*trusted, *os.environ.values()]))
+    named = [*trusted, *os.environ.values()]
+    # The folder's address is compared whole: what looks like its user and password may be another host.
+    known = {address.rstrip("/") for address in [*named, *map(without_credentials, named)]}
     settings = backend.model_dump(mode="json", exclude_defaults=True, fallback=str, warnings=False)
     unknown = [server for server in _servers_in(settings) if server not in known]
     if unknown and not (isinstance(backend, Restorable) and backend.do_without_credentials()):
@@ -52,8 +54,4 @@ def _servers_in(value: object, name: str = "") -> Iterator[str]:
         for inner in value:
             yield from _servers_in(inner, name)
     elif isinstance(value, str) and name not in _PROSE and (_SERVER_SETTING.search(name) or _ADDRESS.match(value)):
-        yield _plain(value)
-
-
-def _plain(address: str) -> str:
-    return without_credentials(address).rstrip("/")
+        yield value.rstrip("/")

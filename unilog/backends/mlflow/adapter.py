@@ -106,12 +106,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             return cls(**{**settings, "tracking_uri": configured})  # it may hold the password that was not stored
         if stored and not (named and configured) and not target.is_foreign(stored):
             return cls(**settings)
-        moved = {
-            **settings,
-            "tracking_uri": configured or target.absolute(target.default_uri()),
-            "run_id": None,
-            "workspace": None,
-        }
+        usual = configured or target.absolute(target.default_uri())
+        moved = {**settings, "tracking_uri": usual, "run_id": None, "workspace": None}
         by_id = str(moved.get("experiment")).startswith(target.BY_ID)
         return cls.model_validate({**moved, "experiment": None} if by_id else moved)
 
@@ -190,10 +186,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             thread.join(_ENVIRONMENT_WAIT)
 
     def _upload_environments(self) -> None:
-        with (
-            suppress(Exception),
-            calling(self.workspace),
-        ):  # they stay in the run's folder, and go with the next attempt's
+        """Those that fail stay in the run's folder, and go with the next attempt's."""
+        with suppress(Exception), calling(self.workspace):
             sent = self._info.state.get("environments", [])
             for path in environment_files(self._info.dir):
                 if (folder := path.parent.relative_to(self._info.dir).as_posix()) not in sent:
