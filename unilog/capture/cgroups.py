@@ -50,7 +50,7 @@ def memory_limit(below: float = _UNLIMITED) -> MemoryLimit | None:
 
 
 def cpu_limit() -> CpuLimit | None:
-    """None unless it is lower than the number of cores that the process may run on."""
+    """The quota of CPU time, if that is less than the cores that the process may run on."""
     limits = []
     for folder, version in _groups("cpu"):
         with suppress(OSError, ValueError):

@@ -85,7 +85,7 @@ class Documents:
         return environment.seed_of_torch() if self._seed_of_keras is None else self._seed_of_keras
 
     def note_seed(self) -> None:
-        """Training has begun, and scripts often set their seed only after `start`."""
+        """Record the seed again when training begins, since scripts often set it only after `start`."""
         if "environment" in self._words:
             self._guarded("The seed", lambda: self._amend(seed=self._seed()))
 
@@ -104,7 +104,7 @@ class Documents:
             self._finished.append(Finished("diff", "diff.patch", text))
 
     def _recover_output(self) -> None:
-        """Of attempts that died."""
+        """Take up the output of attempts that died."""
         for number in range(1, self._number):
             path = attempt_file(self._folder, number, _OUTPUT)
             with suppress(FileNotFoundError):

@@ -59,7 +59,7 @@ def hardware() -> dict[str, object]:
 
 
 def _processor() -> str:
-    """Its model, or else its architecture."""
+    """The processor's model, or else its architecture."""
     with suppress(OSError):
         if sys.platform == "win32":
             import winreg
@@ -98,7 +98,7 @@ def job() -> str | None:
 
 
 def seed_of_keras() -> int | None:
-    """Its seed, on backends other than torch. Keras keeps it for each thread, and has no public way to ask."""
+    """Keras's seed, unless it runs on torch. It keeps one for each thread, and has no public way to ask."""
     state: Any = sys.modules.get("keras.src.backend.common.global_state")
     if not hasattr(state, "get_global_attribute") or "keras.src.backend.torch" in sys.modules:
         return None

@@ -114,7 +114,7 @@ class _Counter:
         self._time = 0.0
 
     def rate(self, total: float) -> float | None:
-        """For each second since the last call."""
+        """How much the total has grown in each second since the last call."""
         now = time.monotonic()
         rate = None if self._total is None or now <= self._time else max(total - self._total, 0) / (now - self._time)
         self._total = total
@@ -149,7 +149,7 @@ class _Family:
         self._debt = time.thread_time() - began
 
     def memory(self) -> int:
-        """In bytes. What a forked worker shares with this process counts once."""
+        """The bytes that they all use. What a forked worker shares with this process counts once."""
         return self._own.memory_info().rss + self._children_memory
 
 

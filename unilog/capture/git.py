@@ -16,7 +16,7 @@ _PATIENCE = 60.0
 
 
 def state(folder: Path) -> dict[str, object] | None:
-    """None outside a repository. Files that git does not track, such as the runs, do not make it dirty."""
+    """The commit and branch, and whether tracked files have changed. None outside a repository."""
     status = _ask(folder, ["status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=no"], 10_000)
     if status is None:
         return None

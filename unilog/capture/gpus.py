@@ -58,7 +58,7 @@ class Gpus:
                 nvml.nvmlShutdown()
 
     def describe(self) -> list[dict[str, object]]:
-        """Those that this process may use. Where that cannot be told, all of them, marked as not `certain`."""
+        """The GPUs that this process may use. Where that cannot be told, all of them, marked as not `certain`."""
         nvml = self._nvml
         visible = self._visible()
         described = []
@@ -94,7 +94,7 @@ class Gpus:
         return values
 
     def _used_by_torch(self) -> list[_Device]:
-        """Those on which torch holds memory. In a container, NVML knows processes by other ids than their own."""
+        """The GPUs on which torch holds memory. In a container, NVML knows processes by other ids than their own."""
         cuda = torch_cuda() if self._devices else None
         return self._of_torch(cuda, filter(cuda.memory_reserved, range(cuda.device_count()))) if cuda else []
 
@@ -111,7 +111,7 @@ class Gpus:
         return used
 
     def _visible(self) -> list[_Device] | None:
-        """Those that CUDA_VISIBLE_DEVICES allows, which NVML ignores. None if only CUDA could tell which they are.
+        """The GPUs that CUDA_VISIBLE_DEVICES allows, which NVML ignores. None if only CUDA could tell them.
 
         CUDA reads the variable up to its first entry that names no device. It numbers the fastest card first unless it
         is told otherwise, and NVML goes by the bus, so their numbers agree only for cards of one model.

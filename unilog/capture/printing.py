@@ -72,7 +72,7 @@ class _Write:
         return written
 
     def release(self, queue: deque[str]) -> None:
-        """If another library has wrapped this since, it stays in place and only passes the text on."""
+        """Stop filling `queue`. If another library has wrapped this since, it stays and only passes the text on."""
         self.queues = [other for other in self.queues if other is not queue]
         attributes = vars(self._stream)
         if not self.queues and attributes.get("write") is self:

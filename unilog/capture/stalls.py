@@ -62,7 +62,7 @@ class Pace:
 
 
 def frames() -> dict[threading.Thread, list[FrameType]]:
-    """Of the program's own threads, innermost first. Drop them soon, since they hold the program's variables."""
+    """The frames of the program's own threads, innermost first. Drop them soon: they hold its variables."""
     innermost = sys._current_frames()  # noqa: SLF001 (documented, despite its name)
     threads = [one for one in threading.enumerate() if one.ident in innermost and not is_our_thread(one)]
     return {one: [frame for frame, _ in traceback.walk_stack(innermost[one.ident or 0])] for one in threads}

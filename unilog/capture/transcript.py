@@ -34,7 +34,7 @@ class _Block:
 
 
 class Transcript:
-    """A line that is drawn again, as a progress bar is, keeps its last state."""
+    """The lines printed so far. One that is drawn again, as a progress bar is, keeps its last state."""
 
     def __init__(self) -> None:
         self._lines = [""]  # those that are in no block yet

@@ -93,7 +93,7 @@ def _print(sections: Mapping[str, _Section], histories: list[History]) -> None:
 
 
 def _setting(section: _Section, name: str) -> list[object]:
-    """In full. Text that looks like the other run's number is put in quotes."""
+    """A setting in full. Text that looks like the other run's number is put in quotes."""
     sides = (section.first, section.second)
     spell = repr if len({str(side.get(name, _ABSENT)) for side in sides}) == 1 else str
     return [name, *(terminal.text(spell(side[name]) if name in side else _ABSENT, 5_000) for side in sides)]

@@ -19,7 +19,7 @@ Facts = dict[str, Any]
 
 
 def of_all(root: Path, where: Sequence[str] = (), sort: Sequence[str] = ()) -> list[Facts]:
-    """From each run's summary alone. Without `sort`, oldest first."""
+    """The facts of the runs under `root`, from their summaries alone. Without `sort`, oldest first."""
     return [_of(row) for row in Query.of(histories_in(root), where, sort).rows]
 
 
@@ -76,7 +76,7 @@ def _backends_of(history: History) -> list[Facts]:
 
 
 def in_detail(history: History, chosen: Collection[str] | None = None) -> Facts:
-    """With `chosen`, only those series are read."""
+    """A run's facts with its attempts, series and media. With `chosen`, only those series are read."""
     series = {}
     for name in sorted(name for name in history.contents.curves() if chosen is None or name in chosen):
         one = history.contents.outline(name)
@@ -95,7 +95,7 @@ def in_detail(history: History, chosen: Collection[str] | None = None) -> Facts:
 
 
 def as_json(data: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings."""
+    """The data with NaN and infinities as strings, since JSON has none."""
     if isinstance(data, dict):
         return {key: as_json(value) for key, value in data.items()}
     if isinstance(data, list):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from unilog.journal.names import BEST, EPOCH, is_bookkeeping
 from unilog.loggables.device import Array
 from unilog.reading.bands import Band, Floats
 from unilog.reading.history import History
@@ -28,7 +29,6 @@ _MAX_OVERLAID = 4  # with more runs, or with bands, each phase gets a panel of i
 _MAX_IN_LEGEND = 100
 _MAX_MARKED = 40  # points of a curve
 _LABEL_LENGTH = 60
-_ASIDE = ("perf/", "system/", "nonfinite/", "val_batch/", "best/", "rank")
 _STYLES: dict[str, dict[str, object]] = {
     "train": {"linewidth": 1, "alpha": 0.45},
     "train_epoch": {"linewidth": 1.6},
@@ -89,7 +89,7 @@ def panels(histories: Sequence[History], globs: Sequence[str], every: int | str)
 
 
 def _is_usual(series: str) -> bool:
-    return series != "epoch" and not series.startswith(_ASIDE)
+    return series != EPOCH and not series.startswith(BEST) and not is_bookkeeping(series)
 
 
 def _by_series(metrics: dict[str, list[Curve]], chosen: bool) -> dict[str, list[Curve]]:
@@ -196,7 +196,7 @@ class Plot:
             axes.plot(band.positions, np.where(beside_gap, band.mean, np.nan), ":", color=colour, linewidth=1.2)
 
     def _mark_not_finite(self, axes: Axes, positions: Floats, values: Floats, colour: object) -> None:
-        """With crosses along the top."""
+        """Mark the values that are not finite, with crosses along the top."""
         if len(marked := positions[~np.isfinite(values)]):
             colour = "red" if len(self._entries) == 1 else colour
             axes.plot(marked, np.full(len(marked), 0.98), "x", color=colour, transform=axes.get_xaxis_transform())

@@ -39,7 +39,7 @@ class _Cells:
 
 
 def print_runs(query: Query, chosen: Sequence[Column]) -> None:
-    """With no `chosen` columns: those that the query names, then as many results and settings as there is room for."""
+    """Print the `chosen` columns, or else those that the query names and as many others as there is room for."""
     console = terminal.console()
     if chosen:
         _print_grid(console, [_cells(query, column) for column in dict.fromkeys([NAME, *chosen])])

@@ -40,5 +40,5 @@ def ls(
 
 
 def _names(given: list[str] | None) -> list[str]:
-    """A name that holds a comma is put in quotes."""
+    """The names in lists that are joined by commas. One that holds a comma is put in quotes."""
     return [name.strip() for row in csv.reader(given or (), skipinitialspace=True) for name in row if name.strip()]

@@ -1,7 +1,6 @@
 """``unilog rm``."""
 
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from rich.filesize import decimal
 
 from unilog.cli import facts
 from unilog.cli.arguments import Root, Where
+from unilog.delivery.servers import sync_command
 from unilog.journal import removal
 from unilog.journal.folder import find_runs, is_run
 from unilog.reading.history import History
@@ -40,9 +40,10 @@ def rm(
     for history in histories:
         removal.check_removable(history.dir)
         if not force and (unsent := facts.unsent(history)):
+            command = sync_command(history.dir, history.contents.summary.backends.values())
             raise ValueError(
                 f"{history.name} has values that have not reached {', '.join(unsent)}, so nothing is deleted. "
-                f"Send them with `unilog sync {shlex.quote(str(history.dir))}`, or give --force to lose them."
+                f"Send them with `{command}`, or give --force to lose them."
             )
     if not yes:
         for history in histories:

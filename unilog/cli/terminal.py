@@ -46,7 +46,7 @@ def state(word: str) -> Text:
 
 
 def span(seconds: float) -> str:
-    """In its largest unit, as in ``3h``."""
+    """A time in its largest unit, as in ``3h``."""
     unit = next((unit for unit, size in _UNITS.items() if seconds >= size), "s")
     return f"{max(seconds, 0) // _UNITS.get(unit, 1):.0f}{unit}"
 

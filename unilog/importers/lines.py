@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from unilog.importers.items import Launch, Medium, Numbers, Remarks, TakeBack
-from unilog.journal import media
-from unilog.journal.entries import Entry, Media, Scalars, SeekLine, Start, Status, ValueLine
-from unilog.journal.lines import BESIDE
+from unilog.journal import lines, media
+from unilog.journal.entries import Entry, Scalars, SeekLine, Start, Status, ValueLine
+from unilog.journal.lines import Moment
 from unilog.journal.writer import Writer
 from unilog.loggables.base import settle
 from unilog.loggables.hparams import Leaf
@@ -47,16 +47,9 @@ class Lines:
         values = numbers.values
         if not self._series.issuperset(values):
             values = {name: value for name, value in values.items() if self._declare(name)}
-        line: Scalars = {
-            "t": "scalars",
-            "step": numbers.step,
-            "epoch": numbers.epoch,
-            "time": numbers.time,
-            "values": dict(values),
-        }
+        line = lines.scalars(Moment(numbers.step, numbers.epoch, numbers.time), dict(values))
         if numbers.system:
-            line["writer"] = BESIDE
-            line["at"] = self._front
+            lines.put_off_axis(line, self._front, lines.BESIDE)
             self._lines.append(line)
         elif not self._joins_last_line(line):
             self._keep_apart(line)
@@ -81,7 +74,7 @@ class Lines:
         """Readers hold a step's values until a later step comes, and give those that follow closely the same time."""
         last = self._previous
         if last is not None and line["step"] <= last["step"] and not _are_together(last, line):
-            self._lines.append({"t": "flush", "step": self._front, "epoch": 0, "time": line["time"], "quiet": True})
+            self._lines.append(lines.pause(Moment(self._front, 0, line["time"])))
 
     def add_medium(self, medium: Medium) -> None:
         try:
@@ -94,14 +87,7 @@ class Lines:
         self._open(medium.step, medium.time)
         if not self._declare(medium.name):
             return
-        line: Media = {
-            "t": "media",
-            "step": medium.step,
-            "epoch": 0,
-            "time": medium.time,
-            "name": medium.name,
-            "value": media.store(self._writer.folder, value),
-        }
+        line = lines.media(Moment(medium.step, 0, medium.time), medium.name, media.store(self._writer.folder, value))
         self._place(line)
         self._lines.append(line)
         self._since_seek.add(medium.name)
@@ -114,7 +100,7 @@ class Lines:
         self._open(step, taken.time)
         seek = self._seek
         if seek is None or not self._since_seek.isdisjoint(taken.steps):
-            seek = {"t": "seek", "step": step, "epoch": 0, "time": taken.time, "again": {}}
+            seek = lines.logged_again(Moment(step, 0, taken.time), {})
             self._lines.append(seek)
             self._seek = seek
             self._since_seek.clear()
@@ -131,9 +117,7 @@ class Lines:
         if changed or ends_otherwise or self._launch is not None:
             self._open(summary.position.reach, self._time)
         if changed:
-            self._lines.append(
-                {"t": "hparams", "step": summary.position.reach, "epoch": 0, "time": self._time, "values": changed}
-            )
+            self._lines.append(lines.hparams(self._at_reach(self._time), changed))
         self._time = max(self._time, time)
         if self._is_open:
             self._end(status)
@@ -157,22 +141,23 @@ class Lines:
         else:
             self._time = max(self._time, time)
             if summary.ended:  # until its next end, the run counts as unfinished
-                self._lines.append({"t": "flush", "step": summary.position.reach, "epoch": 0, "time": summary.updated})
+                self._lines.append(lines.flush(self._at_reach(summary.updated)))
 
     def _end(self, status: Status) -> None:
         self._commit()
         summary = self._writer.summary
         if "imported" in (summary.start or ()) and not summary.ended:
-            self._lines.append(
-                {"t": "end", "step": summary.position.reach, "epoch": 0, "time": self._time, "status": status}
-            )
+            self._lines.append(lines.end(self._at_reach(self._time), status))
             self._commit()
         self._is_open = False
+
+    def _at_reach(self, time: float) -> Moment:
+        return Moment(self._writer.summary.position.reach, 0, time)
 
     def _place(self, line: ValueLine) -> None:
         """A line behind the furthest step lies off the axis, and is taken back by its own step."""
         if line["step"] < self._front:
-            line["at"] = line["step"]
+            lines.put_off_axis(line, line["step"])
         else:
             self._front = line["step"]
 
@@ -186,9 +171,8 @@ class Lines:
             )
             return False
         self._series.add(name)
-        series: Entry = {"t": "series", "name": name, "key": name, "role": "step", "reduce": "mean", "repeats": "kept"}
         follows_scalars = bool(self._lines) and self._lines[-1]["t"] == "scalars"  # which its first value may join
-        self._lines.insert(len(self._lines) - follows_scalars, series)
+        self._lines.insert(len(self._lines) - follows_scalars, lines.given_series(name))
         return True
 
     def _count(self, values: int) -> None:
@@ -197,7 +181,7 @@ class Lines:
             self._commit(keep_last=True)
 
     def _commit(self, keep_last: bool = False) -> None:
-        """Raises if the disk does not take the lines. With `keep_last`, more values can still join the last one."""
+        """Write the lines so far, or raise. With `keep_last`, more values can still join the last one."""
         ready = self._lines[:-1] if keep_last else self._lines
         self._lines = self._lines[len(ready) :]
         self._seek = None

@@ -10,23 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unilog.delivery.cursor import pull_back
-from unilog.importers.items import (
-    Config,
-    Ending,
-    Item,
-    Launch,
-    Medium,
-    Numbers,
-    Remarks,
-    SourceRun,
-    TakeBack,
-    digest,
-)
+from unilog.importers.items import Config, Ending, Item, Launch, Medium, Numbers, Remarks, SourceRun, TakeBack, digest
 from unilog.importers.ledger import Ledger
 from unilog.importers.lines import Lines
-from unilog.journal.entries import FORMAT, Entry, Start, Status
+from unilog.journal.entries import FORMAT, Start, Status
 from unilog.journal.folder import IMPORT_STAMP, is_run, journal_size, remove_if_empty, remove_run
 from unilog.journal.identity import Identity
+from unilog.journal.lines import count_values
 from unilog.journal.locate import launch_folder
 from unilog.journal.reader import Reader
 from unilog.journal.rewinds import Rewinds
@@ -114,12 +104,12 @@ def _add_news(
 
 
 def _was_trained_here(summary: Summary) -> bool:
-    """An imported attempt has no host."""
+    """Whether unilog has trained the run further. An imported attempt has no host."""
     return any(attempt.host and attempt.first_step is not None for attempt in summary.attempts)
 
 
 def _items(source: SourceRun, remarks: Remarks, with_first_launch: bool) -> Iterator[Item]:
-    """A run that exists has its first launch, whatever time the source now gives that."""
+    """The source's items. A run that exists has its first launch, whatever time the source now gives that."""
     items = source.read(remarks)
     first = next(items, None)
     if first is not None and (with_first_launch or not isinstance(first, Launch)):
@@ -168,7 +158,7 @@ def _is_another(folder: Path, source: SourceRun) -> bool:
 
 
 def _stamp(folder: Path, source: SourceRun) -> bytes:
-    """It holds only for this journal, as long as that is."""
+    """What says that the run has all of the source. It holds only while the journal keeps its length."""
     return digest(source.stamp, journal_size(folder)).encode()
 
 
@@ -206,12 +196,7 @@ def _count_taken_back(folder: Path, summary: Summary, since: int) -> int:
     count = 0
     before, after = Rewinds(earlier), Rewinds(summary.rewinds)
     for offset, entry in Reader(folder).up_to(summary.rewinds[-1].offset):
-        count += _count_values(before.surviving(offset, entry))
-        count -= _count_values(after.surviving(offset, entry))
+        for sign, rewinds in ((1, before), (-1, after)):
+            if (left := rewinds.surviving(offset, entry)) is not None:
+                count += sign * count_values(left)
     return count
-
-
-def _count_values(entry: Entry | None) -> int:
-    if entry is None:
-        return 0
-    return len(entry["values"]) if entry["t"] == "scalars" else int(entry["t"] == "media")

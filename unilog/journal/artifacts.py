@@ -52,7 +52,7 @@ class Copy(BaseModel):
         return self.replaceable and self.home(folder).with_suffix(REPLACED).exists()
 
     def fields(self, folder: Path) -> Fields:
-        """Of the `Artifact` that readers get. Raises if the copy is missing, or leads out of the run's folder."""
+        """The fields of the `Artifact` that readers get. Raises if the copy is missing, or leads out of the run."""
         path = inside(folder, self.location)
         if self.name in (".", ".."):
             raise OSError(f"{path} is no artifact")
@@ -73,7 +73,7 @@ class Staged(Value):
     scratch: trees.Scratch
 
     def move_into(self, folder: Path) -> None:
-        """A checkpoint may have made the run another since the call, and even since an earlier move."""
+        """Move the copy into a run. A checkpoint may have changed the run since the call, or since an earlier move."""
         first_run = self.scratch.path.parent
         staged = self.scratch.path / self.described.token
         source = staged if staged.exists() else self.described.home(first_run)
@@ -142,7 +142,7 @@ def share(copy: Copy, parent: Path, fork: Path) -> None:
 
 
 def remove_replaced(copy: Copy, folder: Path) -> None:
-    """It goes in one move, so that nobody finds half of it."""
+    """Remove a checkpoint's copy in one move, so that nobody finds half of it."""
     home = copy.home(folder)
     if home.exists():
         _note_replaced(home)
@@ -170,7 +170,7 @@ class Finder:
         self._offset = 0
 
     def further(self) -> Iterator[Logged]:
-        """Those since the last call, whether or not a rewind has taken them back."""
+        """The artifacts since the last call, whether or not a rewind has taken them back."""
         with journal_path(self.folder).open("rb") as file:
             file.seek(self._offset)
             for text in file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterable
 from enum import IntEnum
@@ -114,6 +115,7 @@ def spellings(name: str) -> tuple[str, str, str]:
     return name, name.replace("/", "_", 1), name.split("/", 1)[-1]
 
 
+@functools.lru_cache(maxsize=64)  # one word is held against thousands of names
 def rephrased(word: str) -> str | None:
     """``val/loss`` for ``eval_loss`` or ``loss/val``. None if the word spells no phase."""
     split = split_key("train", word)

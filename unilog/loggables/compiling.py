@@ -10,7 +10,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def in_compiled_call() -> bool:
-    """Also true in a frame that the compiler has skipped, since it would still trace what that frame calls."""
+    """Whether `torch.compile` is at work, even in a frame that it has skipped, whose calls it would still trace."""
     frames = sys.modules.get("torch._C._dynamo.eval_frame")
     if frames is None or (tracer := frames.set_eval_frame(None)) is None:
         return False

@@ -73,6 +73,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self._values = 0
+        self._too_large: dict[int, object] = {}  # by id; holding them keeps the ids theirs
         self._setting_ends = _MAX_IN_SETTING
 
     def leaves(self, prefix: str, settings: list[configs.Setting], parents: _Parents) -> Iterator[tuple[str, Leaf]]:
@@ -86,6 +87,7 @@ class _Walk:
                 inner = None if id(value) in parents or len(parents) >= limits.NESTING else configs.settings_of(value)
                 leaf = None if inner else self._plain(value, parents)
             except _TooLargeError:
+                self._too_large[id(value)] = value
                 inner, leaf = None, f"<{type(value).__name__} of over {_MAX_IN_SETTING:,} values>"
             except Exception as error:
                 yield name, f"<unreadable: {type(error).__name__}>"
@@ -100,7 +102,7 @@ class _Walk:
                 yield name, leaf
 
     def _plain(self, value: object, parents: _Parents) -> _Json:
-        if self._values > self._setting_ends:
+        if self._values > self._setting_ends or id(value) in self._too_large:
             raise _TooLargeError
         self._values += 1 + (min(len(value), limits.TEXT_LENGTH) // 100 if isinstance(value, str | bytes) else 0)
         if isinstance(value, enum.Enum):
@@ -126,9 +128,13 @@ class _Walk:
                 return f"<{type(value).__name__} of {len(value):,} items>"
             listed = [_mask_pair(self._plain(item, (*parents, id(value)))) for item in value]
             return sorted(listed, key=str) if isinstance(value, Set) else _mask_words(listed)
+        if isinstance(value, functools.partial):
+            keywords = self._plain_dict(configs.settings_of(value.keywords) or [], (*parents, id(value)))
+            text = f"{_describe(value.func)}({', '.join(f'{key}={item}' for key, item in keywords.items())})"
+            return shorten(encodable(text), limits.TEXT_LENGTH)
         return shorten(_clean(_describe(value)), limits.TEXT_LENGTH)
 
-    def _plain_dict(self, settings: list[configs.Setting], parents: _Parents) -> _Json:
+    def _plain_dict(self, settings: list[configs.Setting], parents: _Parents) -> dict[str, _Json]:
         values = {str(setting.key): setting.read() for setting in settings}
         label = values.get("name", values.get("key"))
         if "value" in values and isinstance(label, str) and is_secret(label, values["value"]):
@@ -151,6 +157,8 @@ def _mask_pair(item: _Json) -> _Json:
 
 def _mask_words(items: list[_Json]) -> list[_Json]:
     """A list, which may be a command line."""
+    if not any(isinstance(item, str) for item in items):
+        return items
     words = mask_arguments([item if isinstance(item, str) else "" for item in items])
     return [word if isinstance(item, str) else item for item, word in zip(items, words, strict=True)]
 
@@ -162,9 +170,6 @@ def _describe(value: object) -> str:
         return str(os.fspath(value))
     if isinstance(value, type) or inspect.isroutine(value):
         return ".".join(filter(None, (getattr(value, "__module__", None), value.__name__)))
-    if isinstance(value, functools.partial):
-        keywords = ", ".join(f"{key}={item}" for key, item in flatten(value.keywords).items())
-        return f"{_describe(value.func)}({keywords})"
     is_module = isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
     text = _ADDRESS.sub("", str(value))
     if (is_module and "\n" in text) or text.endswith(" object>"):

@@ -93,7 +93,7 @@ def _range_of(frames: Array) -> _Range:
 
 
 def _extremes(array: Array) -> _Range:
-    """Of the finite values."""
+    """The lowest and highest of the finite values."""
     low = math.inf
     high = -math.inf
     for chunk in _chunks(array):
@@ -122,7 +122,7 @@ def _range_of_labels(masks: Array) -> _Range | None:
 
 
 def _has_flat_areas(masks: Array) -> bool:
-    """In a mask most pixels equal their neighbour, and in a dim photograph they do not."""
+    """Whether most pixels equal their neighbour, as in a mask and not in a dim photograph."""
     return bool(np.count_nonzero(masks[..., 1:] == masks[..., :-1]) > 0.9 * masks.size)
 
 

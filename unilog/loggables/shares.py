@@ -36,7 +36,7 @@ class Shared:
 
 
 def as_shared(value: Any) -> Shared | None:
-    """None if `value` counts as this rank's own number, or cannot be put together from the ranks' parts."""
+    """This rank's share of `value`. None if that is its own number, or cannot be put together from the parts."""
     if isinstance(value, Shared):
         return value
     if is_dtensor(value):

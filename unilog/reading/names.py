@@ -18,7 +18,9 @@ _MAX_LISTED = 8
 
 def find_in_runs(name: str, known: Collection[str], histories: Iterable[History]) -> str | None:
     """As `find_series`, but a series also answers to the key under which one of the runs has logged it."""
-    return next(filter(None, (history.contents.match(name, known) for history in histories)), None)
+    declared = [series for history in histories for series in history.contents.summary.series.values()]
+    declared.sort(key=lambda series: name.lower().endswith(series["key"].lower()))  # of a series' keys, the last counts
+    return find_series(name, known, declared)
 
 
 def with_axis(histories: Sequence[History], x: str | None) -> list[History]:

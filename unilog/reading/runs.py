@@ -35,7 +35,7 @@ class Runs(Sequence[History]):
         self._catalogue = catalogue or Catalogue(self._rows)
 
     def _part(self, rows: Iterable[Row]) -> Runs:
-        """It keeps the catalogue of the whole, so that names in conditions keep their meaning."""
+        """Some of these runs, with the catalogue of all, so that names in conditions keep their meaning."""
         return Runs((row.history for row in rows), self._catalogue)
 
     def __len__(self) -> int:
@@ -133,7 +133,7 @@ class Runs(Sequence[History]):
         return found
 
     def _declared_modes(self) -> dict[str, set[str]]:
-        """For each series with a ``best=``, and for the series of its best values."""
+        """The modes that ``best=`` gives each series, and the series of its best values."""
         modes: dict[str, set[str]] = {}
         for history in self:
             for series in history.contents.summary.series.values():

@@ -147,7 +147,7 @@ _PASSWORDS = [
 
 
 def _mask_command(match: re.Match[str]) -> str:
-    """Each program's password lies after its name. One command may run another, as sshpass does."""
+    """A command with the password after each program's name masked. One may run another, as sshpass does."""
     command = match[0]
     for program, password in zip(_PROGRAMS, _PASSWORDS, strict=True):
         pieces = program.split(command)

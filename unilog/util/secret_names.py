@@ -70,6 +70,8 @@ def may_be_secret(key: str) -> bool:
 
 @functools.lru_cache(maxsize=4_096)
 def _classify(key: str) -> _Holds:
+    if not re.search(HINTS, key.lower()):
+        return _Holds.NONE
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", key)
     words = re.sub(r"[\W_]+", "_", words).lower().strip("_")
     if _ALWAYS.search(words) and not words.startswith("no_"):

@@ -57,7 +57,7 @@ def below(folder: Path) -> dict[str, Path]:
 
 
 def of_run_folder(home: Path, uri: str, remarks: Remarks) -> Artifacts | None:
-    """Those of a run in an ``mlruns`` folder. `uri` says where they lay when it was written."""
+    """The artifacts of a run in an ``mlruns`` folder. `uri` says where they lay when it was written."""
     if any(home.glob("artifacts/*")):
         return _in_folder(home / "artifacts")
     is_own = uri.replace("\\", "/").endswith(f"/{home.parent.parent.name}/{home.parent.name}/{home.name}/artifacts")
@@ -65,7 +65,7 @@ def of_run_folder(home: Path, uri: str, remarks: Remarks) -> Artifacts | None:
 
 
 def of_local_store(beside: Path, id: str, uri: str, remarks: Remarks) -> Artifacts | None:
-    """Those that a store in the folder `beside` places at `uri`. They may have been moved along with it.
+    """The artifacts that a store in the folder `beside` places at `uri`. They may have moved along with it.
 
     Whoever made the store chose `uri`. So it leads only to a folder that is the run's, and to no web server, which
     would get the user's MLflow token.

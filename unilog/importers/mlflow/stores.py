@@ -120,7 +120,7 @@ def _text(path: Path) -> str:
 
 
 def _points_in(path: Path, remarks: Remarks) -> Iterator[Point]:
-    """Each line is a time, a value and, from MLflow 1.0 on, a step."""
+    """A metric's points. Each line is a time, a value and, from MLflow 1.0 on, a step."""
     with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:

@@ -110,7 +110,7 @@ class _Table:
         return f"Line {self.line:,} of {self.path}"
 
     def decimal_mark(self) -> str:
-        """That of the first number which leaves no doubt."""
+        """The point or comma of the first number that leaves no doubt."""
         doubt = None
         for cell in itertools.chain.from_iterable(self.rows()):
             if fraction := _FRACTION.fullmatch(cell):
@@ -180,7 +180,7 @@ def _values(table: _Table, cells: Sequence[str], axis: int, mark: str, remarks: 
 
 
 def _number(cell: str, mark: str) -> float | None:
-    """The file's decimal `mark` decides what ``1.234`` is. Any other fraction may have either mark."""
+    """A cell's number. The file's decimal `mark` decides what ``1.234`` is; other fractions may have either."""
     if mark == ".":
         try:
             return float(cell)
@@ -196,7 +196,7 @@ def _number(cell: str, mark: str) -> float | None:
 
 
 def _listed(cell: str) -> list[float] | None:
-    """Keras writes a metric with a result for each class as ``"[0.5, 0.25]"``, in quotes of its own."""
+    """The numbers of a list. Keras writes a result for each class as ``"[0.5, 0.25]"``, in quotes of its own."""
     inner = cell.strip('"')
     if not inner.startswith("[") or not inner.endswith("]"):
         return None

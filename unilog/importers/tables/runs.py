@@ -93,7 +93,7 @@ def _start_of(monitor: Path) -> float:
 
 
 def _episodes(monitor: Path, start: float, remarks: Remarks) -> Iterator[Numbers]:
-    """Each has its length as its step. ``t`` counts seconds, and begins anew where a later training appends."""
+    """The episodes, each with its length as its step. ``t`` counts seconds, anew where a later training appends."""
     seconds = 0.0
     for episode in csv_file.read(monitor, remarks, "l"):
         seconds = max(seconds, episode.values.pop("t", seconds))

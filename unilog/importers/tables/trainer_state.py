@@ -36,7 +36,7 @@ class _State:
 
 
 def find_runs(files: Iterable[Path]) -> dict[Path, SourceRun]:
-    """By their output folders. Each checkpoint holds the whole history so far, so all of them are one run."""
+    """The runs by their output folders. Each checkpoint holds the whole history so far, so all are one run."""
     states = defaultdict(list)
     for path in files:
         states[path.parents[1] if _CHECKPOINT.fullmatch(path.parent.name) else path.parent].append(path)
@@ -97,7 +97,7 @@ def _load(path: Path) -> _State:
 
 
 def _read(paths: list[Path], remarks: Remarks) -> Iterator[Item]:
-    """The format has no times, so all lies at the time of the file."""
+    """The furthest state's items. The format has no times, so all lies at the time of the file."""
     state = _furthest(paths, remarks)
     time = state.path.stat().st_mtime
     yield Launch(time)

@@ -25,7 +25,7 @@ def is_event_file(name: str) -> bool:
 
 
 def read_events(path: Path, remarks: Remarks) -> Iterator[Event]:
-    """Up to the first record whose length is damaged, or that is cut short."""
+    """A file's events, up to the first record whose length is damaged, or that is cut short."""
     try:
         from google.protobuf.message import DecodeError
         from tensorboard.compat.proto.event_pb2 import Event
@@ -43,7 +43,7 @@ def read_events(path: Path, remarks: Remarks) -> Iterator[Event]:
 
 
 def _records(path: Path, remarks: Remarks) -> Iterator[tuple[bytes, int]]:
-    """The file is open only while a chunk is read, since a run may have more files than a process can hold open."""
+    """Each record and its checksum. The file is open only for a chunk, as a run may have thousands of files."""
     offset = 0
     wanted = _HEAD.size
     while len(chunk := _read(path, offset, max(wanted, _CHUNK))) >= wanted:

@@ -39,7 +39,7 @@ class _Part:
 
 
 def find_runs(files: Mapping[Path, Sequence[Path]], root: Path) -> dict[Path, SourceRun]:
-    """By their folders. `files` has the event files of each folder at or below `root`."""
+    """The runs by their folders. `files` has the event files of each folder at or below `root`."""
     parts: dict[Path, list[_Part]] = defaultdict(list)
     trials = Counter(folder.parent for folder in files if _BY_TIME.fullmatch(folder.name))
     numbered = {folder.parent for folder in files if _NUMBERED.fullmatch(folder.name)}
@@ -96,7 +96,7 @@ def _run(home: Path, parts: Sequence[_Part]) -> SourceRun:
 
 
 def _read(home: Path, parts: Sequence[_Part], remarks: Remarks) -> Iterator[Item]:
-    """Lightning has the hyperparameters in its events too, as text and with nested names joined by slashes."""
+    """A run's items. Lightning's events repeat its hyperparameters, as text and with names joined by slashes."""
     configs = list(yaml_files.configs(yaml_files.beside(home), remarks))
     for item in _read_parts(parts, remarks):
         if configs and isinstance(item, Config):
@@ -167,7 +167,7 @@ class _PartReader:
             self._remarks.leave_out("profiles")
 
     def _follow(self, item: Numbers | Medium) -> TakeBack | None:
-        """A series goes back if a restart takes it up before its furthest step."""
+        """Note a point's step. Its series goes back if a restart takes it up before its furthest step."""
         (name,) = item.values if isinstance(item, Numbers) else [item.name]
         reach = self.reach.get(name, item.step)
         goes_back = name in self._from_before and item.step < reach
@@ -177,5 +177,5 @@ class _PartReader:
 
 
 def _has_steps(path: Path) -> bool:
-    """A file with everything on step 0 holds results or settings, and is no restart of the training."""
+    """Whether a file holds training. One with everything on step 0 holds results or settings."""
     return any(event.step or event.HasField("session_log") for event in read_events(path, Remarks()))

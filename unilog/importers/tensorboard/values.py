@@ -103,7 +103,7 @@ def _text(tensor: TensorProto) -> Value:
 
 
 def _from_limits(histogram: HistogramProto) -> Histogram:
-    """Its limits are the upper edges, and may lie far beyond the values."""
+    """A histogram as torch writes it. Its limits are the upper edges, and may lie far beyond the values."""
     edges = np.clip([histogram.min, *histogram.bucket_limit], histogram.min, histogram.max)
     if not histogram.num:
         return counted(edges, histogram.bucket)
@@ -113,6 +113,6 @@ def _from_limits(histogram: HistogramProto) -> Histogram:
 
 
 def _from_rows(tensor: TensorProto) -> Histogram:
-    """Each row is a bin's two edges and its count."""
+    """A histogram as TensorFlow 2 writes it: each row is a bin's two edges and its count."""
     rows = _array(tensor)
     return counted([*rows[:, 0], rows[-1, 1]], rows[:, 2])

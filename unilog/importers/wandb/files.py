@@ -75,7 +75,7 @@ def find_runs(paths: Iterable[Path]) -> list[SourceRun]:
 
 
 def _order(file: _File) -> tuple[str, float]:
-    """By the time in its folder's name first, since a resumed run's start time may be set back."""
+    """A launch's place: by the time in its folder's name first, since a resume may set its start time back."""
     return file.path.parent.name.removeprefix("offline-")[: len("run-20260101_000000")], file.began
 
 
@@ -204,7 +204,7 @@ def _nested(items: Iterable[Any], into: dict[str, Any] | None = None) -> dict[st
 
 
 def _records(path: Path, remarks: Remarks) -> Iterator[Record]:
-    """The file is a header, then fragments of records in blocks. It is read up to the first that is damaged."""
+    """A file's records, up to the first that is damaged. After its header, they lie in fragments within blocks."""
     try:
         from wandb.proto.wandb_internal_pb2 import Record
     except ImportError:

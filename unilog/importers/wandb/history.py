@@ -23,7 +23,7 @@ _NONFINITE = ("NaN", "Infinity", "-Infinity")  # as the service spells them
 
 
 def leaves(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested names are joined by dots, as W&B shows them. A medium's fields stay together."""
+    """A row's values, with nested names joined by dots as W&B shows them. A medium's fields stay together."""
     for key, value in row.items():
         if not prefix and key.partition(".")[0] in _OWN_KEYS:
             continue
@@ -144,5 +144,5 @@ def _table(path: str, fetch: Fetch) -> Table:
 
 
 def tags_of(labels: Iterable[str], **named: str | None) -> dict[str, str]:
-    """W&B's tags are bare labels."""
+    """Our tags for W&B's, which are bare labels, and for those `named` facts that a run has."""
     return dict.fromkeys(labels, "") | {name: value for name, value in named.items() if value}

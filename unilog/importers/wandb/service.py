@@ -88,7 +88,7 @@ def _read(run: Run, remarks: Remarks) -> Iterator[Item]:
 
 
 def _download_rows(run: Run, file: IO[str], remarks: Remarks) -> float:
-    """Returns the earliest time. A page is a range of steps, so it is as much wider as the steps are sparse."""
+    """Write the rows to `file`, and return the earliest time. A page is a range of steps, which may be sparse."""
     expected = run.history_line_count or 0
     sparseness = max((run.lastHistoryStep + 1) // max(expected, 1), 1)
     count = 0
@@ -110,7 +110,7 @@ def _rows(file: IO[str]) -> Iterator[Row]:
 
 
 def _axes(config: Mapping[str, Any]) -> dict[str, str]:
-    """The calls of `define_metric` are kept in the config, under the numbers of their fields."""
+    """Each name's axis. The calls of `define_metric` are kept in the config, under the numbers of their fields."""
     metrics = config.get("_wandb", {}).get("m", [])
     axes = {}
     for metric in metrics:

@@ -59,7 +59,7 @@ def histograms_of(named: Iterable[tuple[str, object]], bins: int = 64) -> dict[s
 
 
 def counted(edges: Any, counts: Any, most: int = binning.MAX_BINS, **stats: Any) -> Histogram:
-    """From bins that are counted already. Where there are too many, neighbours are joined."""
+    """A histogram of bins that are counted already. Where there are too many, neighbours are joined."""
     if len(edges) != len(counts) + 1:
         raise ValueError(f"{len(counts)} counts do not fit {len(edges) - 1} bins")
     firsts = np.arange(0, len(counts), math.ceil(len(counts) / most))

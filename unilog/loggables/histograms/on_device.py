@@ -34,7 +34,7 @@ def finish(result: device.OnDevice, bins: int) -> Bins:
 
 
 def _bin_torch(flat: Any, bins: int, with_zero: bool) -> Any:
-    """Uses only operations that leave the host free: no boolean indexing, no bincount, no data-dependent range."""
+    """Bin a tensor by operations that leave the host free: no boolean indexing, bincount or data-dependent range."""
     torch = sys.modules["torch"]
     wide = torch.float32 if flat.device.type == "mps" else torch.float64
     dtype = torch.float32 if flat.is_floating_point() and flat.element_size() <= 4 else wide

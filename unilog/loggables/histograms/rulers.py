@@ -58,7 +58,7 @@ def suits(kind: type[np.floating[Any]], span: Any) -> Any:
 
 
 class Tally(NamedTuple):
-    """For each row."""
+    """Each row's counts, sum and sum of squares."""
 
     counts: Array
     totals: Array
@@ -118,7 +118,7 @@ def _least(guesses: Array, is_enough: Callable[[Array], Array]) -> Array:
 
 
 def _sums(rows: Array) -> tuple[Array, Array]:
-    """Of each row, and of its squares. Only a piece at a time is added up in the rows' own precision."""
+    """The sums of each row and of its squares. Only a piece at a time is added up in the rows' own precision."""
     pieces, left = divmod(rows.shape[1], _PIECE)
     end = rows.shape[1] - left
     totals = np.zeros(len(rows))

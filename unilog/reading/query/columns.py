@@ -81,7 +81,7 @@ class Row:
         return column == AGE or column.key in self.values(column.kind)
 
     def get(self, column: Column) -> Leaf:
-        """None if the run has no such value."""
+        """The run's value in a column, or None if it has none."""
         if column == AGE:
             return time.time() - self.history.contents.summary.created
         return self.values(column.kind).get(column.key)
@@ -95,7 +95,7 @@ class Catalogue:
 
     @functools.cached_property
     def _by_header(self) -> dict[str, Column]:
-        """Of columns with one key, the first has it as its header, and the others are like ``tags.key``."""
+        """Each column by its header. That is its key, or like ``tags.key`` if an earlier column has taken that."""
         found = {name: Column("fields", name) for name in _FIELDS}
         kinds: tuple[Kind, ...] = ("hparams", "metrics", "tags")
         for kind in kinds:
@@ -129,7 +129,7 @@ class Catalogue:
         return column
 
     def select(self, patterns: Iterable[str]) -> list[Column]:
-        """By names and globs."""
+        """The columns that names and globs stand for."""
         chosen: list[Column] = []
         for pattern in patterns:
             is_glob = "*" in pattern or "?" in pattern

@@ -239,7 +239,7 @@ def _items(text: str) -> object:
 
 
 def _number(value: Leaf) -> float | None:
-    """Tags are text, and so is ``1e-3`` from a YAML file."""
+    """The number that a value is or spells. Tags are text, and so is ``1e-3`` from a YAML file."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError):
