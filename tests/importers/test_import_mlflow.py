@@ -1,5 +1,6 @@
 """`unilog import` on MLflow's stores and server."""
 
+import logging
 import math
 import shutil
 from pathlib import Path
@@ -141,3 +142,22 @@ def test_a_server_whose_password_is_not_stored(mlflow_server):
     check(history)
     assert (history.id, history.tags["imported_from"]) == (id, f"mlflow:{mlflow_server}")
     assert "hunter2abc" not in printed + (history.dir / "journal.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_an_old_database_is_upgraded_as_a_copy_and_without_mlflows_warning(monkeypatch):
+    import sqlalchemy
+    from alembic.command import upgrade
+    from mlflow.store.db import utils
+    from mlflow.store.tracking.dbmodels.initial_models import Base
+
+    uri = f"sqlite:///{Path('old.db').absolute()}"
+    Base.metadata.create_all(sqlalchemy.create_engine(uri))
+    upgrade(utils._get_alembic_config(uri), "a8c4a736bde6")
+    before = Path("old.db").read_bytes()
+    heard = []
+    listener = logging.Handler()
+    listener.emit = heard.append
+    monkeypatch.setattr(logging.getLogger(utils.__name__), "handlers", [listener])
+    assert "There are no runs" in command("import", "mlflow:old.db", fails=True)
+    assert Path("old.db").read_bytes() == before and not heard

@@ -44,3 +44,11 @@ def test_writers_of_one_path_neither_fail_nor_mix(tmp_path):
         for data in pool.map(write_and_read, range(200)):
             assert data == data[:1] * 50_000
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_near_names_are_found_among_thousands_and_for_a_word_of_any_length():
+    from unilog.util.text import nearest
+
+    known = [f"gradients/layers.{number}.weight" for number in range(2_000)]
+    assert nearest("gradeints/layers.1234.weight", known, 1) == [known[1234]]
+    assert nearest("x" * 100_000, known, 3) == []

@@ -46,7 +46,7 @@ def _in_path(source: str, step: str | None) -> list[SourceRun]:
         raise FileNotFoundError(f"There is no folder or file {mask_text(source)!r}. {_SOURCES}")
     if is_run(path):
         raise ValueError(f"{path} is one of unilog's runs already. Send it on with: unilog sync {path} --to BACKEND")
-    if path.suffix in (".db", ".sqlite") or _is_mlflows(path):
+    if path.suffix in (".db", ".sqlite") or _is_mlruns(path):
         raise ValueError(f"{path} looks like a store of MLflow's. Name it as mlflow:{path}")
     if path.is_dir():
         root = path.resolve()
@@ -59,8 +59,9 @@ def _in_path(source: str, step: str | None) -> list[SourceRun]:
     return runs
 
 
-def _is_mlflows(path: Path) -> bool:
-    return path.name == "mlflow.db" or any(path.glob("[0-9]*/meta.yaml")) or any(path.glob("[0-9]*/*/meta.yaml"))
+def _is_mlruns(folder: Path) -> bool:
+    has_runs = any(folder.glob(f"[0-9]*/{'[0-9a-f]' * 32}/meta.yaml"))
+    return has_runs or (folder.name == "mlruns" and any(folder.glob("*/meta.yaml")))
 
 
 def _logs_below(root: Path, step: str | None) -> Iterator[Path]:
@@ -78,10 +79,10 @@ def _logs_below(root: Path, step: str | None) -> Iterator[Path]:
         if dvclive.is_home(Path(current)):
             wanted.discard(dvclive.PLOTS)
             yield Path(current)
-        for name in sorted({*wanted, *names} & {"mlruns", "mlflow.db"}):
-            if _is_mlflows(store := Path(current, name)):
-                tell(logging.WARNING, f"Left out {store}, a store of MLflow's. To import it, name it as mlflow:{store}")
-        wanted -= {"mlruns", "mlartifacts"}
+        stores = {name for name in wanted if _is_mlruns(Path(current, name))} | {"mlflow.db"}.intersection(names)
+        for store in sorted(Path(current, name) for name in stores):
+            tell(logging.WARNING, f"Left out {store}, a store of MLflow's. To import it, name it as mlflow:{store}")
+        wanted -= {*stores, "mlruns", "mlartifacts"}  # the files in these are artifacts
         folders[:] = sorted(name for name in wanted if not _leads_within(Path(current, name), root))
         for name in sorted(names):
             if _is_log(path := Path(current, name), step):

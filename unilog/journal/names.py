@@ -175,4 +175,4 @@ def find_series(word: str, known: Collection[str], declared: Iterable[Series] = 
         if "epoch_name" in series and word.lower().startswith(TRAIN_EPOCH):
             keys[series["epoch_name"]] = series["key"]
     fits = {name: found for name in known if (found := fit(word, name, keys.get(name, ""))) and not found.is_glob}
-    return min(fits, key=lambda name: (fits[name], not name.startswith("train/"), name), default=None)
+    return min(fits, key=lambda name: (fits[name], not name.startswith("train/"), name.count("/"), name), default=None)

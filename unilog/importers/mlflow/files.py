@@ -78,7 +78,7 @@ def of_local_store(beside: Path, id: str, uri: str, remarks: Remarks) -> Artifac
         places = [base / tail for base in (beside, beside / "mlartifacts") for tail in tails]
         if found := next(filter(Path.is_dir, places + [local_path(uri)] * is_local), None):
             return _in_folder(found)
-    if not is_local and scheme not in ("http", "https", "mlflow-artifacts"):
+    if id in parts and not is_local and scheme not in ("http", "https", "mlflow-artifacts"):
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
         bucket = get_artifact_repository(uri)
