@@ -164,12 +164,13 @@ def test_mlflow_ends_with_one_and_a_slow_upload_of_a_replaced_one_stays_whole(da
     began = threading.Event()
     trained = threading.Event()
     uploads = {}
-    upload = MlflowClient.log_artifacts
+    upload = MlflowClient.log_artifact
 
     def slowly(client, run_id, path, target):
-        began.set()
-        trained.wait(60)
-        uploads[Path(path).name] = sorted(os.listdir(path))
+        if "checkpoints" in (target or ""):
+            began.set()
+            trained.wait(60)
+            uploads[Path(target).name] = sorted([*uploads.get(Path(target).name, ()), Path(path).name])
         upload(client, run_id, path, target)
 
     class Pace(TrainerCallback):
@@ -180,7 +181,7 @@ def test_mlflow_ends_with_one_and_a_slow_upload_of_a_replaced_one_stays_whole(da
         def on_train_end(self, *_, **__):
             trained.set()
 
-    monkeypatch.setattr(MlflowClient, "log_artifacts", slowly)
+    monkeypatch.setattr(MlflowClient, "log_artifact", slowly)
     (trainer := hugging_face()).add_callback(Pace())
     with unilog.attach(trainer, [MLflow(tracking_uri=database, process=False)], checkpoints="last"):
         trainer.train()

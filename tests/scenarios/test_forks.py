@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -391,3 +392,26 @@ def test_a_value_that_each_launch_logs_on_step_0_does_not_take_the_run_back():
             run.log({"parameters": 7}, step=0)
             run.log({"loss": loss})
     assert unilog.read("job").scalars("loss") == [(1, 1), (2, 2)]
+
+
+def test_a_fork_that_was_killed_while_it_copied_gets_its_whole_history_when_it_starts_again():
+    with unilog.start([], id="parent", reduce={"tokens": "total"}) as parent:
+        for step in range(1, 7):
+            parent.log({"loss": step, "tokens": 10})
+            if step % 2 == 0:
+                parent.end_epoch()
+        state = parent.state_dict()
+    for killed in (True, False):
+        with unilog.start([], id="fork", fork=True, reduce={"tokens": "total"}) as fork:
+            fork.load_state_dict(state)
+            fork.log({"loss": 7, "tokens": 10})
+        if killed:
+            lines = (fork.dir / "journal.jsonl").read_bytes().splitlines(keepends=True)
+            shutil.rmtree(fork.dir)
+            fork.dir.mkdir()
+            (fork.dir / "journal.jsonl").write_bytes(
+                b"".join(takewhile(lambda line: json.loads(line).get("step") != 4, lines))
+            )
+    history = unilog.read("fork")
+    assert history.scalars("loss") == [(step, step) for step in range(1, 8)] and history.parent == ("parent", 6)
+    assert history.scalars("tokens")[-1] == (7, 70) and history.scalars("epoch") == [(2, 1), (4, 2), (6, 3)]

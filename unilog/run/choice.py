@@ -130,11 +130,11 @@ def check_free(folder: Path) -> None:
 
 
 def _has_begun(folder: Path) -> bool:
-    """A job that crashed before it loaded its checkpoint has left a folder, but no history."""
+    """Whether a fork has its history. Its job may have died before it loaded its checkpoint, or while it copied."""
     if not is_run(folder):
         return False
     summary = Summary.load(folder)
-    return summary.step > 0 or summary.label.parent is not None
+    return summary.label.parent is not None or (summary.step > 0 and "parent_step" not in summary.tags)
 
 
 def _look_at(folder: Path, held: Sink | None) -> Found | None:

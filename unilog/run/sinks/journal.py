@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from unilog.backends import Backend, RunInfo
 from unilog.capture.printing import Tap
@@ -13,7 +13,7 @@ from unilog.delivery.connection import DISCARD, FinishOrder
 from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
 from unilog.journal import fork
-from unilog.journal.calls import End, Item
+from unilog.journal.calls import End, Item, Seek
 from unilog.journal.entries import FORMAT, Start, StoredBackend
 from unilog.journal.folder import remove_run
 from unilog.journal.identity import Identity, Parent
@@ -59,6 +59,9 @@ class JournalSink:
             self._writer.append([start])
 
             if opening.parent is not None and opening.copies is not None:
+                if summary.step:  # part of a copy, from an attempt that was killed
+                    with closing(Appender(self._writer, options.rules, notices)) as appender:
+                        appender.write([Seek(0, 0, time.time())])
                 fork.copy_history(opening.copies, opening.parent.step, self._writer, notices)
             self.found = summary.progress()
             if opening.parent is not None:
