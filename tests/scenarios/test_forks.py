@@ -409,9 +409,8 @@ def test_a_fork_that_was_killed_while_it_copied_gets_its_whole_history_when_it_s
             lines = (fork.dir / "journal.jsonl").read_bytes().splitlines(keepends=True)
             shutil.rmtree(fork.dir)
             fork.dir.mkdir()
-            (fork.dir / "journal.jsonl").write_bytes(
-                b"".join(takewhile(lambda line: json.loads(line).get("step") != 4, lines))
-            )
+            copied = takewhile(lambda line: json.loads(line).get("step") != 4, lines)
+            (fork.dir / "journal.jsonl").write_bytes(b"".join(copied))
     history = unilog.read("fork")
     assert history.scalars("loss") == [(step, step) for step in range(1, 8)] and history.parent == ("parent", 6)
     assert history.scalars("tokens")[-1] == (7, 70) and history.scalars("epoch") == [(2, 1), (4, 2), (6, 3)]
