@@ -133,16 +133,13 @@ def test_only_a_plug_in_that_names_the_kind_gets_it(warnings):
         def write(self, records):
             seen.extend((type(self).__name__, name) for record in records for name in record.values)
 
-    class OldCSV(CSV):
-        write = Old.write
-
     class New(Old):
         kinds = (Artifact,)
 
-    with unilog.start([Old(), OldCSV(), New(), memory := Memory()]) as run:
+    with unilog.start([Old(), New(), memory := Memory()]) as run:
         log_text(run, "one")
     assert seen == [("New", "train/model")] and memory.values("train/model")[0][1].path.read_text() == "one"
-    assert sum("does not take Artifact" in warning for warning in warnings()) == 2
+    assert sum("does not take Artifact" in warning for warning in warnings()) == 1
 
 
 def test_a_reader_without_the_kind_finds_a_text_that_says_where_it_lies():

@@ -10,7 +10,6 @@ import re
 import shutil
 import tempfile
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -98,19 +97,30 @@ class RunFiles:
     def _store_artifact(self, artifact: Artifact, folder: str, stem: str) -> None:
         with pinned(artifact) as path:
             if path.is_dir():
-                for directory, _, names in os.walk(path):
-                    parts = map(_allowed, (folder_name(artifact.name), *Path(directory).relative_to(path).parts))
-                    self._store_missing("/".join([folder, stem, *parts]), [Path(directory, name) for name in names])
+                self._store_folder(f"{folder}/{stem}/{_allowed(folder_name(artifact.name))}", path)
             else:
                 self._store_missing(f"{folder}/{stem}", [path])
         if artifact.replaceable:
             self._remove_others(folder, stem)
 
+    def _store_folder(self, folder: str, path: Path) -> None:
+        """In one call, which some stores serve in parallel, unless a name must change or a part is there already."""
+        if all(_allowed(one.name) == one.name for one in path.rglob("*")) and not self._sizes(folder):
+            self._client.log_artifacts(self._run_id, str(path), folder)
+            return
+        for directory, _, names in os.walk(path):
+            inner = map(_allowed, Path(directory).relative_to(path).parts)
+            self._store_missing("/".join([folder, *inner]), [Path(directory, name) for name in names])
+
+    def _sizes(self, folder: str) -> dict[str, int | None]:
+        try:
+            return {entry.path: entry.file_size for entry in self._client.list_artifacts(self._run_id, folder)}
+        except Exception:  # a store may take files and list none. An outage shows in the upload
+            return {}
+
     def _store_missing(self, folder: str, paths: list[Path]) -> None:
         """Pass over the files that an earlier try has stored, even if its answer never came."""
-        sizes = {}
-        with suppress(Exception):  # a store may take files and list none. An outage shows in the upload
-            sizes = {entry.path: entry.file_size for entry in self._client.list_artifacts(self._run_id, folder)}
+        sizes = self._sizes(folder)
         for path in paths:
             if sizes.get(f"{folder}/{_allowed(path.name)}") != path.stat().st_size:
                 self.store(folder, _allowed(path.name), path)
