@@ -72,8 +72,8 @@ def register(run: Living) -> None:
 def go_first() -> None:
     """Call after importing an SDK: exit hooks run in reverse, and ours must come before the SDK's."""
     global _finalizer
-    atexit.unregister(close_all)
-    atexit.register(close_all)
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
     if multiprocessing.parent_process() is not None and _finalizer is None:  # a forked worker skips atexit
         _finalizer = multiprocessing.util.Finalize(None, close_all, exitpriority=100)
 
@@ -162,6 +162,18 @@ def close_all(at_most: float | None = None) -> None:
             _close_quietly(run, ending_now(run, exiting=True), at_most)
         except KeyboardInterrupt:
             at_most = 0.5
+
+
+def _at_exit() -> None:
+    """Close all runs, and keep the exit code of Ctrl-C.
+
+    Python dies by SIGINT only if the last code that it ran from a string was interrupted. Making a dataclass runs such
+    code, so a late import while closing would turn that into exit code 1.
+    """
+    close_all()
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _close_quietly(run: Living, seen: Ending, at_most: float | None) -> None:
