@@ -89,7 +89,7 @@ class Job:
                 if not same or points[-1][0] != item.step:
                     same = [(item.step, item.pass_number, Accumulator())]
                     points += same
-                same[-1][2].add({name: item.numbers[name]}, item.weight, REDUCERS)
+                same[-1][2].add({name: item.numbers[name]}, item.weight)
         return [(step, values.result(REDUCERS)[name]) for step, _, values in points]
 
 

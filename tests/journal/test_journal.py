@@ -56,9 +56,9 @@ def test_a_damaged_line_is_reported_and_skipped(warnings):
 
 def test_a_newer_format_is_refused():
     path = make(id="a") / "journal.jsonl"
-    path.write_bytes(path.read_bytes().replace(b'"format":1', b'"format":2'))
+    path.write_bytes(path.read_bytes().replace(b'"format":2', b'"format":3'))
     for action in (lambda: unilog.read(path.parent), lambda: unilog.start(id="a")):
-        with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
             action()
 
 

@@ -177,8 +177,8 @@ def test_merging_in_any_grouping_equals_the_definition(rows, reducer, size):
     for start in range(0, len(rows), size):
         part = Accumulator()
         for value, weight in rows[start : start + size]:
-            part.add({"x": value}, weight, reducers)
-        whole.merge(part, reducers)
+            part.add({"x": value}, weight)
+        whole.merge(part)
     result, finite = whole.result(reducers), [row for row in rows if math.isfinite(row[0])]
     if not finite:
         assert not math.isfinite(result["x"]) and len(result) == 1

@@ -153,12 +153,12 @@ def test_each_reducer_has_its_own_windows_and_epochs():
     assert history.scalars("grad_norm/min", 4) == [(4, 7)] and history.scalars("grad_norm/min_2", 4) == [(4, 1)]
 
 
-def test_the_journal_keeps_the_released_reducers_and_types_of_line():
+def test_totals_and_best_values_need_no_reducer_or_type_of_line_of_their_own():
     with unilog.start(**RULES) as run:
         take(run, 1, [1], 0.5)
     lines = [json.loads(line) for line in (run.dir / "journal.jsonl").read_text().splitlines()]
     assert {line["reduce"] for line in lines if line["t"] == "series"} <= {"mean", "sum", "min", "max", "last"}
-    assert {line["t"] for line in lines} <= {"start", "series", "scalars", "flush", "end", "hparams"}
+    assert {line["t"] for line in lines} <= {"start", "series", "scalars", "names", "packed", "flush", "end", "hparams"}
 
 
 @pytest.mark.parametrize("name", ["val/acc", "val_acc", "VAL_ACC", "eval_acc", "Acc/val", "val_*", " valid/acc", "acc"])

@@ -186,7 +186,7 @@ def test_a_new_run_from_a_checkpoint_has_a_parent_and_no_earlier_points():
 
 def test_a_long_history_is_copied_without_decoding_and_reads_the_same(monkeypatch):
     monkeypatch.setattr("unilog.journal.fork._DECODED_STEPS", 3)
-    monkeypatch.setattr("unilog.journal.fork._CHUNK", 300)
+    monkeypatch.setattr("unilog.journal.reader._BATCH_BYTES", 300)
     with unilog.start([]) as parent:
         parent.log({"loss": 0, "once": 7})
         back = train(parent, 18, 1)

@@ -10,6 +10,8 @@ from unilog.journal.lines import BESIDE
 SERIES = [
     {"name": "train/loss", "role": "train", "reduce": "mean", "epoch_name": "train_epoch/loss"},
     {"name": "train/tokens", "role": "train", "reduce": "sum", "reducers": ["total"]},
+    {"name": "train/a", "role": "train", "reduce": "max"},
+    {"name": "train/b", "role": "train", "reduce": "sum"},
     {"name": "lr", "role": "step", "reduce": "last"},
     {"name": "val/acc", "role": "point", "reduce": "mean"},
     {"name": "best/val/acc", "role": "point", "reduce": "max", "best_of": "val/acc"},

@@ -138,7 +138,7 @@ class Pool:
         merged = self._here if call.step == call.at or call.scope.shared else self._elsewhere
         if key not in merged:
             merged[key] = _Merged(call, Accumulator(), now)
-        merged[key].values.add(numbers, call.weight, self._reducers_of(key.scope))
+        merged[key].values.add(numbers, call.weight)
 
     def take_here(self, epoch: int) -> Iterator[Call]:
         merged = self._here

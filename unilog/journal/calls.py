@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from unilog.journal.entries import Mode, Reduction, Repeats, Status
+from unilog.journal.entries import Carried, Mode, Reduction, Repeats, Status
 from unilog.journal.identity import Parent
 from unilog.loggables import Value
 from unilog.loggables.base import pending
@@ -154,6 +154,8 @@ class Seek(Event):
 
     inferred: bool = False
     parent: Parent | None = None
+    carried: Carried | None = None
+    """The checkpoint's totals and best values. They count where the journal lacks the steps before it."""
 
 
 @dataclass(slots=True)

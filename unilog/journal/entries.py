@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 from pydantic_core import from_json, to_json
 from typing_extensions import NotRequired, TypedDict
 
 from unilog.loggables.hparams import Leaf
 
-FORMAT = 1
+FORMAT = 2
 
 Reducer = Literal["mean", "sum", "min", "max", "last"]
 Reduction = Literal["mean", "sum", "min", "max", "last", "total"]
@@ -88,6 +88,24 @@ class Scalars(ValueLine):
     done: NotRequired[bool]  # what `writer` has added so far is complete
 
 
+class NamesLine(TypedDict):
+    """Lists the series of the packed lines that give its offset."""
+
+    t: Literal["names"]
+    names: tuple[str, ...]
+
+
+class Packed(ValueLine):
+    """How a line of scalars is stored if it has more than a few. Readers see it only as `Scalars`."""
+
+    t: Literal["packed"]
+    names: int
+    f4: NotRequired[bytes]  # the numbers that float32 holds exactly
+    f8: NotRequired[bytes]  # the others
+    wide: NotRequired[bytes]  # where there are both: a bit for each name, which is set if its number is in `f8`
+    weight: NotRequired[float]
+
+
 class Media(ValueLine):
     t: Literal["media"]
     name: str
@@ -135,6 +153,22 @@ class RewindLine(Line):
     before: NotRequired[int]  # spares the lines from this offset on
 
 
+class Carried(TypedDict):
+    """What a checkpoint holds of the curves before it."""
+
+    series: list[Series]  # those with totals or best values, and those of the best values
+    totals: dict[str, float]
+    extremes: dict[str, tuple[float, float]]  # the lowest and highest value of each series that has a best one
+
+
+class CarriedLine(Line):
+    """The run goes on from a checkpoint whose earlier lines the journal lacks."""
+
+    t: Literal["carried"]
+    totals: dict[str, float]
+    extremes: dict[str, tuple[float, float]]
+
+
 class Count(Line):
     """``plan`` gives the step at which training will end; ``lost``, how many values could not be written."""
 
@@ -142,7 +176,9 @@ class Count(Line):
     count: int
 
 
-Entry = Start | Series | Scalars | Media | HParamsLine | EpochLine | SeekLine | FlushLine | RewindLine | Count
+_Event = Start | HParamsLine | EpochLine | SeekLine | FlushLine | RewindLine | CarriedLine | Count
+Entry = Series | Scalars | Media | _Event
+Stored = Entry | Packed | NamesLine
 
 
 class FormatError(ValueError):
@@ -150,18 +186,18 @@ class FormatError(ValueError):
 
 
 @functools.cache
-def _adapter() -> TypeAdapter[Entry]:
-    return TypeAdapter(Annotated[Entry, Field(discriminator="t")])
+def _adapter() -> TypeAdapter[Stored]:
+    return TypeAdapter(Annotated[Stored, Field(discriminator="t")], config=ConfigDict(val_json_bytes="base64"))
 
 
 def encode(entry: object) -> bytes:
-    return to_json(entry, inf_nan_mode="strings") + b"\n"
+    return to_json(entry, inf_nan_mode="strings", bytes_mode="base64") + b"\n"
 
 
-def decode(line: bytes) -> Entry:
+def decode(line: bytes) -> Stored:
     """Raises ValueError for a damaged line, and FormatError for one of a newer format."""
     try:
-        entry: Entry = _adapter().validator.validate_json(line)
+        entry: Stored = _adapter().validator.validate_json(line)
     except ValueError:
         _check_format(from_json(line))
         raise

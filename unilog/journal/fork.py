@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 from unilog.journal import artifacts, lines
-from unilog.journal.entries import Entry, decode, encode
-from unilog.journal.folder import journal_path
+from unilog.journal.entries import Entry
+from unilog.journal.packing import Packer, Unpacking, each_line
+from unilog.journal.reader import Reader
 from unilog.journal.rewinds import Rewind, Rewinds
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
@@ -15,54 +16,62 @@ from unilog.util import trees
 from unilog.util.notices import Notices, describe
 from unilog.util.paths import inside
 
-_CHUNK = 2**20
 _DECODED_STEPS = 1_000
-_PLAIN_SCALARS = re.compile(rb'\{"t":"scalars","step":(\d+),')
+_NUMBERS = re.compile(rb'\{"t":"(?:scalars|packed)","step":(\d+),(?:"names":(\d+),)?')
 
 
 def copy_history(parent: Path, step: int, writer: Writer, notices: Notices) -> None:
     """Append what survives of `parent` up to `step`: values, epochs and media, but not its hyperparameters or tags.
 
-    Decoding a million lines would take many seconds. So plain lines of scalars are judged by their step alone, and
+    Decoding a million lines would take many seconds. So plain lines of numbers are judged by their step alone, and
     only those of the last steps go into the fork's summary.
     """
     summary = Summary.load(parent)
     rewinds = Rewinds([*summary.rewinds, Rewind(summary.offset, step, before=summary.offset)])
+    reader = Reader(parent)
     decoded_from = step - _DECODED_STEPS
-    offset = 0
-    with journal_path(parent).open("rb") as file:
-        while offset < summary.offset and (chunk := file.readlines(_CHUNK)):
-            untouched_below = min(decoded_from, rewinds.first_step_touched(offset))
-            entries: list[Entry | None] = []
-            encoded: list[bytes] = []
-            for line in chunk:
-                if offset >= summary.offset:
-                    break
-                plain = _PLAIN_SCALARS.match(line) if b'"at":' not in line else None
-                if plain and int(plain[1]) < untouched_below:
-                    entries.append(None)
-                    encoded.append(line)
-                elif not (plain and int(plain[1]) > step) and (entry := _inherited(rewinds, offset, line)):
-                    entries.append(entry)
-                    encoded.append(encode(entry))
+    while chunk := reader.read_raw(summary.offset):
+        untouched_below = min(decoded_from, rewinds.first_step_touched(chunk[0][0]))
+        copies: list[tuple[Unpacking | None, bytes]] = []
+        new: list[tuple[Unpacking | None, bytes]]
+        end = writer.summary.offset
+        for offset, line in chunk:
+            plain = _NUMBERS.match(line) if b'"at":' not in line else None
+            if plain and int(plain[1]) > step:
+                continue
+            if plain and int(plain[1]) < untouched_below:
+                new = [(None, one) for one in _renamed(line, plain, offset, reader, writer.packer, end)]
+            else:
+                decoded = each_line(reader.decoded([(offset, line)]))
+                entries = [left for _, entry in decoded if (left := _inherited(rewinds, offset, entry))]
+                for entry in entries:
                     _copy_media(entry, parent, writer.folder, notices)
-                offset += len(line)
-            writer.write(entries, encoded)
+                new = list(writer.packer.pack(entries, end))
+            copies += new
+            end += sum([len(one) for _, one in new])
+        writer.write(copies, is_whole=False)
     if decoded_from > 0:
         writer.summary.reach.assume(summary.reach.run_steps, decoded_from - 1)
 
 
-def _inherited(rewinds: Rewinds, offset: int, line: bytes) -> Entry | None:
-    """What the fork gets of a line."""
+def _renamed(line: bytes, head: re.Match[bytes], offset: int, reader: Reader, packer: Packer, end: int) -> list[bytes]:
+    """A plain line for the fork's journal at `end`. A packed one refers to a line of names, which may come first."""
+    if head[2] is None:
+        return [line]
     try:
-        entry = decode(line)
+        at, naming = packer.name(reader.names_at(int(head[2]), before=offset), end)
     except ValueError:  # damaged
-        return None
+        return []
+    return [*filter(None, [naming]), b"%b%d%b" % (line[: head.start(2)], at, line[head.end(2) :])]
+
+
+def _inherited(rewinds: Rewinds, offset: int, entry: Entry) -> Entry | None:
+    """What the fork gets of a line."""
     if entry["t"] == "media" and lines.is_beside(entry) and entry["value"].get("kind") == "file":
         return None  # the diff, output and stacks of the parent's processes
     if entry["t"] in ("start", "rewind", "end") or (entry["t"] == "flush" and not lines.is_pause(entry)):
         entry = lines.inherited(entry)
-    elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush"):
+    elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush", "carried"):
         return None
     return rewinds.surviving(offset, entry)
 

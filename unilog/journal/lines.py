@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from unilog.journal.entries import (
+    Carried,
+    CarriedLine,
     Count,
     Entry,
     EpochLine,
@@ -176,6 +178,12 @@ def inherited(event: Entry) -> FlushLine:
     return line
 
 
+def carried(moment: Moment, state: Carried) -> CarriedLine:
+    step, epoch, time = moment
+    totals, extremes = state["totals"], state["extremes"]
+    return {"t": "carried", "step": step, "epoch": epoch, "time": time, "totals": totals, "extremes": extremes}
+
+
 def plan(moment: Moment, last_step: int) -> Count:
     return {"t": "plan", "step": moment.step, "epoch": moment.epoch, "time": moment.time, "count": last_step}
 
@@ -207,6 +215,11 @@ def judged_step(line: Entry) -> int:
     if line["t"] == "series" or line["t"] in ("hparams", "rewind", "lost"):
         return -1
     return line["step"]
+
+
+def is_plain(line: ValueLine) -> bool:
+    """Whether it lies on the axis, and belongs to no numbered pass."""
+    return "at" not in line and "evaluation" not in line
 
 
 def is_beside(line: Entry) -> bool:

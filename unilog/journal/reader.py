@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from unilog.journal import packing
+from unilog.journal.blocks import Names
 from unilog.journal.entries import Entry, FormatError, Start, decode
 from unilog.journal.folder import journal_path
+from unilog.journal.packing import Located, Unpacking
 from unilog.util.notices import Notices
 
-Located = tuple[int, Entry]
 _BATCH_BYTES = 2**18
+_MOST_REMEMBERED = 1_000
 
 
 class Reader:
@@ -20,36 +25,64 @@ class Reader:
         """The offsets of the lines that it has skipped."""
         self._path = journal_path(folder)
         self._notices = notices
+        self._names: dict[int, Names] = {}  # by the offset of their line
 
     def read(self, limit: int | None = None) -> list[Located] | None:
-        """The next lines that start before `limit`, each with its offset. None if there are no more for now."""
-        with self._path.open("rb") as file:
+        """The next lines that start before `limit`, many of them as blocks. None if there are no more for now."""
+        return self.decoded(chunk) if (chunk := self.read_raw(limit)) else None
+
+    def read_raw(self, limit: int | None = None) -> list[tuple[int, bytes]]:
+        """The next lines that start before `limit` as they are stored, each after its offset."""
+        with self._path.open("rb", buffering=_BATCH_BYTES) as file:
             file.seek(self.offset)
             lines = file.readlines(_BATCH_BYTES)
-        start = self.offset
-        offset = start
-        found = []
-        for line in lines:
-            if line[-1] != 10 or (limit is not None and offset >= limit):  # 10 is the newline
-                break
+        if lines and not lines[-1].endswith(b"\n"):
+            lines.pop()
+        offsets = list(itertools.accumulate(map(len, lines), initial=self.offset))
+        count = len(lines) if limit is None else min(bisect_left(offsets, limit), len(lines))
+        self.offset = offsets[count]
+        return list(zip(offsets[:count], lines, strict=False))
+
+    def decoded(self, chunk: Iterable[tuple[int, bytes]]) -> list[Located]:
+        found: list[Unpacking] = []
+        for offset, line in chunk:
             try:
-                found.append((offset, decode(line)))
+                entry = decode(line)
+                if entry["t"] == "packed":
+                    names = self.names_at(entry["names"], before=offset)
+                    packing.check(entry, names)
+                    found.append((offset, entry, names))
+                elif entry["t"] != "names":
+                    found.append((offset, entry, packing.names_of(entry)))
             except FormatError:
                 raise
             except ValueError:
                 self.damaged.append(offset)
                 if self._notices:
                     tell_of_damage(self._path, offset, self._notices)
-            offset += len(line)
-        self.offset = offset
-        return found if offset > start else None
+        return packing.unpack(found)
 
-    def up_to(self, limit: int | None = None) -> Iterator[Located]:
-        """All further lines that start before `limit`."""
+    def names_at(self, offset: int, before: int) -> Names:
+        """What the line of names at `offset` lists, for the line at `before`. Raises ValueError if it is damaged."""
+        if (names := self._names.get(offset)) is None:
+            if not 0 <= offset < before:
+                raise ValueError("its names do not come before it")
+            with self._path.open("rb") as file:
+                file.seek(offset)
+                line = decode(file.readline())
+            if line["t"] != "names" or not line["names"]:
+                raise ValueError("its names are not where it says")
+            if len(self._names) >= _MOST_REMEMBERED:
+                self._names.clear()
+            names = self._names[offset] = line["names"]
+        return names
+
+    def up_to(self, limit: int | None = None) -> Iterator[tuple[int, Entry]]:
+        """All further lines that start before `limit`, one by one."""
         while (found := self.read(limit)) is not None:
-            yield from found
+            yield from packing.each_line(found)
 
-    def __iter__(self) -> Iterator[Located]:
+    def __iter__(self) -> Iterator[tuple[int, Entry]]:
         return self.up_to()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from unilog.journal import lines
 from unilog.journal.attempts import Attempt, AttemptSoFar
+from unilog.journal.blocks import Block
 from unilog.journal.curves.last_values import replay_last_values
 from unilog.journal.entries import (
     Entry,
@@ -32,8 +33,9 @@ from unilog.journal.folder import SUMMARY, Stamp, is_locked, is_run
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.lines import AXIS
 from unilog.journal.names import VAL_BATCH
+from unilog.journal.packing import Located
 from unilog.journal.position import Position, Reach
-from unilog.journal.reader import Located, Reader, first_start
+from unilog.journal.reader import Reader, first_start
 from unilog.journal.rewinds import Rewind
 from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
@@ -166,11 +168,9 @@ class Summary(BaseModel):
     def apply(self, located: Sequence[Located], end: int) -> None:
         """Take in the next lines, which end at the offset `end`."""
         updated = self.updated  # assigning through pydantic for each line would cost more than writing it
-        for following, (offset, entry) in enumerate(located, 1):
+        for offset, entry in _telling(located):
             if entry["t"] == "series":
                 self.series[entry["name"]] = entry
-                continue
-            if following < len(located) and self._is_outdone(entry, located[following][1]):
                 continue
             if lines.is_beside(entry):
                 continue
@@ -186,14 +186,6 @@ class Summary(BaseModel):
                     self.attempts[-1].end_time = updated
         self.updated = updated
         self.coverage.offset = end
-
-    def _is_outdone(self, entry: Entry, following: Entry) -> bool:
-        """Whether the next line leaves no trace of this one. That holds for most steps, and saves most of the work."""
-        if entry["t"] != "scalars" or following["t"] != "scalars":
-            return False
-        covered = following["step"] > entry["step"] and entry["values"].keys() <= following["values"].keys()
-        has_trained = bool(self.attempts) and self.attempts[-1].first_step is not None
-        return covered and has_trained and lines.stream_of(entry) == lines.stream_of(following) == AXIS
 
     def _fold_values(self, line: Scalars | Media) -> None:
         position = self.position
@@ -232,6 +224,8 @@ class Summary(BaseModel):
             self._fold_flush(offset, entry)
         elif entry["t"] == "plan":
             self.position.total_steps = entry["count"]
+        elif entry["t"] == "carried":
+            self.position.carried_at = entry["step"]
         elif entry["t"] == "lost":
             self.lost += entry["count"]
         elif (rewind := Rewind.of(offset, entry)) is not None:
@@ -360,7 +354,7 @@ class Summary(BaseModel):
             replay = replay_last_values(folder, self.rewinds, self.offset)
             while replay.advance(self.offset):
                 pass
-            self.last = LastKnown(self.offset, replay.state.fold.result())
+            self.last = LastKnown(self.offset, replay.state.fold.ended().values)
         return self.last.values
 
     def is_alive(self, folder: Path, at_a_glance: bool = False) -> bool:
@@ -380,3 +374,12 @@ class Summary(BaseModel):
     @property
     def is_from_elsewhere(self) -> bool:
         return bool(self.attempts) and self.attempts[-1].host != socket.gethostname()
+
+
+def _telling(located: Sequence[Located]) -> Iterator[tuple[int, Entry]]:
+    """The lines that leave a trace in a summary. Of a block, those are its first and its last."""
+    for offset, line in located:
+        if isinstance(line, Block):
+            yield from ((offset, line.line(0)), (line.offsets[-1], line.line(-1)))
+        else:
+            yield offset, line

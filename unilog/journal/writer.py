@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
+import math
 import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from unilog.journal import lines
+from unilog.journal import lines, packing
 from unilog.journal.curves.last_values import LastValues, replay_last_values
 from unilog.journal.curves.replay import Replay
-from unilog.journal.entries import Entry, encode
+from unilog.journal.entries import Carried, Entry, reductions_of
 from unilog.journal.folder import MOMENT, journal_path, journal_size, lock_journal
 from unilog.journal.lines import Moment
+from unilog.journal.packing import Packer, Unpacking
 from unilog.journal.summary import HEARTBEAT, LastKnown, Summary
 from unilog.util.notices import Notices, describe
 
 _MAX_KEPT = 100_000  # lines other than values that wait for room on the disk
-_CATCH_UP = 2**23  # bytes that are replayed at once after a rewind or fork; more would hold up the run's lines
+_CATCH_UP = 2**22  # bytes that are replayed at once after a rewind or fork; more would hold up the run's lines
 
 
 class Writer:
@@ -43,6 +44,7 @@ class Writer:
         self._failing = False
         self._saved = -HEARTBEAT
         self._last: Replay[LastValues] | None = None
+        self.packer = self._new_packer()
 
     def append(self, entries: Sequence[Entry]) -> None:
         entries = [*self._kept, *entries]
@@ -62,16 +64,17 @@ class Writer:
 
     def append_or_raise(self, entries: Sequence[Entry]) -> None:
         """For a caller that can stop, and so need lose nothing. The next writer drops a line that was torn."""
-        encoded = list(map(encode, entries))
-        data = memoryview(b"".join(encoded))
+        encoded = list(self.packer.pack(entries, self.summary.offset))
+        data = memoryview(b"".join([line for _, line in encoded]))
         while data:
             data = data[self._file.write(data) :]
-        self._take_in(entries, encoded)
+        self._take_in(encoded)
 
     def _encode_and_write(self, entries: Sequence[Entry]) -> None:
         try:
-            encoded = list(map(encode, entries))
+            encoded = list(self.packer.pack(entries, self.summary.offset))
         except ValueError as error:  # one line is at fault, and must not take the others along
+            self.packer = self._new_packer()
             if len(entries) == 1:
                 message = f"A line could not be written to the journal: {describe(error)}"
                 self.lose(lines.count_values(entries[0]), message)
@@ -79,11 +82,14 @@ class Writer:
                 for entry in entries:
                     self._encode_and_write([entry])
             return
-        self.write(entries, encoded)
+        self.write(encoded)
 
-    def write(self, entries: Sequence[Entry | None], encoded: Sequence[bytes]) -> None:
-        """Append encoded lines. An entry may be None for a line of scalars that the summary can do without."""
-        data = memoryview(b"".join(encoded))
+    def _new_packer(self) -> Packer:
+        return Packer(self.summary.start["format"] if self.summary.start else 1)
+
+    def write(self, encoded: Sequence[tuple[Unpacking | None, bytes]], is_whole: bool = True) -> None:
+        """Append lines as `Packer.pack` gives them. Unless `is_whole`, None also stands for some lines of numbers."""
+        data = memoryview(b"".join([line for _, line in encoded]))
         written = 0
         try:
             if self._failing:
@@ -92,37 +98,44 @@ class Writer:
                 written += self._file.write(data[written:])
         except OSError as error:
             whole = bytes(data[:written]).count(b"\n")
-            self._take_in(entries[:whole], encoded[:whole])
-            rest = entries[whole:]
-            self._kept += [entry for entry in rest if entry is not None and entry["t"] not in ("scalars", "media")]
+            self._take_in(encoded[:whole], is_whole)
+            self.packer = self._new_packer()
+            rest = [line for _, line in packing.each_line(packing.unpack([one for one, _ in encoded[whole:] if one]))]
+            self._kept += [line for line in rest if line["t"] not in ("scalars", "media")]
             del self._kept[_MAX_KEPT:]
-            self.fail(error, sum(1 if entry is None else lines.count_values(entry) for entry in rest))
+            self.fail(error, sum(map(lines.count_values, rest)) if is_whole else len(encoded) - whole)
             return
-        self._take_in(entries, encoded)
-        if self._failing and any(entry is None or entry["t"] == "scalars" for entry in entries):
+        self._take_in(encoded, is_whole)
+        if self._failing and any(one is None or one[2] for one, _ in encoded):
             self._failing = False
             self._notices.warn("recovered", f"The journal can be written again. {self._unrecorded:,} values were lost.")
 
-    def _take_in(self, entries: Sequence[Entry | None], encoded: Sequence[bytes]) -> None:
-        offsets = list(itertools.accumulate(map(len, encoded), initial=self.summary.offset))
-        located = [(offset, entry) for offset, entry in zip(offsets, entries, strict=False) if entry is not None]
-        self.summary.apply(located, offsets[-1])
+    def _take_in(self, encoded: Sequence[tuple[Unpacking | None, bytes]], is_whole: bool = True) -> None:
+        start = self.summary.offset
+        end = start + sum([len(line) for _, line in encoded])
+        located = packing.unpack([one for one, _ in encoded if one])
+        self.summary.apply(located, end)
         last = self._last
-        if last is not None and last.offset == offsets[0] and len(located) == len(entries) and not last.outdated:
-            last.take(located, offsets[-1])
+        if last is not None and last.offset == start and is_whole and not last.outdated:
+            last.take(located, end)
             with suppress(OSError):
-                last.leave_mark(offsets[-1])
+                last.leave_mark(end)
 
-    def _note_last_values(self) -> None:
-        """Put them into the summary, so that a table of runs need open no journal."""
+    def _replayed(self, at_most: float) -> LastValues | None:
+        """The fold over all lines, unless more than `at_most` bytes would have to be read for it."""
         end = self.summary.offset
         if self._last is None or len(self._last.rewinds.all) != len(self.summary.rewinds):
             self._last = replay_last_values(self.folder, self.summary.rewinds, end)
-        enough = self._last.offset + _CATCH_UP
+        enough = self._last.offset + at_most
         while self._last.offset < min(end, enough) and self._last.advance(end):
             pass
-        if self._last.offset == end != self.summary.last.offset:
-            self.summary.last = LastKnown(end, self._last.state.fold.result())
+        return self._last.state.fold if self._last.offset == end else None
+
+    def carried(self) -> Carried | None:
+        """The totals and best values so far, for a checkpoint. None if the run has none."""
+        series = [one for one in self.summary.series.values() if "best_of" in one or reductions_of(one)[0] == "total"]
+        fold = self._replayed(math.inf) if series else None
+        return None if fold is None else fold.ended().carried(series, self.summary.series)
 
     def fail(self, error: OSError, count: int) -> None:
         """The disk has not taken `count` values."""
@@ -147,7 +160,8 @@ class Writer:
             if os.fstat(self._file.fileno()).st_nlink == 0:
                 message = f"The run's journal in {self.folder} has been deleted, so nothing more of the run is stored."
                 self._notices.problem("deleted", message)
-            self._note_last_values()
+            if (fold := self._replayed(_CATCH_UP)) and self.summary.last.offset != self.summary.offset:
+                self.summary.last = LastKnown(self.summary.offset, fold.ended().values)
             self.summary.save(self.folder)
 
     def cut_back(self, earlier: Summary) -> None:
@@ -155,6 +169,7 @@ class Writer:
         self._file.truncate(earlier.offset)
         self.summary = earlier
         self._last = None
+        self.packer = self._new_packer()
 
     def close(self) -> None:
         if self._file.closed:

@@ -154,10 +154,10 @@ class Contents:
 
     def media_counts(self) -> dict[str, MediaCount]:
         counts = {}
-        for name, blocks in self._any_curves().points.media_blocks().items():
-            kind, *others = {media.kind_named(kind) for block in blocks for kind in block.kinds}
+        for name, chunks in self._any_curves().points.media_chunks().items():
+            kind, *others = {media.kind_named(kind) for chunk in chunks for kind in chunk.kinds}
             if not others and kind is not Artifact:
-                counts[name] = MediaCount(cast(type[Loggable], kind), sum(block.count for block in blocks))
+                counts[name] = MediaCount(cast(type[Loggable], kind), sum(chunk.count for chunk in chunks))
             elif values := self.media(name):
                 counts[name] = MediaCount(type(values[-1][1]), len(values))
         return counts

@@ -217,11 +217,15 @@ class LineBuilder:
             self._lines.append(lines.seek(_moment(seek)))
             self._take_back(self._replacements.go_back(seek.step), _moment(seek))
             return
+        lacks_history = not summary.position.carried_at <= seek.step <= summary.position.reach
         if summary.position.reach > seek.step:
             self._notices.emit(logging.INFO, f"{going_back}, where its checkpoint was saved.")
             self._lines.append(lines.rewind(_moment(seek)))
         if seek.parent is not None or not self._lines:
             self._lines.append(lines.seek(_moment(seek), seek.parent))
+        if seek.carried is not None and lacks_history:
+            self._names.adopt(seek.carried["series"])
+            self._lines += [*self._names.take_declared(), lines.carried(_moment(seek), seek.carried)]
         self.commit()
         self._replacements.resume(seek.step, summary.reach.run_steps)
 

@@ -70,6 +70,15 @@ class Names:
     def series(self, name: str) -> Series:
         return self._series[name]
 
+    def adopt(self, declared: Iterable[Series]) -> None:
+        """Take over the series that a checkpoint describes, unless the run has them."""
+        for series in declared:
+            if series["name"] not in self._series:
+                self._put(series)
+                self._epoch_names.add(series.get("epoch_name", ""))
+                if "best_of" in series:
+                    self._bests[series["best_of"]] = series
+
     def take_declared(self) -> list[Series]:
         """The journal's lines for the series that are new or changed."""
         declared = self._declared

@@ -5,86 +5,138 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import mul
 
+import numpy as np
+
+from unilog.journal.blocks import Block, Matrix, Part, alike, stacked
 from unilog.journal.names import NONFINITE
-
-Part = tuple[dict[str, float], float]
-"""Values, and the weight that they share."""
 
 Reducers = Mapping[str, str]
 """By name. The default is the mean."""
 
-_FOLD_AT = 256
+_MOST_QUEUED = 256
+_MOST_IN_BLOCKS = 2**18  # numbers
+_FEWEST_FOR_NUMPY = 16  # rows
 
 
 @dataclass(slots=True)
 class _Total:
-    value: float = 0.0
-    weight: float = 0.0
-    last: float = 0.0
-    bad_sum: float = 0.0
-    bad: int = 0
-    order: int = -1  # of the latest finite value
-    constant: bool = True
+    """What any reducer needs of one name's values. Only `bad` and `bad_sum` cover those that are not finite."""
 
-    def add(self, reducer: str, values: Sequence[float], weights: Sequence[float], orders: Sequence[int]) -> None:
-        if not math.isfinite(sum(values)):
-            rows = [row for row in zip(values, weights, orders, strict=True) if math.isfinite(row[0])]
-            self.bad += len(values) - len(rows)
-            self.bad_sum += sum(value for value in values if not math.isfinite(value))
-            if not rows:
-                return
-            values, weights, orders = zip(*rows, strict=True)
-        first = self.order < 0
-        if reducer == "mean":
-            self.value += sum(map(mul, values, weights))
-            self.constant = self.constant and values.count(values[0] if first else self.last) == len(values)
-        elif reducer == "sum":
-            self.value += sum(values)
-        elif reducer != "last":
-            pick = min if reducer == "min" else max
-            self.value = pick(values) if first else pick(self.value, pick(values))
-        self.weight += sum(weights)
-        if orders[-1] > self.order:
-            self.last = values[-1]
-            self.order = orders[-1]
+    weighted: float = 0.0
+    sum: float = 0.0
+    weight: float = 0.0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    last: float | None = None
+    bad: int = 0
+    bad_sum: float = 0.0
+
+    def add(self, value: float, weight: float) -> None:
+        if not math.isfinite(value):
+            self.bad += 1
+            self.bad_sum += value
+            return
+        self.weighted += value * weight
+        self.sum += value
+        self.weight += weight
+        if value < self.lowest:
+            self.lowest = value
+        if value > self.highest:
+            self.highest = value
+        self.last = value
+
+    def merge(self, later: _Total) -> None:
+        self.weighted += later.weighted
+        self.sum += later.sum
+        self.weight += later.weight
+        self.lowest = min(self.lowest, later.lowest)
+        self.highest = max(self.highest, later.highest)
+        self.last = self.last if later.last is None else later.last
+        self.bad += later.bad
+        self.bad_sum += later.bad_sum
 
     def result(self, reducer: str) -> float:
-        if reducer == "mean":
-            # Multiplying by the weight and dividing again would round a lone or constant value.
-            return self.last if self.constant or not self.weight else self.value / self.weight
-        return self.last if reducer == "last" else self.value
+        if self.last is None:
+            return self.bad_sum
+        # Multiplying by the weight and dividing again would round a lone or constant value.
+        if reducer == "mean" and self.weight and self.lowest != self.highest:
+            return self.weighted / self.weight
+        return {"sum": self.sum, "min": self.lowest, "max": self.highest}.get(reducer, self.last)
+
+
+def _add_rows(totals: Sequence[_Total], values: Matrix, weights: list[float]) -> None:
+    """What `_Total.add` makes of each row in turn, to the bit. So no result depends on when the queue was folded."""
+    lowest, highest = values.min(axis=0), values.max(axis=0)
+    is_finite = np.isfinite(lowest) & np.isfinite(highest)
+    sums = _added([total.sum for total in totals], values)
+    is_unweighted = set(weights) == {1} and all(total.sum == total.weighted for total in totals)
+    column = np.array(weights, np.float64)[:, None]
+    weighted = sums if is_unweighted else _added([total.weighted for total in totals], values * column)
+    starts = list({total.weight for total in totals})
+    weight_after = dict(zip(starts, _added(starts, column), strict=True))
+    found = zip(is_finite.tolist(), sums, weighted, lowest.tolist(), highest.tolist(), values[-1].tolist(), strict=True)
+    for number, (total, (is_sound, sum_, weighted_sum, low, high, last)) in enumerate(zip(totals, found, strict=True)):
+        if is_sound:
+            total.sum, total.weighted, total.weight, total.last = sum_, weighted_sum, weight_after[total.weight], last
+            total.lowest, total.highest = min(total.lowest, low), max(total.highest, high)
+        else:
+            for value, weight in zip(values[:, number].tolist(), weights, strict=True):
+                total.add(value, weight)
+
+
+def _rows_of(part: Part | Block) -> Iterable[Iterable[float]]:
+    return part.values.tolist() if isinstance(part, Block) else [part[0].values()]
+
+
+def _added(starts: list[float], values: Matrix) -> list[float]:
+    rows = np.empty((len(values) + 1, len(starts)))
+    rows[0], rows[1:] = starts, values
+    # NumPy adds rows one after the other, except along its fast axis, which is what a single column has.
+    sums: list[float] = (np.add.reduce(rows) if len(starts) > 1 else np.add.accumulate(rows)[-1]).tolist()
+    return sums
 
 
 @dataclass(slots=True)
 class Accumulator:
     """Merges values by name. Adding only queues them; the arithmetic is done by column, many rows at a time."""
 
-    queued: list[Part] = field(default_factory=list)
+    queued: list[Part | Block] = field(default_factory=list)
     totals: dict[str, _Total] = field(default_factory=dict)
-    count: int = 0
-    """Of the parts that are in `totals`."""
+    in_blocks: int = 0
+    """How many numbers the queue's blocks hold."""
 
-    def add(self, values: dict[str, float], weight: float, reducers: Reducers) -> None:
+    def add(self, values: dict[str, float], weight: float) -> None:
         self.queued.append((values, weight))
-        if len(self.queued) >= _FOLD_AT:
-            self._fold(reducers)
+        if len(self.queued) >= _MOST_QUEUED:
+            self.fold()
 
-    def merge(self, other: Accumulator, reducers: Reducers) -> None:
-        self.queued += other.parts(reducers) if other.totals else other.queued
-        if len(self.queued) >= _FOLD_AT:
-            self._fold(reducers)
+    def add_block(self, block: Block) -> None:
+        self.queued.append(block if len(block) > 1 else (block.row(0), block.weights[0]))
+        self.in_blocks += block.values.size
+        if len(self.queued) >= _MOST_QUEUED or self.in_blocks >= _MOST_IN_BLOCKS:
+            self.fold()
 
-    def split(self, reducers: Reducers) -> dict[str, Accumulator]:
+    def merge(self, later: Accumulator) -> None:
+        if later.totals:
+            self.fold()
+            later.fold()
+            for name, total in later.totals.items():
+                self._total(name).merge(total)
+            return
+        self.queued += later.queued
+        if len(self.queued) >= _MOST_QUEUED:
+            self.fold()
+
+    def split(self) -> dict[str, Accumulator]:
         """The same values, each name by itself."""
-        apart: dict[str, Accumulator] = defaultdict(Accumulator)
-        for values, weight in self.parts(reducers) if self.totals else self.queued:
-            for name, value in values.items():
-                apart[name].add({name: value}, weight, reducers)
-        return apart
+        if (merged := self._unmerged()) is None:
+            self.fold()
+            return {name: Accumulator(totals={name: total}) for name, total in self.totals.items()}
+        weights = {name: part[1] for part in self.queued if isinstance(part, tuple) for name in part[0]}
+        return {name: Accumulator([({name: value}, weights[name])]) for name, value in merged.items()}
 
     def result(self, reducers: Reducers) -> dict[str, float]:
         """Each name's value, and a count under ``nonfinite/<name>`` where finite and other values were mixed.
@@ -93,64 +145,61 @@ class Accumulator:
         """
         if (merged := self._unmerged()) is not None:
             return merged
-        self._fold(reducers)
+        self.fold()
         merged = {}
         for name, total in self.totals.items():
-            merged[name] = total.bad_sum if total.order < 0 else total.result(reducers.get(name, "mean"))
-            if total.bad and total.order >= 0:
+            merged[name] = total.result(reducers.get(name, "mean"))
+            if total.bad and total.last is not None:
                 merged[NONFINITE + name] = float(total.bad)
         return merged
-
-    def peek(self, reducers: Reducers) -> dict[str, float]:
-        """As `result`, but a later merge still gets the parts, and so rounds only once."""
-        if self.totals:
-            return self.result(reducers)
-        return self.queued[0][0] if len(self.queued) == 1 else Accumulator(list(self.queued)).result(reducers)
 
     def parts(self, reducers: Reducers) -> list[Part]:
         """As few parts as give the same result, here and merged with others."""
         if self._unmerged() is not None:
-            return list(self.queued)
-        self._fold(reducers)
+            return [part for part in self.queued if isinstance(part, tuple)]
+        self.fold()
         finite: dict[float, dict[str, float]] = defaultdict(dict)
         others: list[dict[str, float]] = []
         for name, total in self.totals.items():
-            if total.order >= 0:
+            if total.last is not None:
                 finite[total.weight][name] = total.result(reducers.get(name, "mean"))
             others += [{} for _ in range(total.bad - len(others))]
             for values in others[: total.bad]:
                 values[name] = total.bad_sum
         return [(values, weight) for weight, values in finite.items()] + [(values, 1.0) for values in others]
 
+    def fold(self) -> None:
+        """Do the arithmetic that is queued."""
+        for names, group in alike(self.queued):
+            totals = list(map(self._total, names))
+            weights = [one for part in group for one in (part.weights if isinstance(part, Block) else part[1:])]
+            if len(weights) >= _FEWEST_FOR_NUMPY:
+                with np.errstate(all="ignore"):
+                    _add_rows(totals, stacked(group), weights)
+                continue
+            rows = itertools.chain.from_iterable(map(_rows_of, group))
+            for row, weight in zip(rows, weights, strict=True):
+                for total, value in zip(totals, row, strict=True):
+                    total.add(value, weight)
+        self.queued = []
+        self.in_blocks = 0
+
+    def _total(self, name: str) -> _Total:
+        return self.totals.get(name) or self.totals.setdefault(name, _Total())
+
     def _unmerged(self) -> dict[str, float] | None:
         """All values, if no name occurs twice."""
         if self.totals:
             return None
-        if len(self.queued) == 1:
-            return self.queued[0][0]
         merged: dict[str, float] = {}
         count = 0
-        for values, _ in self.queued:
-            merged.update(values)
-            count += len(values)
+        for part in self.queued:
+            if isinstance(part, Block):
+                return None
+            if len(self.queued) == 1:
+                return part[0]
+            merged.update(part[0])
+            count += len(part[0])
             if len(merged) < count:
                 return None
         return merged
-
-    def _fold(self, reducers: Reducers) -> None:
-        """Each name's values are taken in their order, so its result does not depend on the names beside it."""
-        groups = defaultdict(list)
-        for order, (values, weight) in enumerate(self.queued, self.count):
-            groups[tuple(values)].append((order, weight, *values.values()))
-        self.count += len(self.queued)
-        self.queued = []
-        by_name = defaultdict(list)
-        for names, rows in groups.items():
-            orders, weights, *columns = zip(*rows, strict=True)
-            for name, column in zip(names, columns, strict=True):
-                by_name[name].append((orders, weights, column))
-        for name, (first, *others) in by_name.items():
-            in_order = itertools.chain.from_iterable(zip(*one, strict=True) for one in (first, *others))
-            orders, weights, column = zip(*sorted(in_order), strict=True) if others else first
-            total = self.totals.get(name) or self.totals.setdefault(name, _Total())
-            total.add(reducers.get(name, "mean"), column, weights, orders)

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from unilog.journal import lines
+from unilog.journal.blocks import Block, Part, alike, stacked
 from unilog.journal.curves.accumulator import Accumulator
-from unilog.journal.entries import Entry, EpochLine, Media, Repeats, Role, Scalars, Series, reductions_of
+from unilog.journal.entries import CarriedLine, Entry, EpochLine, Media, Repeats, Role, Scalars, Series, reductions_of
 from unilog.journal.lines import ASIDE, AXIS, BESIDE, Moment
 from unilog.journal.names import EPOCH, NONFINITE, epoch_name_of
 
 _AT_ONCE = 0.5  # seconds, within which values count as logged together
-_UNSEEN_STEPS = 32  # whose extremes are found together
+_MOST_UNSEEN = 256  # steps or blocks, whose extremes are found together
+_LARGE = 2**14  # numbers in a block, which are not worth holding on to
 
 
 class Receiver:
     """What an assembler gives its results to. A receiver may keep what it is given."""
 
     def add_training(self, moment: Moment, values: Accumulator, on_axis: bool) -> None:
-        """The throttled values of a complete step, not merged yet, so that a window can weigh them."""
+        """The throttled values of a complete step, with their weights."""
+
+    def takes_block(self, block: Block) -> bool:
+        """Whether `add_block` can have these steps next. If not, they come one by one."""
+        return True
+
+    def add_block(self, block: Block) -> None:
+        """Complete steps of the axis that have nothing but throttled values."""
 
     def add_given(self, moment: Moment, values: dict[str, float]) -> None:
         """Values of series whose steps are taken as given."""
@@ -88,12 +98,12 @@ class TotalsAndBests:
     """Each series of best values, by the series that it follows."""
     extremes: dict[str, Extremes] = field(default_factory=dict)
     """Of every series, since its best value may be asked for later."""
-    unseen: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    unseen: list[Part | Block] = field(default_factory=list)
     """Steps that `extremes` lacks, except in the series that have a best value."""
 
     def declare(self, series: Series) -> None:
         if "best_of" in series:
-            self._see_all()
+            self.see_all()
             self.bests[series["best_of"]] = series
         if reductions_of(series)[0] == "total":
             self.totals.setdefault(series["name"], 0.0)
@@ -101,54 +111,71 @@ class TotalsAndBests:
             self.totals.pop(series["name"], None)
 
     def add_up(self, values: dict[str, float]) -> dict[str, float]:
-        """A line's values, with each amount replaced by its total. One that is not finite adds nothing."""
+        """A line's values, with each amount replaced by its total."""
         values = dict(values)
         for name in self.totals.keys() & values.keys():
-            if math.isfinite(total := self.totals[name] + values[name]):
-                self.totals[name] = total
-            values[name] = self.totals[name]
+            values[name] = self.totals[name] = _plus(self.totals[name], values[name])
         return values
+
+    def add_up_block(self, block: Block) -> Block:
+        values = block.values.copy()
+        for column, name in enumerate(block.names):
+            if name in self.totals:
+                _, *totals = itertools.accumulate(values[:, column].tolist(), _plus, initial=self.totals[name])
+                values[:, column] = totals
+                self.totals[name] = totals[-1]
+        return replace(block, values=values)
+
+    def carry_on(self, line: CarriedLine) -> None:
+        self.totals.update({name: total for name, total in line["totals"].items() if name in self.totals})
+        for name, (lowest, highest) in line["extremes"].items():
+            self._see(name, line["step"], lowest, highest)
 
     def observe(self, step: int, values: dict[str, float]) -> list[str]:
         """Take the merged values of a step or pass. Returns the series that have a best value to report."""
-        self.unseen.append((step, values))
+        self.note((values, step))
         due = []
         if self.bests and not self.bests.keys().isdisjoint(values):
             for name in filter(self.bests.__contains__, values):
                 before = self.best(name)
-                self._see(name, [step], [values[name]])
-                if name in self.extremes and (step == self.extremes[name].step or self.best(name) != before):
+                self._see(name, step, values[name], values[name])
+                if (best := self.best(name)) and (step == self.extremes[name].step or best != before):
                     due.append(name)
-        if len(self.unseen) >= _UNSEEN_STEPS:
-            self._see_all()
         return due
+
+    def note(self, merged: Part | Block) -> None:
+        """Take values that nobody needs the extremes of yet."""
+        self.unseen.append(merged)
+        if len(self.unseen) >= _MOST_UNSEEN or (isinstance(merged, Block) and merged.values.size >= _LARGE):
+            self.see_all()
 
     def best(self, name: str) -> dict[str, float]:
         """The best value of a series, under its own name. Empty if there is none."""
-        if (known := self.extremes.get(name)) is None:
+        if (known := self.extremes.get(name)) is None or known.lowest > known.highest:
             return {}
         series = self.bests[name]
         return {series["name"]: known.lowest if series["reduce"] == "min" else known.highest}
 
-    def _see_all(self) -> None:
-        groups = defaultdict(list)
-        for step, values in self.unseen:
-            groups[tuple(values)].append((step, *values.values()))
+    def see_all(self) -> None:
+        for names, group in alike(self.unseen):
+            step = int(max(part.steps[-1] if isinstance(part, Block) else part[1] for part in group))
+            values = stacked(group)
+            found = zip(names, np.fmin.reduce(values).tolist(), np.fmax.reduce(values).tolist(), strict=True)
+            for name, lowest, highest in found:
+                self._see(name, step, lowest, highest)
         self.unseen = []
-        for names, rows in groups.items():
-            steps, *columns = zip(*rows, strict=True)
-            for name, column in zip(names, columns, strict=True):
-                self._see(name, steps, column)
 
-    def _see(self, name: str, steps: Collection[int], values: Collection[float]) -> None:
+    def _see(self, name: str, step: int, lowest: float, highest: float) -> None:
         if (known := self.extremes.get(name)) is None:
-            first = next((value for value in values if not math.isnan(value)), None)
-            if first is None:
-                return
-            known = self.extremes[name] = Extremes(first, first, 0)
-        known.lowest = min(known.lowest, *values)  # in this order, NaN never wins
-        known.highest = max(known.highest, *values)
-        known.step = max(known.step, *steps)
+            known = self.extremes[name] = Extremes(math.inf, -math.inf, step)
+        known.lowest = min(known.lowest, lowest)  # in this order, NaN never wins
+        known.highest = max(known.highest, highest)
+        known.step = max(known.step, step)
+
+
+def _plus(total: float, amount: float) -> float:
+    """An amount that is not finite adds nothing."""
+    return total + amount if math.isfinite(total + amount) else total
 
 
 @dataclass
@@ -165,9 +192,10 @@ class EpochValues:
         ended = self.so_far
         self.so_far = Accumulator()
         if skips:
-            for name, values in ended.split(table.reducers).items():
+            ended.fold()
+            for name, values in ended.split().items():
                 if name in skips:
-                    self.so_far.merge(values, table.reducers)
+                    self.so_far.merge(values)
         results = {}
         for name, value in ended.result(table.reducers).items():
             series = name if name in table.roles else name.removeprefix(NONFINITE)
@@ -233,6 +261,8 @@ class StepAssembler:
         elif line["t"] == "series":
             self.table.declare(line)
             self.running.declare(line)
+        elif line["t"] == "carried":
+            self.running.carry_on(line)
         elif lines.is_pause(line):
             self._pause(line["step"], receiver)
         else:
@@ -240,6 +270,29 @@ class StepAssembler:
             if line["t"] == "epoch":
                 receiver.end_epoch()
                 self._send_points(lines.moment_of(line), self.epoch.end(line, self.table), receiver)
+
+    def feed_block(self, block: Block, receiver: Receiver) -> bool:
+        """The short way for steps that have one plain line each, and which the line after them completes.
+
+        It gives what `feed` would. False if these steps need more than that, and must be fed one by one.
+        """
+        is_plain = self.table.plain.issuperset(block.names) and self.running.bests.keys().isdisjoint(block.names)
+        if not is_plain or max(self.open[AXIS], default=-1) >= block.steps[0]:
+            return False
+        self._complete(AXIS, receiver)
+        if not receiver.takes_block(block):
+            return False
+        if not self.running.totals.keys().isdisjoint(block.names):
+            block = self.running.add_up_block(block)
+        self.epoch.so_far.add_block(block)
+        self.running.note(block)
+        receiver.add_block(block)
+        return True
+
+    def compact(self) -> None:
+        """Do the arithmetic that is queued, so that the state is small. It changes no result."""
+        self.epoch.so_far.fold()
+        self.running.see_all()
 
     def pass_over(self, line: Entry, receiver: Receiver) -> None:
         """Take a line that a rewind took back. It had still completed the steps before it."""
@@ -271,7 +324,7 @@ class StepAssembler:
             return
         weight = line.get("weight", 1.0)
         if step.training is not None:
-            step.training.add(values, weight, self.table.reducers)
+            step.training.add(values, weight)
             return
         step.training = Accumulator([(values, weight)])
         if step.moment.time != line["time"]:
@@ -286,7 +339,7 @@ class StepAssembler:
             number = lines.pass_of(line)
             if number not in step.passes:
                 step.passes[number] = _Pass(lines.moment_of(line), Accumulator())
-            step.passes[number].values.add(points, line.get("weight", 1.0), table.reducers)
+            step.passes[number].values.add(points, line.get("weight", 1.0))
             self.epoch.given.update(points)
         if given := {name: value for name, value in values.items() if name in table.repeats and name not in points}:
             self._add_given(step, _Given(lines.moment_of(line), given), receiver)
@@ -354,11 +407,11 @@ class StepAssembler:
         if (training := step.training) is None:
             return
         step.training = None
-        reducers = self.table.reducers
+        merged = training.result(self.table.reducers)
         if stream in (AXIS, ASIDE):
-            self.epoch.so_far.merge(training, reducers)
-        if improved := self.running.observe(step.moment.step, training.peek(reducers)):
-            training.add(self._bests(improved), 1.0, reducers)
+            self.epoch.so_far.merge(training)
+        if improved := self.running.observe(step.moment.step, merged):
+            training.add(self._bests(improved), 1.0)
         receiver.add_training(step.moment, training, stream == AXIS)
 
     def _send_given(self, given: _Given, receiver: Receiver) -> None:

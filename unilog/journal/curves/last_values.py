@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from unilog.journal import lines
+from unilog.journal.blocks import Block
 from unilog.journal.curves.accumulator import Accumulator
 from unilog.journal.curves.assembler import Receiver, StepAssembler
 from unilog.journal.curves.replay import Replay
-from unilog.journal.entries import Entry
+from unilog.journal.entries import Carried, Entry, Series
 from unilog.journal.lines import Moment
 from unilog.journal.rewinds import Rewind
 
@@ -32,8 +34,17 @@ class LastValues(Receiver):
     def pass_over(self, line: Entry, step: int) -> None:
         self.assembler.pass_over(line, self)
 
+    def feed_block(self, block: Block) -> bool:
+        return self.assembler.feed_block(block, self)
+
+    def compact(self) -> None:
+        self.assembler.compact()
+
+    def add_block(self, block: Block) -> None:
+        self.add_points(block.moment(-1), block.row(-1))
+
     def add_training(self, moment: Moment, values: Accumulator, on_axis: bool) -> None:
-        self.add_points(moment, values.peek(self.assembler.table.reducers))
+        self.add_points(moment, values.result(self.assembler.table.reducers))
 
     def add_given(self, moment: Moment, values: dict[str, float]) -> None:
         self.add_points(moment, values)
@@ -50,12 +61,21 @@ class LastValues(Receiver):
                 self.values[name] = value
                 self.steps[name] = self.newest_step
 
-    def result(self) -> dict[str, float]:
-        """Each series' last value, if the run ended here."""
+    def ended(self) -> LastValues:
+        """A copy whose `values` are all there, as if the run ended here."""
+        self.compact()
         ended: LastValues = pickle.loads(pickle.dumps(self))  # many times faster than deepcopy
         ended.feed(lines.end(Moment(0, 0, 0.0)))
         ended.add_points(Moment(0, 0, 0.0), {})
-        return ended.values
+        return ended
+
+    def carried(self, series: list[Series], declared: Mapping[str, Series]) -> Carried:
+        """`series` are those of totals and of best values, among all that are `declared`."""
+        running = self.assembler.running
+        followed = [declared[name] for name in running.bests if name in declared and declared[name] not in series]
+        known = {name: running.extremes[name] for name in running.bests if name in running.extremes}
+        extremes = {name: (one.lowest, one.highest) for name, one in known.items()}
+        return {"series": [*followed, *series], "totals": running.totals, "extremes": extremes}
 
 
 def replay_last_values(folder: Path, rewinds: list[Rewind], limit: int) -> Replay[LastValues]:

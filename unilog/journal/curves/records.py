@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from unilog.journal import lines, media
+from unilog.journal.blocks import Block
 from unilog.journal.curves.axes import Axis
 from unilog.journal.curves.replay import Replay
 from unilog.journal.curves.throttle import Throttle
@@ -63,13 +65,18 @@ class RecordReader(Replay[Throttle]):
 
     def read(self, limit: int | None = None) -> list[Record] | None:
         """The records of the next lines. None when there are no more lines for now."""
+        found = self.read_whole(limit)
+        return None if found is None else one_by_one(found)
+
+    def read_whole(self, limit: int | None = None) -> list[Record | Block] | None:
+        """As `read`, but steps that are a record each may come as a block."""
         return self._records() if self.advance(limit, self._gather) else None
 
     def flush(self) -> list[Record]:
         """What an ``end`` line at this offset would give."""
         self.end()
         self._outbox.add(self.state.fold, self.offset)
-        return self._records()
+        return one_by_one(self._records())
 
     def batches(self, limit: int, flush: bool) -> Iterator[list[Record]]:
         while (records := self.read(limit)) is not None:
@@ -88,7 +95,7 @@ class RecordReader(Replay[Throttle]):
         if self.state.fold.due:
             self._outbox.add(self.state.fold, offset)
 
-    def _records(self) -> list[Record]:
+    def _records(self) -> list[Record | Block]:
         if self.axis is not None and self.axis.problem is not None:
             self._notices.warn(("x", self.axis.name), self.axis.problem)
         return self._outbox.take()
@@ -101,11 +108,24 @@ class Outbox:
         self._load = load
         self._wanted = _Filter(cadences) if cadences.include is not None or cadences.exclude else None
         self._windows_only = cadences.windows_only
-        self._records: list[Record] = []
+        self._records: list[Record | Block] = []
 
     def add(self, throttle: Throttle, offset: int) -> None:
         """Take what the line at `offset` has made due."""
-        all_due = throttle.take_due()
+        for at, together in itertools.groupby(throttle.take_due(), lambda due: due.offset):
+            self._add_due(list(together), at or offset, throttle.x)
+
+    def _wanted_of(self, block: Block) -> Block | None:
+        if self._wanted is None:
+            return block
+        columns = [column for column, name in enumerate(block.names) if name in self._wanted]
+        names = tuple(block.names[column] for column in columns)
+        return replace(block, names=names, values=block.values[:, columns]) if names else None
+
+    def _add_due(self, all_due: list[Due], offset: int, axis: Axis | None) -> None:
+        if (block := all_due[0].block) is not None:
+            self._records += filter(None, [self._wanted_of(block)])
+            return
         joined: list[_Joined] = []
         for due in all_due:
             self._join(joined, due)
@@ -114,9 +134,9 @@ class Outbox:
             if not self._windows_only or any(due.is_window and due.moment.step == step for due in all_due):
                 position = offset * RECORDS_PER_LINE + min(number, _LAST_NUMBER)
                 record = Record(step, epoch, time, Values(numbers, objects), position)
-                self._records.append(record if throttle.x is None else _placed(record, throttle.x))
+                self._records.append(record if axis is None else _placed(record, axis))
 
-    def take(self) -> list[Record]:
+    def take(self) -> list[Record | Block]:
         records = self._records
         self._records = []
         return records
@@ -145,6 +165,20 @@ class Outbox:
         else:
             into[1].update(numbers)
             into[2].update(objects)
+
+
+def one_by_one(found: Sequence[Record | Block]) -> list[Record]:
+    records = []
+    for one in found:
+        if not isinstance(one, Block):
+            records.append(one)
+            continue
+        rows = zip(one.steps, one.epochs, one.times, one.values.tolist(), one.offsets[1:], strict=True)
+        records += [
+            Record(step, epoch, time, Values(dict(zip(one.names, row, strict=True)), {}), offset * RECORDS_PER_LINE)
+            for step, epoch, time, row, offset in rows
+        ]
+    return records
 
 
 def _placed(record: Record, axis: Axis) -> Record:

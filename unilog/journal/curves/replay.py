@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from unilog.journal import lines
+from unilog.journal.blocks import Block
 from unilog.journal.entries import Entry
 from unilog.journal.folder import journal_size
 from unilog.journal.lines import AXIS, Moment
 from unilog.journal.marks import Mark, Marks, is_due
-from unilog.journal.reader import Located, Reader
+from unilog.journal.packing import Located
+from unilog.journal.reader import Reader
 from unilog.journal.rewinds import Rewind, Rewinds
 from unilog.util.notices import Notices
+
+_TRIES = 3  # a block's first lines may still belong to a step or window that was open before it
 
 
 class Fold(Protocol):
     """A dataclass of plain data that takes a journal's lines one by one."""
 
     def feed(self, line: Entry) -> None: ...
+
+    def feed_block(self, block: Block) -> bool:
+        """Take steps that the next line completes, as `feed` would. False if it has not, and wants them one by one."""
+
+    def compact(self) -> None:
+        """Become small, in order to be stored."""
 
     def pass_over(self, line: Entry, step: int) -> None:
         """Take a line of the run's `step` that a rewind took back."""
@@ -82,6 +92,10 @@ class Replay(Generic[F]):
         obeyed = max((count for count, one in enumerate(rewinds, 1) if one.first_step <= furthest), default=0)
         return Mark.at(self._folder, self.offset, self.state.reach, rewinds[:obeyed])
 
+    def compact_state(self) -> Replayed[F]:
+        self.state.fold.compact()
+        return self.state
+
     def restore(self, mark: Mark, state: Replayed[F]) -> None:
         """Before the first line, go on from a mark that holds."""
         self._reader.offset = self._marked = mark.offset
@@ -104,7 +118,7 @@ class Replay(Generic[F]):
     def take(self, found: Sequence[Located], end: int, after_each: Callable[[int, Entry], None] | None = None) -> None:
         """Feed the next lines, which end at the offset `end`."""
         state = self.state
-        for offset, line in found:
+        for offset, line in self._lines_left(found):
             if line["t"] == "scalars":
                 if lines.stream_of(line) == AXIS:
                     state.step = line["step"]
@@ -117,6 +131,20 @@ class Replay(Generic[F]):
                 after_each(offset, line)
         self._reader.offset = end
 
+    def _lines_left(self, found: Sequence[Located]) -> Iterator[tuple[int, Entry]]:
+        """The lines to feed one by one. On the way, the fold gets as much of each block as it takes whole."""
+        for offset, line in found:
+            if not isinstance(line, Block):
+                yield offset, line
+                continue
+            last = len(line) - 1
+            stands = not any(self.rewinds.touching(offset, line.steps[last]))
+            for row in range(last):
+                if stands and row < _TRIES and self.state.fold.feed_block(line.part(row, last)):
+                    break
+                yield line.offsets[row], line.line(row)
+            yield line.offsets[last], line.line(last)
+
     def end(self) -> None:
         """Feed what an ``end`` line at this offset would. For a run that died, or is still going."""
         self.is_pure &= self.state.is_settled
@@ -125,9 +153,9 @@ class Replay(Generic[F]):
     def leave_mark(self, end: int, is_last: bool = False) -> None:
         """Leave one if it is due, on the way to the offset `end`. The next replay will begin at the last."""
         is_last |= self.state.is_settled
-        is_worth_it = self.is_pure and self.offset - self._marked > self._mark_size
+        is_worth_it = self.is_pure and self.offset - self._marked > self._mark_size // 2
         if self._marks is not None and is_worth_it and is_due(self._marked, self.offset, end, is_last):
-            self._mark_size = self._marks.add(self.mark(), self.state)
+            self._mark_size = self._marks.add(self.mark(), self.compact_state())
             self._marked = self.offset
 
     def _feed(self, offset: int, line: Entry) -> None:

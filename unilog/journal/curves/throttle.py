@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from unilog.journal import lines
+from unilog.journal.blocks import Block
 from unilog.journal.curves.accumulator import Accumulator
 from unilog.journal.curves.assembler import Receiver, StepAssembler
 from unilog.journal.curves.axes import AnyAxis, axis_for
@@ -70,6 +71,13 @@ class Throttle(Receiver):
         if self.x is not None:
             self.due = self.x.placeable(self.due, self.assembler.table.roles, is_last=line["t"] in ("end", "start"))
 
+    def feed_block(self, block: Block) -> bool:
+        return self.x is None and self.hparams.changed is None and self.assembler.feed_block(block, self)
+
+    def compact(self) -> None:
+        self.assembler.compact()
+        self.scalars.compact()
+
     def pass_over(self, line: Entry, step: int) -> None:
         self.assembler.pass_over(line, self)
         self.scalars.own.reach(step, self._reducers, self.due)
@@ -103,11 +111,21 @@ class Throttle(Receiver):
     def add_training(self, moment: Moment, values: Accumulator, on_axis: bool) -> None:
         reducers = self.assembler.table.reducers
         if self.x is not None:
-            self.x.note_among(moment.step, values.peek(reducers))
+            self.x.note_among(moment.step, values.result(reducers))
         if on_axis:
             self.scalars.add(moment, values, reducers, self.due)
         else:
             self.scalars.add_late(moment, values, reducers, self.due)
+
+    def takes_block(self, block: Block) -> bool:
+        return self.scalars.takes_block(block) and not self.media.held
+
+    def add_block(self, block: Block) -> None:
+        for due in self.due:  # the block's first line has completed it
+            due.offset = block.offsets[0]
+        self.scalars.add_block(block, self._reducers, self.due)
+        for row in range(len(block)) if self.media.cadence is not None else ():
+            self.media.add(block.moment(row), [], self.due)
 
     def add_given(self, moment: Moment, values: dict[str, float]) -> None:
         if self.x is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from unilog.journal.blocks import Block
 from unilog.journal.curves.accumulator import Accumulator, Reducers
 from unilog.journal.curves.cadence import Cadence
 from unilog.journal.entries import Media
@@ -22,6 +23,10 @@ class Due:
     is_window: bool = False
     media: Media | None = None
     hparams: dict[str, Leaf] | None = None
+    block: Block | None = None
+    """Steps that are a window each. The rest then describes only the last."""
+    offset: int | None = None
+    """Of the line that made it due, if that lies in a block."""
     turn: int = 0
     """Where it has waited for its place on an axis, this is the same for all that fell due with one line."""
 
@@ -51,20 +56,46 @@ class ScalarWindow:
             if self.new_epoch:
                 self.so_far = Accumulator()
                 self.new_epoch = False
-            self.so_far.merge(values, reducers)
+            self.so_far.merge(values)
         if self.held is None:
             self.held = values
         else:
-            self.held.merge(values, reducers)
+            self.held.merge(values)
         self.last = moment
         if self.cadence.ends_with(moment.step, moment.time):
             self.flush(reducers, due)
+
+    def add_block(self, block: Block, reducers: Reducers, due: list[Due]) -> None:
+        """As `add` for each of its steps, which come after the last. Not for a window that covers its epoch."""
+        cadence = self.cadence
+        if cadence.steps == 1:
+            self.last = block.moment(-1)
+            due.append(Due(self.last, is_window=True, block=block, offset=block.offsets[-1]))
+            return
+        start = 0
+        before = self.last.step
+        for row, (step, time) in enumerate(zip(block.steps, block.times, strict=True)):
+            if (row > start or self.held is not None) and cadence.ends_between(before, step):
+                start = self._hold(block, start, row)
+                self.flush(reducers, due, block.offsets[row + 1])
+            if cadence.ends_with(step, time):
+                start = self._hold(block, start, row + 1)
+                self.flush(reducers, due, block.offsets[row + 1])
+            before = step
+        self._hold(block, start, len(block))
+
+    def _hold(self, block: Block, start: int, stop: int) -> int:
+        if stop > start:
+            self.held = self.held or Accumulator()
+            self.held.add_block(block.part(start, stop))
+            self.last = block.moment(stop - 1)
+        return stop
 
     def reach(self, step: int, reducers: Reducers, due: list[Due]) -> None:
         if self.held is not None and self.cadence.ends_between(self.last.step, step):
             self.flush(reducers, due)
 
-    def flush(self, reducers: Reducers, due: list[Due]) -> None:
+    def flush(self, reducers: Reducers, due: list[Due], offset: int | None = None) -> None:
         if self.held is None:
             return
         values = self.held.result(reducers)
@@ -74,7 +105,7 @@ class ScalarWindow:
             names = [*values, *(NONFINITE + name for name in values if NONFINITE + name in so_far)]
             values = {name: so_far[name] if name in so_far else values[name] for name in names}
         self.cadence.count(self.peers or len(values))
-        due.append(Due(self.last, values, True))
+        due.append(Due(self.last, values, True, offset=offset))
 
 
 @dataclass
@@ -106,8 +137,20 @@ class ScalarWindows:
         if self.heard_at:
             self._flush_outlasted(moment, reducers, due)
 
+    def takes_block(self, block: Block) -> bool:
+        return not self.heard_at and self.own.so_far is None and block.steps[0] > self.own.last.step
+
+    def add_block(self, block: Block, reducers: Reducers, due: list[Due]) -> None:
+        self.own.add_block(block, reducers, due)
+        self.step = block.steps[-1]
+
+    def compact(self) -> None:
+        for window in self._all():
+            for values in filter(None, (window.held, window.so_far)):
+                values.fold()
+
     def add_late(self, moment: Moment, values: Accumulator, reducers: Reducers, due: list[Due]) -> None:
-        self._add_apart(moment, values.split(reducers), reducers, due)
+        self._add_apart(moment, values.split(), reducers, due)
 
     def add_given(self, moment: Moment, values: Mapping[str, float], reducers: Reducers, due: list[Due]) -> None:
         """For series whose steps are taken as given, so that each point lies on a step which its series has had."""

@@ -19,7 +19,7 @@ from unilog.journal.folder import journal_path, journal_size
 from unilog.journal.marks import cache_folder, make_cache_folder
 from unilog.journal.reader import tell_of_damage
 from unilog.journal.summary import Summary
-from unilog.reading.store.segments import TYPES, BrokenSegmentError, Column, Draft, MediaBlock, Segment, Stored, Stretch
+from unilog.reading.store.segments import TYPES, BrokenSegmentError, Column, Draft, MediaChunk, Segment, Stored, Stretch
 from unilog.util.cadences import Cadences
 from unilog.util.notices import Notices
 from unilog.util.paths import inside, write_whole
@@ -51,7 +51,7 @@ class Points:
 
     def lie_together(self, name: str, other: str) -> bool:
         """Whether two curves' points have the same steps, epochs and times."""
-        return all(segment.moment_blocks(name) == segment.moment_blocks(other) for segment in self._segments)
+        return all(segment.moment_chunks(name) == segment.moment_chunks(other) for segment in self._segments)
 
     def column(self, name: str, column: Column) -> NDArray[Any]:
         """A new array."""
@@ -67,12 +67,12 @@ class Points:
 
         return self._mending(read)
 
-    def media_blocks(self) -> dict[str, list[MediaBlock]]:
-        blocks: dict[str, list[MediaBlock]] = {}
+    def media_chunks(self) -> dict[str, list[MediaChunk]]:
+        chunks: dict[str, list[MediaChunk]] = {}
         for segment in self._segments:
-            for name, block in segment.header.media.items():
-                blocks.setdefault(name, []).append(block)
-        return blocks
+            for name, chunk in segment.header.media.items():
+                chunks.setdefault(name, []).append(chunk)
+        return chunks
 
     def media(self, name: str) -> list[Stored]:
         def read() -> list[Stored]:
@@ -141,7 +141,7 @@ class Points:
         if records := reader.flush():
             draft = Draft()
             draft.add(records)
-            segments.append(Segment(draft.encoded(self._stretch(reader.offset, reader, []), reader.state)))
+            segments.append(Segment(draft.encoded(self._stretch(reader.offset, reader, []), reader.compact_state())))
 
     def _advance(self, reader: RecordReader) -> bool:
         """Fill the last segment, or a new one. False if the journal has been cut since the summary was taken."""
@@ -150,12 +150,12 @@ class Points:
         began_at = reader.offset
         start = begun.stretch.start if begun else began_at
         draft = Draft(begun)
-        for records in reader.batches(min(start + SEGMENT_BYTES, self._summary.offset), flush=False):
+        while (records := reader.read_whole(min(start + SEGMENT_BYTES, self._summary.offset))) is not None:
             draft.add(records)
         if reader.offset == began_at:
             return False
         stretch = self._stretch(start, reader, begun.stretch.damaged if begun else [])
-        data = draft.encoded(stretch, reader.state)
+        data = draft.encoded(stretch, reader.compact_state())
         number = len(segments) - (begun is not None)
         has_grown = reader.offset - began_at >= marks.WORTH_STORING
         is_news = begun is None or _is_full(stretch) or stretch.is_settled or has_grown
