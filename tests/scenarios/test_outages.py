@@ -104,7 +104,7 @@ def test_exit_gives_up_and_names_the_sync_command_that_finishes_the_job(proxy):
     assert f"sending to MLflow ({proxy.url})" in cli("sync", folder).stderr
     assert "is up to date" in cli("sync", folder).stderr
     assert stores.mlflow_scalars(proxy.upstream, folder.name)["train/x"] == points(5)
-    assert stores.mlflow_run(proxy.upstream, folder.name).info.status == "FINISHED"
+    assert stores.mlflow_run(proxy.upstream, folder.name).info.status == "FAILED"
 
 
 def test_ctrl_c_ends_the_wait_at_exit():
