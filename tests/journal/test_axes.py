@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from pathlib import Path
 
 import pytest
 from support import stores
@@ -10,14 +11,18 @@ from support import stores
 import unilog
 from unilog.backends import CSV, MLflow, Rerun, TensorBoard, WandB
 from unilog.compat import SummaryWriter
+from unilog.journal.calls import TRAIN, Call
 from unilog.journal.curves.records import RecordReader
 from unilog.journal.curves.throttle import Throttle
 from unilog.journal.marks import sealed, unsealed
 from unilog.journal.reader import Reader
 from unilog.journal.summary import Summary
+from unilog.journal.writer import Writer
 from unilog.testing import Memory
 from unilog.util.cadences import Cadences
 from unilog.util.notices import Notices
+from unilog.writing.appender import Appender
+from unilog.writing.rules import Rules
 
 LOSS = [(300, 1.5), (1000, 3.5)]
 ACC = [(0, 0.0), (600, 0.5)]
@@ -190,7 +195,7 @@ def test_a_throttle_can_be_saved_and_restored_at_any_line(x):
         restored = unsealed(Throttle, sealed(Throttle, restored))
         restored.feed(entry)
         found += restored.take_due()
-    assert found == wanted and len(found) > 3 and restored.x.values == whole.x.values
+    assert found == wanted and len(found) > 3 and restored.axes.x.values == whole.axes.x.values
 
 
 def test_steps_that_are_taken_as_given_have_axes_and_best_values():
@@ -200,3 +205,25 @@ def test_steps_that_are_taken_as_given_have_axes_and_best_values():
             writer.add_scalar("seen", 10, step)
     assert memory.scalars("best/acc") == [(10, 0.5), (20, 0.75), (30, 0.75)]
     assert Summary.load(writer.run.dir).last_values(writer.run.dir)["best/acc"] == 0.75
+
+
+def test_series_with_an_axis_of_their_own_lie_on_it_and_the_others_on_the_backends():
+    writer = Writer(Path("run"), Notices())
+    start = {"t": "start", "format": 2, "id": "a", "project": "p", "name": "a", "tags": {}, "host": "", "backends": []}
+    writer.append([start | {"step": 0, "epoch": 0, "time": 0.0}])
+    rules = Rules(best={"val/acc": "max"}, axes={"eval/*": "size", "val/plain": "step"})
+    appender = Appender(writer, rules, Notices())
+    for step, size in enumerate((30.0, 10.0, 20.0), 1):
+        numbers = {"loss": 1.0, "tokens": 100.0 * step, "size": size, "val_acc": step / 4, "val_plain": 1.0}
+        appender.write([Call(step, step, 0, 0.0, TRAIN, 1, numbers)])
+    writer.close()
+    records = [
+        one
+        for batch in RecordReader(Path("run"), Cadences(x="tokens"), [], Notices()).batches(2**40, True)
+        for one in batch
+    ]
+    history = unilog.read("run")
+    for name, places in {"train/loss": [100, 200, 300], "val/acc": [30, 10, 20], "val/plain": [1, 2, 3]}.items():
+        assert [record.step for record in records if name in record.values] == places
+    assert history.scalars("best/val/acc") == history.scalars("val/acc") == [(30, 0.25), (10, 0.5), (20, 0.75)]
+    assert [x for x, _ in history.scalars("val/acc", x="step")] == [x for x, _ in history.scalars("loss")] == [1, 2, 3]

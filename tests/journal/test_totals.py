@@ -232,3 +232,37 @@ def test_a_best_value_of_nothing_is_reported(warnings):
 def test_unknown_reducers_and_modes_raise_at_the_start(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         unilog.start(**options)
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.dictionaries(st.integers(1, 6), st.integers(1, 99), min_size=1), min_size=2, max_size=4), st.booleans()
+)
+def test_a_total_that_several_writers_add_to_is_their_sum_up_to_each_step(writers, meanwhile):
+    def add_guests():
+        for amounts in writers[1:]:
+            with unilog.join(run.dir) as guest:
+                for step, amount in sorted(amounts.items()):
+                    guest.log({"frames": amount}, step=step)
+
+    with unilog.start("csv", dir=tempfile.mkdtemp(dir="."), reduce={"frames": "total"}, capture=()) as run:
+        for step in range(1, 7):
+            run.log({"loss": 1.0, "frames": writers[0].get(step, 0)})
+        if meanwhile:
+            run.state_dict()
+            add_guests()
+    if not meanwhile:
+        add_guests()
+    totals = list(enumerate(itertools.accumulate(sum(one.get(step, 0) for one in writers) for step in range(1, 7)), 1))
+    assert unilog.read(run.dir).scalars("frames") == totals and last_values(run.dir)["train/frames"] == totals[-1][1]
+    if meanwhile:
+        assert dict(stores.csv_scalars(run.dir)["train/frames"]) == dict(totals)
+
+
+def test_an_amount_for_a_step_long_past_counts_from_the_earliest_step_that_is_remembered(monkeypatch):
+    monkeypatch.setattr("unilog.journal.curves.running._REMEMBERED", 2)
+    with unilog.start([], reduce={"frames": "total"}) as run:
+        for _ in range(5):
+            run.log({"frames": 1})
+        run.log({"frames": 10}, step=1)
+    assert unilog.read(run.dir).scalars("frames") == [(1, 1), (2, 2), (3, 13), (4, 14), (5, 15)]

@@ -65,7 +65,9 @@ def from_the_journal(folder, summary, every, x):
             media[name].append((step, objects[name].text))
     for points in (*curves.values(), *media.values()):
         points.sort(key=lambda point: point[0])
-    places = {name: [records.axis.place([name], point[0]) for point in curves[name]] for name in curves if x}
+    if "train/tokens" in curves:  # a total, of which a late amount corrects the points
+        curves["train/tokens"] = list({point[0]: point for point in curves["train/tokens"]}.values())
+    places = {name: [records.axes.x.place([name], point[0]) for point in curves[name]] for name in curves if x}
     return repr([sorted(part.items()) for part in (curves, media, places)])
 
 

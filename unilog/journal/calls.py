@@ -197,6 +197,13 @@ class Monitor(Event):
 
 
 @dataclass(slots=True)
+class AxesChange(Event):
+    """The series that each name or glob means get an x axis of their own."""
+
+    axes: dict[str, str]
+
+
+@dataclass(slots=True)
 class Note(Event):
     """Something that is recorded beside the training, and is no part of it."""
 

@@ -74,6 +74,10 @@ def reductions_of(series: Series) -> list[Reduction]:
     return series.get("reducers") or [series["reduce"]]
 
 
+def is_total(series: Series) -> bool:
+    return reductions_of(series)[0] == "total"
+
+
 class ValueLine(Line):
     at: NotRequired[int]  # for a line off the axis: the step of the run that it depends on
     evaluation: NotRequired[int]  # the number of its pass; values of different passes do not merge
@@ -169,6 +173,13 @@ class CarriedLine(Line):
     extremes: dict[str, tuple[float, float]]
 
 
+class AxesLine(Line):
+    """Gives the series that each name or glob means an x axis of their own: a series, ``time`` or ``step``."""
+
+    t: Literal["axes"]
+    axes: dict[str, str]
+
+
 class Count(Line):
     """``plan`` gives the step at which training will end; ``lost``, how many values could not be written."""
 
@@ -176,7 +187,7 @@ class Count(Line):
     count: int
 
 
-_Event = Start | HParamsLine | EpochLine | SeekLine | FlushLine | RewindLine | CarriedLine | Count
+_Event = Start | HParamsLine | AxesLine | EpochLine | SeekLine | FlushLine | RewindLine | CarriedLine | Count
 Entry = Series | Scalars | Media | _Event
 Stored = Entry | Packed | NamesLine
 

@@ -1,6 +1,7 @@
 """Copies a run's history up to a step into another run's journal, so that the fork stands alone."""
 
 from __future__ import annotations
+from typing import cast
 
 import re
 from pathlib import Path
@@ -71,9 +72,10 @@ def _inherited(rewinds: Rewinds, offset: int, entry: Entry) -> Entry | None:
         return None  # the diff, output and stacks of the parent's processes
     if entry["t"] in ("start", "rewind", "end") or (entry["t"] == "flush" and not lines.is_pause(entry)):
         entry = lines.inherited(entry)
-    elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush", "carried"):
+    elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush", "carried", "axes"):
         return None
-    return rewinds.surviving(offset, entry)
+    left = rewinds.surviving(offset, entry)
+    return left and cast(Entry, {"t": left["t"], **left})  # in the order that `_NUMBERS` expects
 
 
 def _copy_media(entry: Entry, parent: Path, fork: Path, notices: Notices) -> None:

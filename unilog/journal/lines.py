@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from unilog.journal.entries import (
+    AxesLine,
     Carried,
     CarriedLine,
     Count,
@@ -123,6 +124,10 @@ def tags(moment: Moment, values: dict[str, str]) -> HParamsLine:
     return {**hparams(moment, {}), "tags": values}
 
 
+def axes(moment: Moment, rules: dict[str, str]) -> AxesLine:
+    return {"t": "axes", "step": moment.step, "epoch": moment.epoch, "time": moment.time, "axes": rules}
+
+
 def epoch_end(moment: Moment) -> EpochLine:
     return {"t": "epoch", "step": moment.step, "epoch": moment.epoch, "time": moment.time}
 
@@ -212,7 +217,7 @@ def judged_step(line: Entry) -> int:
     """The step by which a rewind judges any line: -1 for those that none takes back."""
     if line["t"] == "scalars" or line["t"] == "media":
         return line.get("at", line["step"])
-    if line["t"] == "series" or line["t"] in ("hparams", "rewind", "lost"):
+    if line["t"] == "series" or line["t"] in ("hparams", "axes", "rewind", "lost"):
         return -1
     return line["step"]
 

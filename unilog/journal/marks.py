@@ -22,7 +22,7 @@ from unilog.journal.rewinds import Rewind
 from unilog.util.paths import inside, write_whole
 
 T = TypeVar("T")
-FORMAT = 3
+FORMAT = 4
 """Of all files in the cache. Raise it when a fold's state changes, or what the fold makes of the same lines."""
 SPACING = 2**21  # bytes of the journal: some 5,000 steps of ten series
 WORTH_STORING = 2**15

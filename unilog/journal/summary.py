@@ -109,6 +109,8 @@ class Summary(BaseModel):
     attempts: list[AttemptSoFar] = Field(default_factory=list)
     settings: StoredHParams = Field(default_factory=StoredHParams)
     series: dict[str, Series] = Field(default_factory=dict)
+    axes: dict[str, str] = Field(default_factory=dict)
+    """The series' own x axes, by names or globs."""
     reach: Reach = Field(default_factory=Reach)
     last: LastKnown = Field(default_factory=LastKnown)
     backends: dict[str, StoredBackend] = Field(default_factory=dict)
@@ -224,6 +226,8 @@ class Summary(BaseModel):
             self._fold_flush(offset, entry)
         elif entry["t"] == "plan":
             self.position.total_steps = entry["count"]
+        elif entry["t"] == "axes":
+            self.axes.update(entry["axes"])
         elif entry["t"] == "carried":
             self.position.carried_at = entry["step"]
         elif entry["t"] == "lost":

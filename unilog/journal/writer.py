@@ -13,7 +13,7 @@ from pathlib import Path
 from unilog.journal import lines, packing
 from unilog.journal.curves.last_values import LastValues, replay_last_values
 from unilog.journal.curves.replay import Replay
-from unilog.journal.entries import Carried, Entry, reductions_of
+from unilog.journal.entries import Carried, Entry, is_total
 from unilog.journal.folder import MOMENT, journal_path, journal_size, lock_journal
 from unilog.journal.lines import Moment
 from unilog.journal.packing import Packer, Unpacking
@@ -133,7 +133,7 @@ class Writer:
 
     def carried(self) -> Carried | None:
         """The totals and best values so far, for a checkpoint. None if the run has none."""
-        series = [one for one in self.summary.series.values() if "best_of" in one or reductions_of(one)[0] == "total"]
+        series = [one for one in self.summary.series.values() if "best_of" in one or is_total(one)]
         fold = self._replayed(math.inf) if series else None
         return None if fold is None else fold.ended().carried(series, self.summary.series)
 

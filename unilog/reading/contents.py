@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.journal import media
-from unilog.journal.curves.axes import Axis, SeriesAxis, axis_for, series_for
+from unilog.journal.curves.axes import Axes, Axis, SeriesAxis, axis_for, own_axis_of, series_for
 from unilog.journal.curves.records import RecordReader
+from unilog.journal.entries import Series, is_total
 from unilog.journal.names import find_series
 from unilog.journal.summary import Summary
 from unilog.loggables import Artifact, Loggable
@@ -33,16 +34,17 @@ class Curve:
     A column is read when it is first used, and belongs to this object alone.
     """
 
-    def __init__(self, points: Points, name: str) -> None:
+    def __init__(self, points: Points, name: str, is_total: bool = False) -> None:
         self._points = points
         self._name = name
+        self._is_total = is_total
 
     def __len__(self) -> int:
-        return self._points.count(self._name)
+        return len(self.steps) if self._is_total else self._points.count(self._name)
 
     def lies_with(self, other: Curve) -> bool:
         """Whether its points have the same steps, epochs and times. It reads no column."""
-        return self._points.lie_together(self._name, other._name)
+        return not (self._is_total or other._is_total) and self._points.lie_together(self._name, other._name)
 
     def values_by(self, other: Curve) -> NDArray[np.float64]:
         """The values, where it `lies_with` the other, whose steps then serve both."""
@@ -70,9 +72,12 @@ class Curve:
 
     @functools.cached_property
     def _order(self) -> NDArray[np.intp] | None:
-        """None if the points were logged in order."""
+        """None if the points were logged in order. Of a total that late amounts have corrected, the last counts."""
         steps = self._logged_steps
-        return np.argsort(steps, kind="stable") if (steps[1:] < steps[:-1]).any() else None
+        if not (steps[1:] < steps[:-1] + self._is_total).any():
+            return None
+        order = np.argsort(steps, kind="stable")
+        return order[np.append(np.diff(steps[order]) > 0, True)] if self._is_total else order
 
     def _by_step(self, column: Column) -> NDArray[Any]:
         return self._in_order(self._points.column(self._name, column))
@@ -84,14 +89,15 @@ class Curve:
 class _Curves(Mapping[str, Curve]):
     """It keeps no curve, so that going through many long runs takes the memory of one series."""
 
-    def __init__(self, points: Points) -> None:
+    def __init__(self, points: Points, declared: Mapping[str, Series]) -> None:
         self.points = points
+        self._declared = declared
         self._names = dict.fromkeys(points.curve_names())
 
     def __getitem__(self, name: str) -> Curve:
         if name not in self._names:
             raise KeyError(name)
-        return Curve(self.points, name)
+        return Curve(self.points, name, name in self._declared and is_total(self._declared[name]))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -132,12 +138,12 @@ class Contents:
         self.summary = summary
         self.notices = Notices()
         self._curves: dict[int | str, _Curves] = {}
-        self._axes: dict[str, Axis | None] = {}
+        self._axes: dict[str | None, Axes] = {}
 
     def curves(self, every: int | str = 1) -> Mapping[str, Curve]:
         every = cadence(every)
         if every not in self._curves:
-            self._curves[every] = _Curves(Points(self.folder, self.summary, every, self.notices))
+            self._curves[every] = _Curves(Points(self.folder, self.summary, every, self.notices), self.summary.series)
         return self._curves[every]
 
     def _any_curves(self) -> _Curves:
@@ -162,24 +168,35 @@ class Contents:
                 counts[name] = MediaCount(type(values[-1][1]), len(values))
         return counts
 
-    def positions(self, name: str, x: str | None, every: int | str = 1) -> NDArray[np.float64]:
-        """Where the points of a curve lie on the axis `x`: a series, ``"time"``, or the step for None."""
-        axis = self._axis(x)
+    def positions(self, name: str, x: str | None, every: int | str = 1) -> NDArray[Any]:
+        """Where the points of a curve lie on the axis `x`: a series, ``"time"`` or ``"step"``.
+
+        None is the series' own axis, or else the step.
+        """
+        own = self.own_axis(name) if x is None else None
+        axis = self._axis(x) if own is None else self._replayed_axes(None).own[own]
         steps = self.curves(every)[name].steps
-        return steps.astype(float) if axis is None else axis.place_all(name, steps)
+        return steps if axis is None else axis.place_all(name, steps)
+
+    def own_axis(self, name: str) -> str | None:
+        """What ``axes=`` has named for a series."""
+        return own_axis_of(self.summary.axes, name, self.summary.series)
 
     def _axis(self, x: str | None) -> Axis | None:
         """What `x` puts in place of the step, or None for the step itself."""
         if (axis := axis_for(x)) is None:
             return None
         name = (isinstance(axis, SeriesAxis) and series_for(axis, self.summary.series.values())) or axis.name
-        if name not in self._axes:
-            cadences = Cadences("epoch", x=name)  # an axis is the same at every cadence, and this one costs least
+        return self._replayed_axes(name).x
+
+    def _replayed_axes(self, x: str | None) -> Axes:
+        if x not in self._axes:
+            cadences = Cadences("epoch", x=x)  # an axis is the same at every cadence, and this one costs least
             reader = RecordReader(self.folder, cadences, self.summary.rewinds, self.notices)
             reader.skip_towards(self.summary.offset)
             deque(reader.batches(self.summary.offset, flush=True), maxlen=0)
-            self._axes[name] = reader.axis
-        return self._axes[name]
+            self._axes[x] = reader.axes
+        return self._axes[x]
 
     def outline(self, name: str) -> Outline:
         values = self.curves()[name].values

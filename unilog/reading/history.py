@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.journal.attempts import Attempt
-from unilog.journal.curves.axes import axis_for
 from unilog.journal.locate import locate
 from unilog.journal.names import mode_of
 from unilog.journal.summary import Summary
@@ -82,14 +81,15 @@ class History:
     def scalars(self, name: str, every: int | str = 1, x: str | None = None) -> Sequence[tuple[float, float]]:
         """A curve as ``[(step, value), ...]``, summarised as a backend with this `every` would get it.
 
-        With `x`, a series such as ``"tokens"`` or ``"time"``, its value at each step takes the step's place.
+        With `x`, a series such as ``"tokens"`` or ``"time"``, its value at each step takes the step's place. A series
+        that ``axes=`` names lies on its own axis, unless `x` is ``"step"`` or another.
         """
         curves = self.contents.curves(every)
         found = self._find(name, curves)
         if found is None:
             return []
         curve = curves[found]
-        places = curve.steps if axis_for(x) is None else self.contents.positions(found, x, every)
+        places = self.contents.positions(found, x, every)
         return list(zip(places.tolist(), curve.values.tolist(), strict=True))
 
     def best(self, name: str, mode: str | None = None) -> tuple[int, float] | None:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, cast, overload
 
 import numpy as np
 
-from unilog.journal.curves.axes import axis_for
 from unilog.journal.locate import root_folder
 from unilog.journal.names import mode_of
 from unilog.reading.history import History
@@ -116,7 +115,7 @@ class Runs(Sequence[History]):
         values = []
         for history in histories:
             curve = history.contents.curves(every)[series]
-            places.append(curve.steps if axis_for(x) is None else history.contents.positions(series, x, every))
+            places.append(history.contents.positions(series, x, every))
             values.append(curve.values)
         numbers = np.repeat(np.arange(len(histories)), list(map(len, values)))
         run = pandas.Categorical.from_codes(numbers, [label[history] for history in histories])

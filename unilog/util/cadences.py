@@ -20,6 +20,8 @@ class Cadences:
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] | None = None
     windows_only: bool = False
+    own_axes: bool = True
+    """Whether a series that has an axis of its own lies on that."""
 
 
 def seconds(every: str) -> float | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from unilog.journal import lines
 from unilog.journal.calls import (
     Alert,
+    AxesChange,
     Call,
     End,
     EpochEnd,
@@ -62,6 +63,8 @@ class LineBuilder:
         self._notes = NoteLines(writer, notices)
         self._loss_was_finite = True
         self._lines: list[Entry] = []
+        if not rules.axes.items() <= writer.summary.axes.items():
+            self._lines.append(lines.axes(writer.now(), rules.axes))
 
     def commit(self) -> None:
         gathered = self._lines
@@ -238,6 +241,8 @@ class LineBuilder:
             self._lines += self._notes.of(event)
         elif isinstance(event, Plan):
             self._lines.append(lines.plan(_moment(event), event.last_step))
+        elif isinstance(event, AxesChange):
+            self._lines.append(lines.axes(_moment(event), event.axes))
         elif isinstance(event, Monitor):
             self._names.monitor(event.name, event.mode)
             self._lines += self._names.take_declared()

@@ -1,4 +1,4 @@
-"""What the user's `reduce=` and `best=` say of each key and series. Pure."""
+"""What the user's `reduce=`, `best=` and `axes=` say of each key and series. Pure."""
 
 from __future__ import annotations
 
@@ -66,9 +66,13 @@ class ByName(Generic[T]):
 class Rules:
     """A key with several reducers is copied for each further one, and from then on the copy is a key like any other."""
 
-    def __init__(self, reduce: object = None, best: object = None) -> None:
+    def __init__(self, reduce: object = None, best: object = None, axes: object = None) -> None:
         reduce = _mapping(reduce, "reduce maps names or globs to reducers, as in {'tokens': 'total'}.")
         best = _mapping(best, "best maps names or globs to 'min' or 'max', as in {'val/acc': 'max'}.")
+        advice = "axes maps names or globs to the series that is their x axis, as in {'eval/*': 'tokens'}."
+        self.axes = {glob: axis.strip() for glob, axis in _mapping(axes, advice).items() if isinstance(axis, str)}
+        if len(self.axes) < len(_mapping(axes, advice)) or not all(self.axes.values()):
+            raise ValueError(advice)
         self.reduce = ByName({glob: _reductions(glob, given) for glob, given in reduce.items()})
         self.best = ByName({glob: mode_of(f"best[{glob!r}]", given) for glob, given in best.items()})
 

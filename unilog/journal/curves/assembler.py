@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from unilog.journal import lines
-from unilog.journal.blocks import Block, Part, alike, stacked
+from unilog.journal.blocks import Block
 from unilog.journal.curves.accumulator import Accumulator
-from unilog.journal.entries import CarriedLine, Entry, EpochLine, Media, Repeats, Role, Scalars, Series, reductions_of
+from unilog.journal.curves.running import Bests, Total, added_up, added_up_block
+from unilog.journal.entries import Entry, EpochLine, Media, Repeats, Role, Scalars, Series, is_total
 from unilog.journal.lines import ASIDE, AXIS, BESIDE, Moment
 from unilog.journal.names import EPOCH, NONFINITE, epoch_name_of
 
 _AT_ONCE = 0.5  # seconds, within which values count as logged together
-_MOST_UNSEEN = 256  # steps or blocks, whose extremes are found together
-_LARGE = 2**14  # numbers in a block, which are not worth holding on to
 
 
 class Receiver:
@@ -63,7 +59,7 @@ class SeriesTable:
 
     def declare(self, series: Series) -> None:
         name = series["name"]
-        self.reducers[name] = "last" if reductions_of(series)[0] == "total" else series["reduce"]
+        self.reducers[name] = "last" if is_total(series) else series["reduce"]
         self.roles[name] = series["role"]
         if series["role"] == "train":
             self.epoch_names[name] = series.get("epoch_name", epoch_name_of(name))
@@ -79,103 +75,6 @@ class SeriesTable:
             role: Role = "train" if name.startswith("train/") else "point"
             self.declare({"t": "series", "name": name, "key": "", "role": role, "reduce": "mean"})
         return self.roles[name]
-
-
-@dataclass(slots=True)
-class Extremes:
-    lowest: float
-    highest: float
-    step: int
-    """The furthest that the series has got."""
-
-
-@dataclass
-class TotalsAndBests:
-    """Running totals and best values. The journal holds neither, so that a rewind has only lines to take back."""
-
-    totals: dict[str, float] = field(default_factory=dict)
-    bests: dict[str, Series] = field(default_factory=dict)
-    """Each series of best values, by the series that it follows."""
-    extremes: dict[str, Extremes] = field(default_factory=dict)
-    """Of every series, since its best value may be asked for later."""
-    unseen: list[Part | Block] = field(default_factory=list)
-    """Steps that `extremes` lacks, except in the series that have a best value."""
-
-    def declare(self, series: Series) -> None:
-        if "best_of" in series:
-            self.see_all()
-            self.bests[series["best_of"]] = series
-        if reductions_of(series)[0] == "total":
-            self.totals.setdefault(series["name"], 0.0)
-        else:
-            self.totals.pop(series["name"], None)
-
-    def add_up(self, values: dict[str, float]) -> dict[str, float]:
-        """A line's values, with each amount replaced by its total."""
-        values = dict(values)
-        for name in self.totals.keys() & values.keys():
-            values[name] = self.totals[name] = _plus(self.totals[name], values[name])
-        return values
-
-    def add_up_block(self, block: Block) -> Block:
-        values = block.values.copy()
-        for column, name in enumerate(block.names):
-            if name in self.totals:
-                _, *totals = itertools.accumulate(values[:, column].tolist(), _plus, initial=self.totals[name])
-                values[:, column] = totals
-                self.totals[name] = totals[-1]
-        return replace(block, values=values)
-
-    def carry_on(self, line: CarriedLine) -> None:
-        self.totals.update({name: total for name, total in line["totals"].items() if name in self.totals})
-        for name, (lowest, highest) in line["extremes"].items():
-            self._see(name, line["step"], lowest, highest)
-
-    def observe(self, step: int, values: dict[str, float]) -> list[str]:
-        """Take the merged values of a step or pass. Returns the series that have a best value to report."""
-        self.note((values, step))
-        due = []
-        if self.bests and not self.bests.keys().isdisjoint(values):
-            for name in filter(self.bests.__contains__, values):
-                before = self.best(name)
-                self._see(name, step, values[name], values[name])
-                if (best := self.best(name)) and (step == self.extremes[name].step or best != before):
-                    due.append(name)
-        return due
-
-    def note(self, merged: Part | Block) -> None:
-        """Take values that nobody needs the extremes of yet."""
-        self.unseen.append(merged)
-        if len(self.unseen) >= _MOST_UNSEEN or (isinstance(merged, Block) and merged.values.size >= _LARGE):
-            self.see_all()
-
-    def best(self, name: str) -> dict[str, float]:
-        """The best value of a series, under its own name. Empty if there is none."""
-        if (known := self.extremes.get(name)) is None or known.lowest > known.highest:
-            return {}
-        series = self.bests[name]
-        return {series["name"]: known.lowest if series["reduce"] == "min" else known.highest}
-
-    def see_all(self) -> None:
-        for names, group in alike(self.unseen):
-            step = int(max(part.steps[-1] if isinstance(part, Block) else part[1] for part in group))
-            values = stacked(group)
-            found = zip(names, np.fmin.reduce(values).tolist(), np.fmax.reduce(values).tolist(), strict=True)
-            for name, lowest, highest in found:
-                self._see(name, step, lowest, highest)
-        self.unseen = []
-
-    def _see(self, name: str, step: int, lowest: float, highest: float) -> None:
-        if (known := self.extremes.get(name)) is None:
-            known = self.extremes[name] = Extremes(math.inf, -math.inf, step)
-        known.lowest = min(known.lowest, lowest)  # in this order, NaN never wins
-        known.highest = max(known.highest, highest)
-        known.step = max(known.step, step)
-
-
-def _plus(total: float, amount: float) -> float:
-    """An amount that is not finite adds nothing."""
-    return total + amount if math.isfinite(total + amount) else total
 
 
 @dataclass
@@ -248,7 +147,8 @@ class StepAssembler:
     """
 
     table: SeriesTable = field(default_factory=SeriesTable)
-    running: TotalsAndBests = field(default_factory=TotalsAndBests)
+    totals: dict[str, Total] = field(default_factory=dict)
+    bests: Bests = field(default_factory=Bests)
     epoch: EpochValues = field(default_factory=EpochValues)
     open: dict[str, dict[int, _OpenStep]] = field(default_factory=lambda: {AXIS: {}, ASIDE: {}})
     """By stream, and then by step."""
@@ -260,13 +160,20 @@ class StepAssembler:
             self._add_media(line, receiver)
         elif line["t"] == "series":
             self.table.declare(line)
-            self.running.declare(line)
+            self.bests.declare(line)
+            if is_total(line):
+                self.totals.setdefault(line["name"], Total())
+            else:
+                self.totals.pop(line["name"], None)
         elif line["t"] == "carried":
-            self.running.carry_on(line)
+            self.bests.carry_on(line)
+            self.totals.update({name: Total(so_far) for name, so_far in line["totals"].items() if name in self.totals})
         elif lines.is_pause(line):
             self._pause(line["step"], receiver)
+            self._correct_totals(receiver)
         else:
             self._complete_by(line, receiver)
+            self._correct_totals(receiver)
             if line["t"] == "epoch":
                 receiver.end_epoch()
                 self._send_points(lines.moment_of(line), self.epoch.end(line, self.table), receiver)
@@ -276,23 +183,23 @@ class StepAssembler:
 
         It gives what `feed` would. False if these steps need more than that, and must be fed one by one.
         """
-        is_plain = self.table.plain.issuperset(block.names) and self.running.bests.keys().isdisjoint(block.names)
-        if not is_plain or max(self.open[AXIS], default=-1) >= block.steps[0]:
+        is_plain = self.table.plain.issuperset(block.names) and self.bests.series.keys().isdisjoint(block.names)
+        is_late = any(self.totals[name].is_past(block.steps[0]) for name in self.totals.keys() & block.names)
+        if not is_plain or is_late or max(self.open[AXIS], default=-1) >= block.steps[0]:
             return False
         self._complete(AXIS, receiver)
         if not receiver.takes_block(block):
             return False
-        if not self.running.totals.keys().isdisjoint(block.names):
-            block = self.running.add_up_block(block)
+        block = added_up_block(self.totals, block)
         self.epoch.so_far.add_block(block)
-        self.running.note(block)
+        self.bests.note(block)
         receiver.add_block(block)
         return True
 
     def compact(self) -> None:
         """Do the arithmetic that is queued, so that the state is small. It changes no result."""
         self.epoch.so_far.fold()
-        self.running.see_all()
+        self.bests.see_all()
 
     def pass_over(self, line: Entry, receiver: Receiver) -> None:
         """Take a line that a rewind took back. It had still completed the steps before it."""
@@ -317,7 +224,7 @@ class StepAssembler:
             receiver.add_beside(line)
             return
         step = self._step_of(line, stream, receiver)
-        values = self.running.add_up(line["values"]) if self.running.totals else line["values"]
+        values = added_up(self.totals, line) if self.totals else line["values"]
         if not self.table.plain.issuperset(values):
             values = self._without_others(step, line, values, receiver)
         if not values:
@@ -400,6 +307,17 @@ class StepAssembler:
                     self._send_training(step, stream, receiver)
                     self._send_media(step, stream, receiver)
 
+    def _correct_totals(self, receiver: Receiver) -> None:
+        """Send the points that late amounts have changed, and again once the steps that are open have sent theirs."""
+        for name, total in self.totals.items():
+            if total.heard is not None and (total.late or total.stale_from is not None):
+                for step, value in total.corrections(min(self._steps_with_values(), default=None)):
+                    self._send_given(_Given(total.heard._replace(step=step), {name: value}), receiver)
+
+    def _steps_with_values(self) -> list[int]:
+        waiting = (step for steps in self.open.values() for step in steps.values())
+        return [step.moment.step for step in waiting if step.training or step.given or step.passes]
+
     def _send_training(self, step: _OpenStep, stream: str, receiver: Receiver) -> None:
         if step.given is not None:
             self._send_given(step.given, receiver)
@@ -410,23 +328,23 @@ class StepAssembler:
         merged = training.result(self.table.reducers)
         if stream in (AXIS, ASIDE):
             self.epoch.so_far.merge(training)
-        if improved := self.running.observe(step.moment.step, merged):
+        if improved := self.bests.observe(step.moment.step, merged):
             training.add(self._bests(improved), 1.0)
         receiver.add_training(step.moment, training, stream == AXIS)
 
     def _send_given(self, given: _Given, receiver: Receiver) -> None:
-        improved = self.running.observe(given.moment.step, given.values)
+        improved = self.bests.observe(given.moment.step, given.values)
         receiver.add_given(given.moment, given.values | self._bests(improved))
 
     def _bests(self, followed: list[str]) -> dict[str, float]:
-        return {name: best for series in followed for name, best in self.running.best(series).items()}
+        return {name: best for series in followed for name, best in self.bests.best(series).items()}
 
     def _send_points(self, moment: Moment, values: dict[str, float], receiver: Receiver) -> None:
         """A best value that is found late goes on the series' furthest step, where a tracker looks for the last."""
-        improved = self.running.observe(moment.step, values)
+        improved = self.bests.observe(moment.step, values)
         receiver.add_points(moment, values)
         for name in improved:
-            receiver.add_points(moment._replace(step=self.running.extremes[name].step), self.running.best(name))
+            receiver.add_points(moment._replace(step=self.bests.extremes[name].step), self.bests.best(name))
 
     def _send_media(self, step: _OpenStep, stream: str, receiver: Receiver) -> None:
         if step.media:

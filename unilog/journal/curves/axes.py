@@ -1,12 +1,13 @@
-"""What ``x=`` puts in place of the step: a series' value at each step, or the time. Pure."""
+"""What ``x=`` and ``axes=`` put in place of the step: a series' value at each step, or the time. Pure."""
 
 from __future__ import annotations
 
 import math
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -17,7 +18,7 @@ from unilog.journal.curves.windows import Due
 from unilog.journal.entries import Entry, Series
 from unilog.journal.lines import AXIS
 from unilog.journal.marks import Floats, Integers
-from unilog.journal.names import EPOCH, VAL_BATCH, Fit, Form, fit
+from unilog.journal.names import EPOCH, NONFINITE, VAL_BATCH, Fit, Form, fit, rephrased
 from unilog.util.text import suggest
 
 # Hugging Face's count, and ours where it keeps none. Each stands in for a name before it that the run lacks.
@@ -34,6 +35,8 @@ class Axis:
     """
 
     name: str
+    may_fall: bool = False
+    """A series' own axis may, since it need count nothing."""
     problem: str | None = None
     """The first thing that the user should hear of."""
     steps: Integers = field(default_factory=lambda: array("q"))
@@ -59,7 +62,7 @@ class Axis:
         if not math.isfinite(value):
             return
         index = bisect_left(self.steps, step)
-        if index and value < self.values[index - 1]:
+        if index and value < self.values[index - 1] and not self.may_fall:
             self.tell(
                 f"falls from {self.values[index - 1]:g} to {value:g} at step {step:,}. An axis cannot go back, so "
                 "points stay at its highest value so far. If it is an amount for each step, add it up with "
@@ -208,11 +211,86 @@ class TimeAxis(Axis):
 AnyAxis = SeriesAxis | EpochAxis | TimeAxis
 
 
-def axis_for(x: str | None) -> AnyAxis | None:
+def axis_for(x: str | None, may_fall: bool = False) -> AnyAxis | None:
     """None for the step."""
     if x is None or (x := x.strip()).lower() == "step":
         return None
-    return TimeAxis(x) if x.lower() == "time" else EpochAxis(x) if x.lower() == EPOCH else SeriesAxis(x)
+    return TimeAxis(x) if x.lower() == "time" else EpochAxis(x) if x.lower() == EPOCH else SeriesAxis(x, may_fall)
+
+
+def own_axis_of(rules: Mapping[str, str], name: str, declared: Mapping[str, Series]) -> str | None:
+    """The axis that ``axes=`` gives a series. A name wins over a glob, and a longer glob over a shorter one.
+
+    Best values, and counts of values that are not finite, follow their series.
+    """
+    name = declared[name].get("best_of", name) if name in declared else name.removeprefix(NONFINITE)
+    key = declared[name]["key"] if name in declared else ""
+    fits = {word: found for word in rules if (found := fit(word, name, key)) is not None}
+    word = min(fits, key=lambda word: (fits[word].is_glob, fits[word].in_other_case, -len(word)), default=None)
+    return None if word is None else rules[word]
+
+
+@dataclass
+class Axes:
+    """A backend's `x`, and the axes that series have of their own."""
+
+    x: AnyAxis | None
+    takes_own: bool
+    own: dict[str, AnyAxis | None] = field(default_factory=dict)
+    """By the word that names them. None is the step."""
+    rules: dict[str, str] = field(default_factory=dict)
+    declared: dict[str, Series] = field(default_factory=dict)
+    chosen: dict[str, str | None] = field(default_factory=dict)
+    """What `rules` say of each series."""
+
+    def __bool__(self) -> bool:
+        return self.x is not None or bool(self.own)
+
+    def all(self) -> list[AnyAxis]:
+        return [axis for axis in (self.x, *self.own.values()) if axis is not None]
+
+    def named(self, word: str | None) -> AnyAxis | None:
+        return self.x if word is None else self.own[word]
+
+    def see(self, line: Entry) -> None:
+        if line["t"] == "series":
+            self.declared[line["name"]] = line
+        elif line["t"] == "axes" and self.takes_own:
+            self.rules.update(line["axes"])
+            self.chosen.clear()
+            for word in line["axes"].values():
+                if word not in self.own:
+                    axis = self.own[word] = axis_for(word, may_fall=True)
+                    if isinstance(axis, SeriesAxis):
+                        series_for(axis, self.declared.values())
+        for axis in self.all():
+            axis.see(line)
+
+    def note_among(self, step: int, values: Mapping[str, float]) -> None:
+        for axis in self.all():
+            axis.note_among(step, values)
+
+    def placeable(self, due: list[Due], is_last: bool) -> list[Due]:
+        """What can be placed now, each with the series of one axis."""
+        parts = [part for one in due for part in self._by_axis(one)] if self.own else due
+        ready = []
+        for word in (None, *self.own):
+            own = [part for part in parts if part.axis == word]
+            ready += own if (axis := self.named(word)) is None else axis.placeable(own, self.declared, is_last)
+        return ready
+
+    def _by_axis(self, due: Due) -> list[Due]:
+        if not due.numbers:
+            return [due if due.media is None else replace(due, axis=self._word_for(due.media["name"]))]
+        numbers: dict[str | None, dict[str, float]] = defaultdict(dict)
+        for name, value in due.numbers.items():
+            numbers[self._word_for(name)][name] = value
+        return [replace(due, numbers=own, axis=word) for word, own in numbers.items()]
+
+    def _word_for(self, name: str) -> str | None:
+        if name not in self.chosen:
+            self.chosen[name] = own_axis_of(self.rules, name, self.declared)
+        return self.chosen[name]
 
 
 def series_for(axis: SeriesAxis, declared: Iterable[Series]) -> str | None:
@@ -227,7 +305,7 @@ def _fit_as_axis(word: str, series: Series) -> Fit | None:
     name = series["name"]
     is_training = name.startswith("train/")
     found = fit(word, name, series["key"])
-    if found is not None and found.form <= (Form.REPHRASED if is_training else Form.JOINED):
+    if found is not None and not found.is_glob and (is_training or found.form <= Form.JOINED or rephrased(word)):
         return found
     if is_training and word.lower().removeprefix("train/") in _TOKENS and name.removeprefix("train/") in _TOKENS[1:]:
         return Fit(is_glob=True, in_other_case=True, form=Form.GLOB)

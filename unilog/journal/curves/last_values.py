@@ -71,11 +71,12 @@ class LastValues(Receiver):
 
     def carried(self, series: list[Series], declared: Mapping[str, Series]) -> Carried:
         """`series` are those of totals and of best values, among all that are `declared`."""
-        running = self.assembler.running
-        followed = [declared[name] for name in running.bests if name in declared and declared[name] not in series]
-        known = {name: running.extremes[name] for name in running.bests if name in running.extremes}
-        extremes = {name: (one.lowest, one.highest) for name, one in known.items()}
-        return {"series": [*followed, *series], "totals": running.totals, "extremes": extremes}
+        bests = self.assembler.bests
+        followed = [declared[name] for name in bests.series if name in declared and declared[name] not in series]
+        known = {name: bests.extremes[name] for name in bests.series if name in bests.extremes}
+        extremes = {name: (one.lowest, one.highest) for name, one in known.items() if one.lowest <= one.highest}
+        totals = {name: total.so_far for name, total in self.assembler.totals.items()}
+        return {"series": [*followed, *series], "totals": totals, "extremes": extremes}
 
 
 def replay_last_values(folder: Path, rewinds: list[Rewind], limit: int) -> Replay[LastValues]:

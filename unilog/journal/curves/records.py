@@ -10,7 +10,7 @@ from pathlib import Path
 
 from unilog.journal import lines, media
 from unilog.journal.blocks import Block
-from unilog.journal.curves.axes import Axis
+from unilog.journal.curves.axes import Axes, Axis
 from unilog.journal.curves.replay import Replay
 from unilog.journal.curves.throttle import Throttle
 from unilog.journal.curves.windows import Due
@@ -59,9 +59,9 @@ class RecordReader(Replay[Throttle]):
         return self.state.fold.total_steps
 
     @property
-    def axis(self) -> Axis | None:
-        """What the settings' `x` names, as far as the journal has been read."""
-        return self.state.fold.x
+    def axes(self) -> Axes:
+        """What takes the step's place, as far as the journal has been read."""
+        return self.state.fold.axes
 
     def read(self, limit: int | None = None) -> list[Record] | None:
         """The records of the next lines. None when there are no more lines for now."""
@@ -96,8 +96,9 @@ class RecordReader(Replay[Throttle]):
             self._outbox.add(self.state.fold, offset)
 
     def _records(self) -> list[Record | Block]:
-        if self.axis is not None and self.axis.problem is not None:
-            self._notices.warn(("x", self.axis.name), self.axis.problem)
+        for axis in self.axes.all():
+            if axis.problem is not None:
+                self._notices.warn(("x", axis.name), axis.problem)
         return self._outbox.take()
 
 
@@ -113,7 +114,7 @@ class Outbox:
     def add(self, throttle: Throttle, offset: int) -> None:
         """Take what the line at `offset` has made due."""
         for at, together in itertools.groupby(throttle.take_due(), lambda due: due.offset):
-            self._add_due(list(together), at or offset, throttle.x)
+            self._add_due(list(together), at or offset, throttle.axes)
 
     def _wanted_of(self, block: Block) -> Block | None:
         if self._wanted is None:
@@ -122,7 +123,7 @@ class Outbox:
         names = tuple(block.names[column] for column in columns)
         return replace(block, names=names, values=block.values[:, columns]) if names else None
 
-    def _add_due(self, all_due: list[Due], offset: int, axis: Axis | None) -> None:
+    def _add_due(self, all_due: list[Due], offset: int, axes: Axes) -> None:
         if (block := all_due[0].block) is not None:
             self._records += filter(None, [self._wanted_of(block)])
             return
@@ -134,6 +135,7 @@ class Outbox:
             if not self._windows_only or any(due.is_window and due.moment.step == step for due in all_due):
                 position = offset * RECORDS_PER_LINE + min(number, _LAST_NUMBER)
                 record = Record(step, epoch, time, Values(numbers, objects), position)
+                axis = axes.named(first.axis)
                 self._records.append(record if axis is None else _placed(record, axis))
 
     def take(self) -> list[Record | Block]:
@@ -156,7 +158,7 @@ class Outbox:
             return
         into = None
         for earlier in reversed(joined[-2:]):
-            if earlier[0].moment.step == due.moment.step and earlier[0].turn == due.turn:
+            if (earlier[0].moment.step, earlier[0].turn, earlier[0].axis) == (due.moment.step, due.turn, due.axis):
                 if any(name in earlier[1] or name in earlier[2] for name in names):
                     break  # the later value must come later
                 into = earlier

@@ -8,7 +8,7 @@ from unilog.journal import lines
 from unilog.journal.blocks import Block
 from unilog.journal.curves.accumulator import Accumulator
 from unilog.journal.curves.assembler import Receiver, StepAssembler
-from unilog.journal.curves.axes import AnyAxis, axis_for
+from unilog.journal.curves.axes import Axes, axis_for
 from unilog.journal.curves.windows import Due, MediaWindow, ScalarWindows
 from unilog.journal.entries import Entry, Media, Scalars
 from unilog.journal.lines import EVALUATION, Moment
@@ -43,7 +43,7 @@ class Throttle(Receiver):
     scalars: ScalarWindows
     media: MediaWindow
     aside_media: MediaWindow
-    x: AnyAxis | None
+    axes: Axes
     assembler: StepAssembler = field(default_factory=StepAssembler)
     hparams: _HParams = field(default_factory=_HParams)
     total_steps: int | None = None
@@ -53,7 +53,7 @@ class Throttle(Receiver):
     def of(cls, cadences: Cadences) -> Throttle:
         scalars = ScalarWindows.of(cadences.every, cadences.span)
         media, aside_media = MediaWindow.of(cadences.media_every), MediaWindow.of(cadences.media_every)
-        return cls(scalars, media, aside_media, axis_for(cadences.x))
+        return cls(scalars, media, aside_media, Axes(axis_for(cadences.x), cadences.own_axes))
 
     def take_due(self) -> list[Due]:
         due = self.due
@@ -61,18 +61,18 @@ class Throttle(Receiver):
         return due
 
     def feed(self, line: Entry) -> None:
-        if self.x is not None:
-            self.x.see(line)
+        if self.axes or line["t"] != "scalars":
+            self.axes.see(line)
         self.assembler.feed(line, self)
         if line["t"] != "scalars" or lines.is_done(line):
             self._follow_event(line)
         if self.hparams.changed is not None:
             self.hparams.send(self.due, now=line["t"] in ("flush", "end", "start"))
-        if self.x is not None:
-            self.due = self.x.placeable(self.due, self.assembler.table.roles, is_last=line["t"] in ("end", "start"))
+        if self.axes:
+            self.due = self.axes.placeable(self.due, is_last=line["t"] in ("end", "start"))
 
     def feed_block(self, block: Block) -> bool:
-        return self.x is None and self.hparams.changed is None and self.assembler.feed_block(block, self)
+        return not self.axes and self.hparams.changed is None and self.assembler.feed_block(block, self)
 
     def compact(self) -> None:
         self.assembler.compact()
@@ -81,9 +81,10 @@ class Throttle(Receiver):
     def pass_over(self, line: Entry, step: int) -> None:
         self.assembler.pass_over(line, self)
         self.scalars.own.reach(step, self._reducers, self.due)
-        if self.x is not None:
-            self.x.pass_over()
-            self.due = self.x.placeable(self.due, self.assembler.table.roles, is_last=False)
+        if self.axes:
+            for axis in self.axes.all():
+                axis.pass_over()
+            self.due = self.axes.placeable(self.due, is_last=False)
 
     def _follow_event(self, line: Entry) -> None:
         if line["t"] == "scalars":
@@ -110,8 +111,8 @@ class Throttle(Receiver):
 
     def add_training(self, moment: Moment, values: Accumulator, on_axis: bool) -> None:
         reducers = self.assembler.table.reducers
-        if self.x is not None:
-            self.x.note_among(moment.step, values.result(reducers))
+        if self.axes:
+            self.axes.note_among(moment.step, values.result(reducers))
         if on_axis:
             self.scalars.add(moment, values, reducers, self.due)
         else:
@@ -128,13 +129,13 @@ class Throttle(Receiver):
             self.media.add(block.moment(row), [], self.due)
 
     def add_given(self, moment: Moment, values: dict[str, float]) -> None:
-        if self.x is not None:
-            self.x.note_among(moment.step, values)
+        if self.axes:
+            self.axes.note_among(moment.step, values)
         self.scalars.add_given(moment, values, self._reducers, self.due)
 
     def add_points(self, moment: Moment, values: dict[str, float]) -> None:
-        if self.x is not None:
-            self.x.note_among(moment.step, values)
+        if self.axes:
+            self.axes.note_among(moment.step, values)
         self.due.append(Due(moment, values))
 
     def add_media(self, moment: Moment, media: list[Media], on_axis: bool) -> None:

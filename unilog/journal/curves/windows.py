@@ -27,6 +27,8 @@ class Due:
     """Steps that are a window each. The rest then describes only the last."""
     offset: int | None = None
     """Of the line that made it due, if that lies in a block."""
+    axis: str | None = None
+    """The word that names its series' own axis, if they have one."""
     turn: int = 0
     """Where it has waited for its place on an axis, this is the same for all that fell due with one line."""
 

@@ -36,7 +36,7 @@ class Points:
     def __init__(self, folder: Path, summary: Summary, every: int | str, notices: Notices) -> None:
         self._folder = folder
         self._summary = summary
-        self._cadences = Cadences(every)
+        self._cadences = Cadences(every, own_axes=False)
         self._notices = notices
         self._name = folder_name(f"columns-{every}")
         self._rereads_files = True
