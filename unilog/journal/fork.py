@@ -1,10 +1,10 @@
 """Copies a run's history up to a step into another run's journal, so that the fork stands alone."""
 
 from __future__ import annotations
-from typing import cast
 
 import re
 from pathlib import Path
+from typing import cast
 
 from unilog.journal import artifacts, lines
 from unilog.journal.entries import Entry

@@ -1,7 +1,6 @@
 """Running totals and best values. The journal holds neither, so that a rewind has only lines to take back. Pure."""
 
 from __future__ import annotations
-from unilog.journal.lines import Moment, moment_of
 
 import itertools
 import math
@@ -13,6 +12,7 @@ import numpy as np
 
 from unilog.journal.blocks import Block, Part, alike, stacked
 from unilog.journal.entries import CarriedLine, Scalars, Series
+from unilog.journal.lines import Moment, moment_of
 from unilog.journal.marks import Floats, Integers
 
 _REMEMBERED = 10_000  # steps of a total, at least, that a late amount can still correct
