@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import sys
 
-PARTS = ("jobs", "calls", "loops", "bulk", "growth", "reading", "ranks", "capture", "gpu")
+PARTS = ("jobs", "calls", "loops", "bulk", "growth", "reading", "ranks", "capture", "spikes", "gpu")
 
 
 def print_table(heading, parts):

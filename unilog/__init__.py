@@ -23,6 +23,7 @@ from unilog.util import lazy
 if TYPE_CHECKING:
     from unilog.frameworks import attach
     from unilog.journal.attempts import Attempt
+    from unilog.journal.incidents import Incident
     from unilog.reading.history import History, read
     from unilog.reading.runs import Runs, runs
     from unilog.run.api import Run, join, start
@@ -33,6 +34,7 @@ lazy.offer(
     {
         "Attempt": "unilog.journal.attempts",
         "History": "unilog.reading.history",
+        "Incident": "unilog.journal.incidents",
         "Run": "unilog.run.api",
         "Runs": "unilog.reading.runs",
         "attach": "unilog.frameworks",
@@ -53,6 +55,7 @@ __all__ = [
     "Histogram",
     "History",
     "Image",
+    "Incident",
     "Loggable",
     "Record",
     "Run",

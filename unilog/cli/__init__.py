@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from unilog.cli import diff, export, importing, ls, plot, report, rm, show, sync, tag
+from unilog.cli import diff, export, importing, ls, plot, report, rm, show, sync, tag, why
 from unilog.util.text import printable
 
 app = typer.Typer(
@@ -15,12 +15,12 @@ app = typer.Typer(
 )
 app.command("ls")(ls.ls)
 app.command("show")(show.show)
+app.command("why")(why.why)
 app.command("diff")(diff.diff)
 app.command("tag")(tag.tag)
 app.command("rm")(rm.rm)
 app.command("plot")(plot.plot)
 app.command("report")(report.report)
-
 app.command("export")(export.export)
 app.command("sync")(sync.sync)
 app.command("import")(importing.import_runs)

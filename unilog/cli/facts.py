@@ -91,7 +91,9 @@ def in_detail(history: History, chosen: Collection[str] | None = None) -> Facts:
     media = {name: {"kind": one.kind.__name__, "count": one.count} for name, one in counts.items()}
     attempts = list(map(dataclasses.asdict, history.attempts))
     command = sync_command(history.dir, history.contents.summary.backends.values())
-    return {**_of(Row(history)), "attempts": attempts, "series": series, "media": media, "sync_command": command}
+    incidents = [{"step": one.step, "series": one.series, "text": one.headline()} for one in history.incidents]
+    details = {"attempts": attempts, "series": series, "media": media, "incidents": incidents, "sync_command": command}
+    return _of(Row(history)) | details
 
 
 def as_json(data: Any) -> Any:

@@ -173,6 +173,7 @@ class Plot:
         positions, values = thin(*self._points(curve))
         axes.plot(positions, values, **_fitted(style, len(values)))
         self._mark_not_finite(axes, positions, values, style["color"])
+        self._mark_incidents(axes, curve, style["color"])
 
     def _draw_group(self, axes: Axes, curves: Sequence[Curve], style: dict[str, object]) -> None:
         """Where some of the runs have no values, the mean is of the others, and is dotted."""
@@ -181,6 +182,7 @@ class Plot:
             positions, values = self._points(curve)
             bands.append(Band.of_curve(positions, values))
             self._mark_not_finite(axes, *thin(positions, values), style["color"])
+            self._mark_incidents(axes, curve, style["color"])
         band = Band.across(bands)
         whole = band.runs == len(curves)
         colour = style["color"]
@@ -200,6 +202,16 @@ class Plot:
         if len(marked := positions[~np.isfinite(values)]):
             colour = "red" if len(self._entries) == 1 else colour
             axes.plot(marked, np.full(len(marked), 0.98), "x", color=colour, transform=axes.get_xaxis_transform())
+
+    def _mark_incidents(self, axes: Axes, curve: Curve, colour: object) -> None:
+        """Draw a dashed line at each incident of the curve."""
+        history = self._histories[curve.run]
+        if not (marked := [incident.step for incident in history.incidents if incident.series == curve.series]):
+            return
+        steps = history.contents.curves(self._view.every)[curve.series].steps
+        colour = "red" if len(self._entries) == 1 else colour
+        for position in np.interp(marked, steps, self._points(curve)[0]):
+            axes.axvline(position, color=colour, linestyle="--", linewidth=0.8, gid="incident")
 
     def _colour(self, entry: int, phase: str) -> object:
         return {"val": "C1", "test": "C2"}.get(phase, "C0") if len(self._histories) == 1 else self._palette[entry]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from unilog.cli.facts import Facts
 from unilog.util.text import for_stdout
 
 _BARS = "▁▂▃▄▅▆▇█"
+_INCIDENTS = 5
 _SHOWN_ELSEWHERE = ("command", "group", "parent", "parent_step")
 
 
@@ -86,6 +88,10 @@ def _details(run: Facts, console: Console, values_only: bool) -> Group:
     media = [(name, one["kind"], one["count"]) for name, one in run["media"].items()]
     parts += terminal.section(("media", "kind", "count"), media)
     parts += terminal.section(("series", "last", "lowest", "highest", ""), series)
+    if incidents := run["incidents"]:
+        parts += ["", *(Text(terminal.plain(one["text"], 500), "yellow") for one in incidents[-_INCIDENTS:])]
+        count = f"{len(incidents):,} incident{'s' * (len(incidents) > 1)}"
+        parts.append(terminal.text(f"{count}. For the causes, run: unilog why {shlex.quote(run['id'])}", 2_000))
     if not values_only:
         parts += terminal.section(("backend", "state", "link"), backends)
     if run["lost"]:

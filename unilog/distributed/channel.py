@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 
 from unilog.distributed.messages import Hello, Position, Report, SentCall
 from unilog.distributed.stores import Store
-from unilog.journal.calls import Alert, Sample, Scope
+from unilog.journal.calls import Alert, Sample, Scope, Testimony
 
 _UNREAD = 8  # reports that one rank may have in the Store
 _scope = functools.cache(Scope)
@@ -21,6 +21,7 @@ class Channel:
         self._number = number
         self._store = store
         self._next: dict[int, int] = {}
+        self._summonses = 0
 
     @classmethod
     def create(cls, store: Store) -> Channel:
@@ -69,6 +70,16 @@ class Channel:
         """Negative once the run is closed."""
         return self._store.add(f"{self._number}/asked", 0)
 
+    def summon(self, step: int) -> None:
+        """Have the ranks send what they have kept of a step."""
+        self._store.set(f"{self._number}/summons/{self._summonses}", str(step))
+        self._summonses = self._store.add(f"{self._number}/summoned", 1)
+
+    def summonses(self) -> list[int]:
+        """The steps that rank 0 has asked for since the last call."""
+        heard, self._summonses = self._summonses, self._store.add(f"{self._number}/summoned", 0)
+        return [int(self._store.get(f"{self._number}/summons/{one}")) for one in range(heard, self._summonses)]
+
     def close(self) -> None:
         self._store.set(f"{self._number}/closed", "1")
         self.ask(-1)
@@ -92,8 +103,12 @@ def _decode(data: bytes) -> Report:
         SentCall(leg, mark, step, at, epoch, time, _scope(*scope), *rest)
         for leg, mark, step, at, epoch, time, scope, *rest in report["calls"]
     ]
-    notes = [Sample(**note) if "values" in note else Alert(**note) for note in report["notes"]]
+    notes = [_kind_of(note)(**note) for note in report["notes"]]
     return Report(calls, Position(*report["position"]), report["status"], report["targets"], report["answered"], notes)
+
+
+def _kind_of(note: dict[str, object]) -> type[Sample | Testimony | Alert]:
+    return Sample if "values" in note else Testimony if "steps" in note else Alert
 
 
 def period(size: int) -> float:

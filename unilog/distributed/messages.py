@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from unilog.journal.calls import Alert, Call, End, EpochEnd, Flush, Item, PendingValues, Sample, Scope, Seek
+from unilog.journal.calls import Alert, Call, End, EpochEnd, Flush, Item, PendingValues, Sample, Scope, Seek, Testimony
 from unilog.journal.entries import Status
 from unilog.journal.identity import Identity, Parent, Place, Progress
 from unilog.loggables.shares import Share
@@ -110,4 +110,4 @@ class Report:
     """The step that it has gone on from, for each leg that it has begun since its last report."""
     answered: int = 0
     """The last of rank 0's checkpoints for which it has sent all that it had."""
-    notes: list[Sample | Alert] = field(default_factory=list)
+    notes: list[Sample | Alert | Testimony] = field(default_factory=list)

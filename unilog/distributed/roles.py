@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from unilog.distributed.channel import Channel, period
@@ -12,7 +13,7 @@ from unilog.distributed.launch import Group
 from unilog.distributed.merger import Merger
 from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance
 from unilog.distributed.stores import Store, connect
-from unilog.journal.calls import Alert, Barrier, Call, End, Event, Flush, Item, Sample, Seek
+from unilog.journal.calls import Alert, Barrier, Call, End, Event, Flush, Item, Sample, Seek, Testimony
 from unilog.journal.entries import Status
 from unilog.journal.identity import Progress
 from unilog.util.notices import Notices, describe
@@ -43,6 +44,12 @@ class Leader:
             self._channel = Channel.create(connect(group.store))
             self._merger.resize(group.size)
         self._channel.announce(hello)
+
+    def summon(self, step: int) -> None:
+        """Ask the other ranks what they have kept of a step."""
+        if self._channel is not None:
+            with suppress(RuntimeError):  # the next poll says that they are lost
+                self._channel.summon(step)
 
     def leave_run(self, step: int) -> None:
         self._merger.leave_run(step)
@@ -106,7 +113,7 @@ class Follower:
         self._notices = notices
         self._position = START
         self._calls: deque[SentCall] = deque(maxlen=_BACKLOG)
-        self._notes: deque[Sample | Alert] = deque(maxlen=_NOTES)
+        self._notes: deque[Sample | Alert | Testimony] = deque(maxlen=_NOTES)
         self._targets: list[int] = []
         self._status: Status | None = None
         self._checkpoints = 0
@@ -122,7 +129,7 @@ class Follower:
             self._news = True
             if isinstance(item, Call):
                 self._keep(item)
-            elif isinstance(item, Sample | Alert):
+            elif isinstance(item, Sample | Alert | Testimony):
                 self._notes.append(replace(item, rank=self._group.rank))
             elif isinstance(item, Seek):
                 self._targets.append(item.step)
@@ -141,6 +148,15 @@ class Follower:
             self._calls.clear()
         for barrier in barriers:
             barrier.reached()
+
+    def summonses(self) -> list[int]:
+        """The steps whose details rank 0 has newly asked for."""
+        if self._given_up or self._asked < 0 or time.monotonic() - self._posted < period(self._group.size):
+            return []
+        try:
+            return self.channel.summonses()
+        except RuntimeError:  # `write` says that rank 0 is lost
+            return []
 
     def _answer(self) -> None:
         if self._asked >= 0:  # else rank 0 has closed the run, and its store may go at any time

@@ -343,6 +343,11 @@ class Driver:
             clock.begin_step()
             self._probes.begin_step(clock.current)
 
+    def remember(self, batch: object, epoch: int | None, index: int | None) -> None:
+        """Which training batch this is, for ``spikes=``. Only its fields that look like ids are kept."""
+        if self._probes.spikes is not None:
+            self._probes.spikes.remember_batch(batch, epoch, index)
+
     def record(self, values: Values, scope: Scope, weight: object = 1) -> None:
         self._recorder.record(values, scope, weight)
 

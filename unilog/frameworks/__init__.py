@@ -63,6 +63,8 @@ def attach(
     capture: Iterable[str] = DEFAULT,
     stall: float | None = None,
     on_alert: Callable[[str], object] | None = None,
+    axes: Mapping[str, str] | None = None,
+    spikes: bool | Mapping[str, Any] = False,
     watch: Any = False,
     traces: Mapping[str, Any] | None = None,
     checkpoints: str | None = None,
@@ -70,7 +72,7 @@ def attach(
 ) -> Run:
     """Start a run that logs a framework's training, as in ``unilog.attach(trainer, ["mlflow", "wandb"])``.
 
-    Call it before you train. The options from `hparams` to `on_alert` are those of `unilog.start`.
+    Call it before you train. The options from `hparams` to `spikes` are those of `unilog.start`.
 
     Args:
         target: A Lightning or Hugging Face Trainer, a Keras model, an Ignite Engine, an Accelerator, a torch module,
@@ -90,7 +92,7 @@ def attach(
     setup = Setup.of(
         backends, hparams, watch, traces, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork,
         reduce=reduce, best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
-        capture=capture, stall=stall, on_alert=on_alert, checkpoints=checkpoints,
+        capture=capture, stall=stall, on_alert=on_alert, axes=axes, spikes=spikes, checkpoints=checkpoints,
     )  # fmt: skip
     if setup.checkpoints is not None and not framework.saves:
         raise TypeError(f"attach takes no checkpoints= for a {type(target).__name__}. Log a unilog.Artifact instead.")

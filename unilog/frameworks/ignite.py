@@ -94,7 +94,10 @@ class _Training:
 
     @guarded
     def iteration_started(self, engine: Engine) -> None:
+        state = engine.state
         self.driver.begin_batch()
+        index = (state.iteration - 1) % state.epoch_length if state.epoch_length else state.iteration - 1
+        self.driver.remember(state.batch, state.epoch - 1, index)
 
     @guarded
     def iteration_completed(self, engine: Engine) -> None:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from unilog.journal.entries import Carried, Mode, Reduction, Repeats, Status
 from unilog.journal.identity import Parent
+from unilog.journal.incidents import Evidence, Incident
 from unilog.loggables import Value
 from unilog.loggables.base import pending
 from unilog.loggables.device import Array, OnDevice
@@ -234,6 +235,39 @@ class Document(Note):
     name: str
     file_name: str
     text: str
+
+
+class LayerNorms(NamedTuple):
+    """A norm for each of a model's tensors, by the layer that it belongs to. A layer may come several times."""
+
+    layers: tuple[str, ...]
+    norms: OnDevice | Array
+
+
+@dataclass(slots=True)
+class Details(Note):
+    """Some of what ``spikes=`` keeps of one step of this process. It never reaches the journal as it is."""
+
+    remembered: list[dict[str, object]] = field(default_factory=list)
+    outputs: list[LayerNorms] = field(default_factory=list)
+    """Of the forward pass, in its order."""
+    gradients: LayerNorms | None = None
+    may_be_skipped: bool = False
+    """Whether a gradient that is not finite may only make mixed precision skip the update."""
+    is_sharded: bool = False
+
+
+@dataclass(slots=True)
+class Testimony(Note):
+    """What a rank has kept of some steps, for rank 0."""
+
+    steps: list[Evidence] = field(default_factory=list)
+    rank: int = 0
+
+
+@dataclass(slots=True)
+class IncidentNote(Note):
+    incident: Incident
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 from pydantic_core import from_json, to_json
 from typing_extensions import NotRequired, TypedDict
 
+from unilog.journal.incidents import Incident
 from unilog.loggables.hparams import Leaf
 
 FORMAT = 2
@@ -180,6 +181,11 @@ class AxesLine(Line):
     axes: dict[str, str]
 
 
+class IncidentLine(Line):
+    t: Literal["incident"]
+    incident: Incident
+
+
 class Count(Line):
     """``plan`` gives the step at which training will end; ``lost``, how many values could not be written."""
 
@@ -187,8 +193,8 @@ class Count(Line):
     count: int
 
 
-_Event = Start | HParamsLine | AxesLine | EpochLine | SeekLine | FlushLine | RewindLine | CarriedLine | Count
-Entry = Series | Scalars | Media | _Event
+_Course = Start | EpochLine | SeekLine | FlushLine | RewindLine | CarriedLine | Count
+Entry = Series | Scalars | Media | HParamsLine | AxesLine | IncidentLine | _Course
 Stored = Entry | Packed | NamesLine
 
 

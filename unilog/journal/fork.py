@@ -72,7 +72,7 @@ def _inherited(rewinds: Rewinds, offset: int, entry: Entry) -> Entry | None:
         return None  # the diff, output and stacks of the parent's processes
     if entry["t"] in ("start", "rewind", "end") or (entry["t"] == "flush" and not lines.is_pause(entry)):
         entry = lines.inherited(entry)
-    elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush", "carried", "axes"):
+    elif entry["t"] not in ("series", "scalars", "media", "epoch", "flush", "carried", "axes", "incident"):
         return None
     left = rewinds.surviving(offset, entry)
     return left and cast(Entry, {"t": left["t"], **left})  # in the order that `_NUMBERS` expects

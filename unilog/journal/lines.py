@@ -14,6 +14,7 @@ from unilog.journal.entries import (
     EpochLine,
     FlushLine,
     HParamsLine,
+    IncidentLine,
     Line,
     Media,
     RewindLine,
@@ -23,6 +24,7 @@ from unilog.journal.entries import (
     Status,
     ValueLine,
 )
+from unilog.journal.incidents import Incident
 from unilog.loggables.hparams import Leaf
 
 # A stream is a sequence of lines that completes its own steps. A guest's has the name of its file. The others:
@@ -187,6 +189,10 @@ def carried(moment: Moment, state: Carried) -> CarriedLine:
     step, epoch, time = moment
     totals, extremes = state["totals"], state["extremes"]
     return {"t": "carried", "step": step, "epoch": epoch, "time": time, "totals": totals, "extremes": extremes}
+
+
+def incident(moment: Moment, found: Incident) -> IncidentLine:
+    return {"t": "incident", "step": moment.step, "epoch": moment.epoch, "time": moment.time, "incident": found}
 
 
 def plan(moment: Moment, last_step: int) -> Count:

@@ -14,6 +14,8 @@ from unilog.util.text import one_of
 
 EPOCH = "epoch"
 """The series that counts the ends of epochs."""
+INCIDENTS = "incidents"
+"""The series of tables that trackers get for incidents."""
 BEST = "best/"
 NONFINITE = "nonfinite/"
 PERF = "perf/"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from unilog.journal import packing
 from unilog.journal.blocks import Names
-from unilog.journal.entries import Entry, FormatError, Start, decode
+from unilog.journal.entries import Entry, FormatError, Start, Stored, decode
 from unilog.journal.folder import journal_path
 from unilog.journal.packing import Located, Unpacking
 from unilog.util.notices import Notices
@@ -67,15 +67,19 @@ class Reader:
         if (names := self._names.get(offset)) is None:
             if not 0 <= offset < before:
                 raise ValueError("its names do not come before it")
-            with self._path.open("rb") as file:
-                file.seek(offset)
-                line = decode(file.readline())
+            line = self.line_at(offset)
             if line["t"] != "names" or not line["names"]:
                 raise ValueError("its names are not where it says")
             if len(self._names) >= _MOST_REMEMBERED:
                 self._names.clear()
             names = self._names[offset] = line["names"]
         return names
+
+    def line_at(self, offset: int) -> Stored:
+        """Raises ValueError if it is damaged."""
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            return decode(file.readline())
 
     def up_to(self, limit: int | None = None) -> Iterator[tuple[int, Entry]]:
         """All further lines that start before `limit`, one by one."""

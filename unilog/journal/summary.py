@@ -114,6 +114,8 @@ class Summary(BaseModel):
     reach: Reach = Field(default_factory=Reach)
     last: LastKnown = Field(default_factory=LastKnown)
     backends: dict[str, StoredBackend] = Field(default_factory=dict)
+    incidents: dict[int, int] = Field(default_factory=dict)
+    """The step of each one that stands, by the offset of its line."""
     rewinds: list[Rewind] = Field(default_factory=list)
     guests: dict[str, int] = Field(default_factory=dict)
     """How much of each guest's file is in the journal."""
@@ -228,6 +230,8 @@ class Summary(BaseModel):
             self.position.total_steps = entry["count"]
         elif entry["t"] == "axes":
             self.axes.update(entry["axes"])
+        elif entry["t"] == "incident":
+            self.incidents[offset] = entry["step"]
         elif entry["t"] == "carried":
             self.position.carried_at = entry["step"]
         elif entry["t"] == "lost":
@@ -235,6 +239,7 @@ class Summary(BaseModel):
         elif (rewind := Rewind.of(offset, entry)) is not None:
             self.rewinds.append(rewind)
             self.reach.take_back(rewind)
+            self.incidents = {at: step for at, step in self.incidents.items() if not rewind.takes_step(step)}
             self.position.take_back(rewind, self.reach.furthest())
         if lines.moves_run(entry):
             self._go_to(Place(entry["step"], entry["epoch"]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -12,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.journal.attempts import Attempt
+from unilog.journal.incidents import Incident
 from unilog.journal.locate import locate
 from unilog.journal.names import mode_of
+from unilog.journal.reader import Reader
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
 from unilog.reading import tables
@@ -67,6 +70,16 @@ class History:
             return dict(json.loads(attempt_file(self.dir, self._described, ENVIRONMENT).read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """What ``spikes=`` has recorded, in order of steps."""
+        found = []
+        for offset in self.contents.summary.incidents:
+            with suppress(ValueError):  # the line has been damaged since
+                if (line := Reader(self.dir).line_at(offset))["t"] == "incident":
+                    found.append(line["incident"])
+        return sorted(found, key=lambda incident: incident.step)
 
     @property
     def names(self) -> list[str]:

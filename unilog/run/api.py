@@ -21,8 +21,7 @@ from unilog.journal.summary import Summary
 from unilog.loggables import Record
 from unilog.loggables.compiling import in_compiled_call, untraced
 from unilog.loggables.hparams import flatten
-from unilog.recording.probes import Context
-from unilog.recording.probes.traces import Trace
+from unilog.recording.probes.traces import Context, Trace
 from unilog.recording.probes.watch import WHAT, WatchSettings
 from unilog.run.ending import exits
 from unilog.run.ending.outcome import Ending
@@ -132,6 +131,18 @@ class Run:
             return untraced(Run.alert)(self, text)
         with self._notices.guard("A call to alert"):
             self._recorder.alert(text)
+        return None
+
+    def remember(self, values: Mapping[str, Any]) -> None:
+        """Keep facts about this step, as in ``run.remember({"batch": ids})``, in case it becomes an incident.
+
+        It needs ``spikes=``. The `values` are numbers, text, lists, dicts, arrays and tensors, and are copied.
+        """
+        if in_compiled_call():
+            return untraced(Run.remember)(self, values)
+        with self._notices.guard("A call to remember"):
+            if self._parts.runs_probes and (spikes := self._parts.probes.spikes) is not None:
+                spikes.remember(values)
         return None
 
     def end_epoch(self) -> None:
@@ -292,6 +303,8 @@ def start(
     capture: Iterable[str] = DEFAULT,
     stall: float | None = None,
     on_alert: Callable[[str], object] | None = None,
+    axes: Mapping[str, str] | None = None,
+    spikes: bool | Mapping[str, Any] = False,
 ) -> Run:
     """Start a run for a plain loop, as in ``with unilog.start("mlflow") as run: run.log({"loss": loss})``.
 
@@ -317,11 +330,14 @@ def start(
         capture: What the run records by itself: any of ``system``, ``environment``, ``diff`` and ``output``.
         stall: How many seconds without a step raise an alert. The default is 600 or more, and 0 turns it off.
         on_alert: A function that gets each alert's text, off the training thread.
+        axes: Gives series an x axis of their own, as in ``{"eval/*": "tokens"}``.
+        spikes: True keeps the last steps' details, and records them when the loss spikes or is not finite. A dict
+            gives ``series``, which to watch, and ``keep``, how many steps.
     """
     options = Options.parse(
         backends, project=project, name=name, id=id, dir=dir, tags=tags, group=group, fork=fork, reduce=reduce,
         best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
-        capture=capture, stall=stall, on_alert=on_alert,
+        capture=capture, stall=stall, on_alert=on_alert, axes=axes, spikes=spikes,
     )  # fmt: skip
     parts = Parts.checked(options, hparams)
     parts.life.open()

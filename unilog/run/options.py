@@ -20,6 +20,7 @@ from unilog.backends.registry import build
 from unilog.capture.settings import DEFAULT, Capture
 from unilog.journal.locate import launch_folder, root_folder
 from unilog.loggables.hparams import flatten
+from unilog.recording.spikes.settings import SpikeSettings
 from unilog.util import limits
 from unilog.util.masking import mask_arguments
 from unilog.util.text import encodable, shorten
@@ -46,6 +47,7 @@ class Options:
     fork: bool | None = None
     merges_ranks: bool = True
     capture: Capture = field(default_factory=Capture)
+    spikes: SpikeSettings | None = None
     strict: bool = False
     disabled: bool = False
     """Whether the run only counts its steps, and keeps nothing."""
@@ -70,6 +72,8 @@ class Options:
         capture: Iterable[str] = DEFAULT,
         stall: float | None = None,
         on_alert: Callable[[str], object] | None = None,
+        axes: Mapping[str, str] | None = None,
+        spikes: object = False,
     ) -> Options:
         if fork not in (None, True, False):
             raise ValueError(f"fork is True, False or None, not {fork!r}.")
@@ -84,7 +88,8 @@ class Options:
             id=_label("id", id),
             root=root_folder(dir),
             tags=_tags(tags) | ({"group": group} if group else {}),
-            rules=Rules(reduce, best),
+            rules=Rules(reduce, best, axes),
+            spikes=SpikeSettings.parse(spikes),
             timeout=min(float(timeout), 1e9),
             per_rank=per_rank,
             val_batches=val_batches,
@@ -95,7 +100,7 @@ class Options:
         return options.turned_off() if is_disabled() else options
 
     def turned_off(self) -> Options:
-        return replace(self, disabled=True, backends=[], capture=Capture())
+        return replace(self, disabled=True, backends=[], capture=Capture(), spikes=None)
 
     def default_project(self) -> str:
         return self.project or encodable(launch_folder().name) or "default"

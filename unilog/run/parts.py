@@ -37,6 +37,8 @@ class Parts:
     def __init__(self, life: Lifecycle) -> None:
         self.life = life
         self.probes = Probes(life.recorder, life.notices, launch.current_rank)
+        if life.options.spikes is not None:
+            self.probes.watch_for_spikes()
         self._listener: Listener | None = None
         self._travels = False
         self._cleanups = Cleanups(life.notices)

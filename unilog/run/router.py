@@ -15,6 +15,8 @@ from unilog.distributed.pool import Pool, whole_numbers
 from unilog.distributed.roles import Follower, Leader, find_leader
 from unilog.distributed.stores import JaxStore, Store, connect
 from unilog.journal.calls import Call, Item
+from unilog.recording.spikes.judge import Judge
+from unilog.recording.spikes.witness import Witness
 from unilog.run.ending import exits
 from unilog.run.opener import Opener
 from unilog.run.options import Options
@@ -46,6 +48,9 @@ class Router:
         self._follower: Follower | None = None
         self._announced: Hello | None = None
         self._search = _Search()
+        spikes = options.spikes
+        self._witness = None if spikes is None else Witness(spikes.keep)
+        self._judge = None if spikes is None else Judge(spikes, options.rules.reducer, notices)
 
     @property
     def settled(self) -> bool:
@@ -156,7 +161,7 @@ class Router:
     def _become_leader(self, size: int, sink: Sink) -> Leader:
         options = self._options
         start = sink.summary.progress()
-        pool = Pool(options.per_rank, options.rules.reducer)
+        pool = Pool(options.per_rank or options.spikes is not None, options.rules.reducer)
         merger = Merger(size, start.place.step, options.timeout, pool, self._notices.warn)
         self._leader = Leader(merger, start, self._notices)
         return self._leader
@@ -182,6 +187,8 @@ class Router:
 
     def write(self, items: list[Item]) -> bool:
         if self._follower is not None:
+            if self._witness is not None:
+                items = self._witness.pass_on(items, self._follower.summonses())
             self._follower.write(self._options.rules.with_copies(items))
             return False
         with self._lock:
@@ -193,6 +200,9 @@ class Router:
                 items = self._leader.merge(self._options.rules.with_copies(items))
             else:
                 self._drop_terms(items)
+            if self._judge is not None:
+                items = self._judge.pass_on(items, None if self._leader is None else self._leader.summon)
+                items = items if self._options.per_rank else list(filter(_is_of_all_ranks, items))
             assert self.sink is not None
             progressed = self.sink.write(items)
         return progressed or (self._leader is not None and self._leader.holds_values)
@@ -227,6 +237,10 @@ class Router:
                 self._leader.close()
         if self.sink is not None:
             self.sink.close(at_most, discard)
+
+
+def _is_of_all_ranks(item: Item) -> bool:
+    return type(item) is not Call or item.scope.rank is None
 
 
 def _opening_of(hello: Hello) -> Opening:

@@ -9,6 +9,7 @@ ALERT_LENGTH = 4_000
 TABLE_CELLS = 1_000_000
 CLASSES = 1_000
 LIST_ITEMS = 1_000
+REMEMBERED = 100_000  # numbers and characters in one call of remember
 VALUE_BYTES = 256 * 2**20
 
 

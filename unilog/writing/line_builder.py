@@ -113,7 +113,7 @@ class LineBuilder:
         self._notices.warn(("nonfinite", name), message)
         if self._loss_was_finite and "loss" in name.lower():
             self._loss_was_finite = False
-            self._lines += self._notes.of(Alert(call.at, call.epoch, call.time, message))
+            self._lines += self._notes.of_nonfinite(Alert(call.at, call.epoch, call.time, message))
 
     def _joins_last_line(self, line: Scalars) -> bool:
         """Put a step's learning rates on the line of its losses, since every line costs each backend time."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Iterable
 
 from unilog.journal import lines, media
-from unilog.journal.calls import Alert, Document, Note, Sample
+from unilog.journal.calls import Alert, Document, IncidentNote, Note, Sample
 from unilog.journal.entries import Entry
 from unilog.journal.lines import BESIDE, Moment
+from unilog.journal.names import INCIDENTS
 from unilog.journal.writer import Writer
-from unilog.loggables import File, Text, Value
+from unilog.loggables import File, Table, Text, Value
 from unilog.util import limits
 from unilog.util.alerts import ALERTS
 from unilog.util.notices import Notices
@@ -25,6 +27,7 @@ class NoteLines:
         self._notices = notices
         self._declared = set(writer.summary.series)
         self._hosts = Hosts(socket.gethostname())
+        self._nonfinite_at: int | None = None
         self._first_ranks: dict[tuple[str, int], int] = {}  # that raised each text on each step
 
     def of(self, note: Note) -> list[Entry]:
@@ -32,8 +35,23 @@ class NoteLines:
             return self._numbers(note, self._hosts.add(note))
         if isinstance(note, Document):
             return self._file(note, note.name, note.file_name, note.text, at=0)  # no rewind takes it back
-        assert isinstance(note, Alert)
-        return self._alert(note)
+        if isinstance(note, IncidentNote):
+            return self._incident(note)
+        return self._alert(note) if isinstance(note, Alert) else []
+
+    def of_nonfinite(self, alert: Alert) -> list[Entry]:
+        """The alert for a loss that is not finite. An incident on its step then adds none."""
+        self._nonfinite_at = alert.step
+        return self._alert(alert)
+
+    def _incident(self, note: IncidentNote) -> list[Entry]:
+        incident = note.incident
+        found: list[Entry] = [lines.incident(Moment(note.step, note.epoch, note.time), incident)]
+        found += self._value(note, INCIDENTS, Table(incident.rows(), ("what", "value", "usual")), note.step)
+        text = f"{incident.headline()} `unilog why {self._writer.folder.name}` says more."
+        self._notices.warn(("incident", note.step), text)
+        is_told = note.step == self._nonfinite_at and not math.isfinite(incident.value)
+        return found if is_told else found + self._alert(Alert(note.step, note.epoch, note.time, text))
 
     def _alert(self, alert: Alert) -> list[Entry]:
         found: list[Entry] = []

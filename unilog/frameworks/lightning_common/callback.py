@@ -194,8 +194,9 @@ class CallbackBase:
         return batch
 
     @guarded
-    def on_train_batch_start(self, trainer: Trainer, module: object, batch: object, *_: object, **__: object) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: object, batch: object, batch_idx: int) -> None:
         self.driver.begin_batch(trainer.current_epoch)
+        self.driver.remember(batch, trainer.current_epoch, batch_idx)
         self._batch = _Batch(batch_size(batch), trainer.global_step)
 
     @guarded

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import has_length
 
 from unilog.driver import TRAIN, Driver, Scope, State, batch_size, guarded, unless_compiling
 from unilog.frameworks.transformers import facts
@@ -45,6 +46,8 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         self._terms: set[str] = set()  # of the model's output
         self._step = _Step()
         self._first_epoch = 0
+        self._epoch = 0
+        self._batch_index = 0  # in that epoch, of the batch that comes next
         self._summary: dict[str, object] = {}
 
     @contextmanager
@@ -88,15 +91,26 @@ class Callback(TrainerCallback):  # type: ignore[misc]
     ) -> torch.Tensor:
         """Take each micro-batch's loss. Callbacks get none, and `on_log` a mean in which NaN has been replaced."""
         size = batch_size(inputs)
-        self._begin_batch()
+        self._begin_batch(inputs)
         with model.register_forward_hook(unless_compiling(functools.partial(self._forward, size))):
             loss = original(model, inputs, *args, **kwargs)
         self._end_batch(loss, inputs, size)
         return loss
 
     @guarded
-    def _begin_batch(self) -> None:
+    def _begin_batch(self, inputs: object) -> None:
         self.driver.begin_batch(self._first_epoch)
+        self.driver.remember(inputs, self._epoch, self._batch_index)
+        self._batch_index += 1
+
+    @guarded
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, train_dataloader: Any = None,
+        **_: object,
+    ) -> None:  # fmt: skip
+        self._epoch = int((state.epoch or 0) + 1e-9)
+        done = 0 if args.ignore_data_skip else (state.epoch or 0) - self._epoch  # a resume skips those batches
+        self._batch_index = round(done * len(train_dataloader)) if done > 1e-9 and has_length(train_dataloader) else 0
 
     @guarded
     def _forward(self, size: int, module: object, inputs: object, outputs: object) -> None:

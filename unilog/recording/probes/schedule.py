@@ -14,6 +14,7 @@ from unilog.recording.probes.traces import Context, Trace, is_due
 from unilog.recording.probes.updates import GradientReader, hook_forwards, optimizer_hooks
 from unilog.recording.probes.watch import NORM, Watch, WatchSettings
 from unilog.recording.recorder import Recorder
+from unilog.recording.spikes.probe import SpikeProbe
 from unilog.util.notices import Notices
 
 _WATCHED = Scope(None, "step", "last", shared=True)
@@ -85,6 +86,7 @@ class Probes:
         self.rates = Rates()
         self.updates = 0
         """How many the run's optimizers have made."""
+        self.spikes: SpikeProbe | None = None
         self._recorder = recorder
         self._notices = notices
         self._rank = rank
@@ -109,6 +111,10 @@ class Probes:
             optimizer_hooks.add(self)
         self._join_plain_loop(model)
 
+    def watch_for_spikes(self) -> None:
+        self.spikes = SpikeProbe(self._recorder, self._notices)
+        self._join_plain_loop(None)
+
     def trace(self, name: str, trace: Trace) -> None:
         self._traces[name] = trace
         self._join_plain_loop(None)
@@ -123,6 +129,8 @@ class Probes:
             self.watch(*self._arrived.pop(0))
 
     def _join_plain_loop(self, model: object) -> None:
+        if self.spikes is not None and is_module(model):
+            self.spikes.follow(model)
         if not self._recorder.driven:
             self._recorder.after_step = self._logged
             self.begin_step(self._recorder.clock.completed + 1)
@@ -132,6 +140,8 @@ class Probes:
         """Remove every hook. `follow` and `watch` set them again."""
         self.abandon_step()
         self._habits.stop_hearing()
+        if self.spikes is not None:
+            self.spikes.release()
         self._recorder.after_step = None
         optimizer_hooks.remove(self)
 
@@ -171,6 +181,8 @@ class Probes:
         self._habits.forget_step()
 
     def end_step(self, step: int, batch: object = None, outputs: object = None) -> None:
+        if self.spikes is not None and self._recorder.driven:
+            self.spikes.end_step(step)
         if self.rates.held:
             self.rates.record(self._recorder)
         if self._watches:
@@ -213,6 +225,8 @@ class Probes:
 
     def _logged(self, step: int) -> None:
         """A plain loop has logged a training value."""
+        if self.spikes is not None:
+            self.spikes.end_step(step)
         if self._habits.logged(step):
             stride = max(step - self._last, 1)  # of a loop that logs every tenth step, and says so with step=
             self.end_step(step)
@@ -228,6 +242,8 @@ class Probes:
         try:
             if not self.rates.meet(optimizer, self._models):
                 return None
+            if self.spikes is not None:
+                self.spikes.note_update()
             if not self._recorder.driven:
                 self._habits.updating()
             self.rates.read(optimizer)
