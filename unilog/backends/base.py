@@ -10,13 +10,30 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, model_validator
 
-from unilog.loggables import KINDS, Artifact, Record, Value
+from unilog.loggables import (
+    KINDS,
+    Audio,
+    File,
+    Histogram,
+    HParams,
+    Image,
+    MediaCell,
+    Overlay,
+    Record,
+    Scalar,
+    Table,
+    Text,
+    Value,
+    Video,
+)
 from unilog.util.cadences import Cadences, cadence
 from unilog.util.text import lowered, suggest
 
 CADENCES = frozenset({"every", "span", "media_every", "include", "exclude", "x"})
-ALL_KINDS = tuple(KINDS.values())
-"""The `kinds` of the built-in backends."""
+PLAIN_KINDS: tuple[type[Value], ...] = (Scalar, Text, Histogram, Image, HParams, Audio, Video, Table, File)
+"""The default `kinds` of a backend."""
+ALL_KINDS: tuple[type[Value], ...] = (*KINDS.values(), Overlay, MediaCell)
+"""The `kinds` of a backend that takes every value as it is."""
 
 Every = Annotated[int | str, BeforeValidator(cadence)]
 Span = Annotated[Literal["window", "epoch"], BeforeValidator(lowered)]
@@ -92,8 +109,8 @@ class Backend(BaseModel):
 
     traits: ClassVar[Traits] = Traits()
     """Facts that tell unilog how to serve it."""
-    kinds: ClassVar[tuple[type[Value], ...]] = tuple(kind for kind in ALL_KINDS if kind is not Artifact)
-    """The kinds that `write` takes: by default, all but `Artifact`. The user is told of any other that is logged."""
+    kinds: ClassVar[tuple[type[Value], ...]] = PLAIN_KINDS
+    """The kinds that `write` takes. Any other comes in a plainer form if it has one, and else the user is told."""
 
     every: Every = 1
     """How often it gets a point: a number of steps, a time such as ``"5s"``, ``"epoch"`` or ``"auto"``."""

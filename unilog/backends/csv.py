@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
+from unilog.backends.base import PLAIN_KINDS, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_text
 from unilog.backends.files import AppendedFiles
 from unilog.backends.mixins import Addressed, PerRun, Truncatable, Updatable
@@ -35,7 +35,7 @@ _HEADERS = {
 class CSV(Backend, PerRun, Addressed, Truncatable, Updatable):
     """Writes ``csv/metrics.csv`` in the run's folder, and beside it the hyperparameters, tags and media."""
 
-    kinds = ALL_KINDS
+    kinds = (*PLAIN_KINDS, Artifact)
     traits = Traits(never_hangs=True)
     _info: RunInfo
     _files: AppendedFiles

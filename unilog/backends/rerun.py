@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unilog.backends.base import ALL_KINDS, CADENCES, Backend, RunInfo, Traits
+from unilog.backends.base import CADENCES, PLAIN_KINDS, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_text
 from unilog.backends.mixins import Addressed, PerRun, Restorable
-from unilog.loggables import Histogram, HParams, Image, Loggable, Record, Table, Video
+from unilog.loggables import Artifact, Histogram, HParams, Image, Loggable, Record, Table, Video
 from unilog.loggables.record import split
 from unilog.util.paths import inside
 from unilog.util.processes import command_line
@@ -38,7 +38,7 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
 
     viewer: bool | str = False
 
-    kinds = ALL_KINDS
+    kinds = (*PLAIN_KINDS, Artifact)
     traits = Traits(sdk="rerun", package="rerun-sdk", never_hangs=True)
     _stream: rr.RecordingStream
     _info: RunInfo

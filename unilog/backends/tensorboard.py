@@ -19,12 +19,12 @@ import numpy as np
 from pydantic import PrivateAttr
 from typing_extensions import Self
 
-from unilog.backends.base import ALL_KINDS, Backend, RunInfo, Traits
+from unilog.backends.base import PLAIN_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import StartOver
 from unilog.backends.fallbacks import as_code, as_text
 from unilog.backends.files import AppendedFiles, remove
 from unilog.backends.mixins import Addressed, PerRun, Restorable, Truncatable
-from unilog.loggables import Audio, Histogram, HParams, Image, Record, Table, Text, Value, Video
+from unilog.loggables import Artifact, Audio, Histogram, HParams, Image, Record, Table, Text, Value, Video
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
 from unilog.util.processes import command_line
@@ -43,7 +43,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
     log_dir: Path | None = None
     markdown: bool = False
 
-    kinds = ALL_KINDS
+    kinds = (*PLAIN_KINDS, Artifact)
     traits = Traits(sdk="tensorboard", never_hangs=True)
     _info: RunInfo
     _files: AppendedFiles

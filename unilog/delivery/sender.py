@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from unilog.backends import Backend, Monitored, QuotaError, Uploading
+from unilog.backends.fallbacks import plainer
 from unilog.delivery.retries import Retrier
-from unilog.loggables import Artifact, Blob, HParams, Record, Scalar, Value
+from unilog.loggables import Artifact, Blob, Counted, HParams, Record, Scalar, Value
 from unilog.loggables.artifact import is_replaced
 from unilog.loggables.base import settle
 from unilog.loggables.record import Values, split
@@ -67,13 +68,20 @@ class Sender:
             numbers, objects = split(record)
             if objects or Scalar not in self._backend.kinds:
                 numbers = {name: value for name, value in numbers.items() if self._takes(name, Scalar)}
-                objects = {
-                    name: v for name, v in objects.items() if self._takes(name, type(v)) and self._loads(name, v)
-                }
+                forms = [form for name, value in objects.items() for form in self._forms(name, value).items()]
+                objects = {name: v for name, v in forms if self._takes(name, type(v)) and self._loads(name, v)}
                 record = replace(record, values=Values(numbers, objects))
             if numbers or objects:
                 kept.append(record)
         return kept
+
+    def _forms(self, name: str, value: Value) -> dict[str, Value]:
+        if self._backend.traits.live_only:
+            return {name: value}
+        try:
+            return plainer(name, value, self._backend.kinds)
+        except (OSError, ValueError):  # `_loads` says what is wrong with it
+            return {name: value}
 
     def _takes(self, name: str, kind: type) -> bool:
         if kind not in self._backend.kinds and not self._backend.traits.live_only and name != ALERTS:
@@ -84,7 +92,7 @@ class Sender:
 
     def _loads(self, name: str, value: Value) -> bool:
         try:
-            if self._reads_files or not isinstance(value, Blob | Artifact):
+            if self._reads_files or not isinstance(value, Blob | Artifact | Counted):
                 settle(value)
         except (OSError, ValueError) as error:
             self._retrier.notices.skipped(name, describe(error))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,11 +14,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from unilog.journal.entries import Media, decode
 from unilog.journal.folder import ARTIFACTS, journal_path, remove_if_empty
 from unilog.journal.reader import first_start
-from unilog.loggables import Artifact, Value
+from unilog.loggables import Artifact, Model, Value
 from unilog.loggables.artifact import REPLACED
 from unilog.loggables.base import Fields
+from unilog.loggables.model import saver_of
 from unilog.util import trees
-from unilog.util.notices import Notices
+from unilog.util.notices import Notices, describe
 from unilog.util.paths import inside
 
 
@@ -28,6 +29,14 @@ class Score:
 
     series: str
     loss: float
+
+
+@dataclass(frozen=True)
+class Registration:
+    """Where in the registry a model goes, if anywhere."""
+
+    registered_as: str | None
+    alias: str | None
 
 
 class Copy(BaseModel):
@@ -40,6 +49,8 @@ class Copy(BaseModel):
     size: int
     replaceable: bool = False
     score: Score | None = None
+    model: Registration | None = None
+    """Given if it is a model."""
 
     @property
     def location(self) -> str:
@@ -61,7 +72,8 @@ class Copy(BaseModel):
         except OSError:
             if not self.is_replaced(folder):
                 raise
-        return {"path": path.absolute(), "name": self.name, "size": self.size, "replaceable": self.replaceable}
+        fields = {"path": path.absolute(), "name": self.name, "size": self.size, "replaceable": self.replaceable}
+        return fields if self.model is None else fields | asdict(self.model)
 
 
 class Staged(Value):
@@ -92,14 +104,19 @@ def stage(
 ) -> Staged | None:
     """Copy what is there now, for the run in `folder`. If that fails, it warns and leaves nothing."""
     scratch = None
+    token = os.urandom(8).hex()
+    save = saver_of(artifact) if isinstance(artifact, Model) else None
     try:
         source = artifact.path
-        if not source.is_file() and not source.is_dir():
+        if save is None and not source.is_file() and not source.is_dir():
             raise ValueError(f"there is no file or folder {source}")
         scratch = trees.Scratch(folder)
-        token = os.urandom(8).hex()
-        (scratch.path / token).mkdir()
-        copied = trees.copy(source, scratch.path / token / artifact.name, functools.partial(_is_ours, folder.resolve()))
+        target = scratch.path / token / artifact.name
+        target.parent.mkdir()
+        if save is None:
+            copied = trees.copy(source, target, functools.partial(_is_ours, folder.resolve()))
+        else:
+            copied = _saved(save, target)
     except (OSError, ValueError) as error:
         if scratch is not None:
             scratch.remove()
@@ -109,8 +126,19 @@ def stage(
     if copied.left_out is not None:
         message = f"{key!r} leaves out {copied.left_out}, and any other link that leads to no file within its folder."
         notices.warn(("left out", key), message)
-    described = Copy(token=token, name=artifact.name, size=copied.size, replaceable=replaceable, score=score)
+    model = Registration(artifact.registered_as, artifact.alias) if isinstance(artifact, Model) else None
+    described = Copy(
+        token=token, name=artifact.name, size=copied.size, replaceable=replaceable, score=score, model=model
+    )
     return Staged(described=described, scratch=scratch)
+
+
+def _saved(save: Callable[[Path], None], target: Path) -> trees.Copied:
+    try:
+        save(target)
+    except Exception as error:  # of the model's own code, or of its framework
+        raise ValueError(f"it could not be saved ({describe(error)})") from error
+    return trees.Copied(sum(file.stat().st_size for file in target.rglob("*") if file.is_file()))
 
 
 def _is_ours(run: Path, path: Path) -> bool:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import cast
 
-from unilog.journal import artifacts, lines
+from unilog.journal import artifacts, lines, media
 from unilog.journal.entries import Entry
 from unilog.journal.packing import Packer, Unpacking, each_line
 from unilog.journal.reader import Reader
@@ -85,10 +85,10 @@ def _copy_media(entry: Entry, parent: Path, fork: Path, notices: Notices) -> Non
     try:
         if "artifact" in entry:
             artifacts.share(artifacts.Copy.model_validate(entry["artifact"]), parent, fork)
-        elif "file" in entry["value"]:
-            target = inside(fork, str(entry["value"]["file"]))
+        for file in media.files_of(entry["value"]):
+            target = inside(fork, file)
             if not target.exists():
                 target.parent.mkdir(exist_ok=True)
-                trees.share(inside(parent, str(entry["value"]["file"])), target)
+                trees.share(inside(parent, file), target)
     except (OSError, ValueError) as error:
         notices.skipped(entry["name"], f"it could not be copied from the parent run ({describe(error)})")

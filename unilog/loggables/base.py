@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -12,10 +13,13 @@ from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler
 from unilog.loggables.compiling import in_compiled_call, untraced
 from unilog.loggables.device import OnDevice
 from unilog.util import limits
+from unilog.util.text import suggest
 
 Fields = Mapping[str, object]
 V = TypeVar("V", bound="Value")
 NO_DATA = object()
+REMARK = "remark"
+"""Among the fields that a conversion gives: what was wrong with a part of the data, where the rest is kept."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Later:
     finish: Callable[[], Fields]
     waits_for: OnDevice | None = None
     nbytes: int = 0
+    encodes: bool = False
+    """It takes as long as a file does, though the value is none."""
 
 
 class Value(BaseModel):
@@ -34,7 +40,7 @@ class Value(BaseModel):
     becomes a warning that names the key, instead of in the training loop.
     """
 
-    __slots__ = ("_later",)
+    __slots__ = ("_later", "_remark")
     model_config = ConfigDict(
         frozen=True, extra="forbid", ser_json_bytes="base64", val_json_bytes="base64",
         ser_json_inf_nan="strings",
@@ -44,7 +50,9 @@ class Value(BaseModel):
 
         def __init__(self, **fields: object) -> None: ...
 
-    def _begin(self, snapshot: Callable[[], Later]) -> None:
+    def _begin(self, snapshot: Callable[[], Later], unknown: Iterable[str] = ()) -> None:
+        """`unknown` are the constructor's further arguments. Only a value that is built from its fields has any."""
+        refuse_arguments(type(self), unknown)
         (untraced(_take) if in_compiled_call() else _take)(self, snapshot)
 
     @model_serializer(mode="wrap")
@@ -91,6 +99,13 @@ class Blob(Value):
         return f"media/{hashlib.sha256(self.data).hexdigest()[:32]}{self.suffix}"
 
 
+def refuse_arguments(kind: type[Value], unknown: Iterable[str]) -> None:
+    for name in unknown:
+        known = [one for one in inspect.signature(kind.__init__).parameters if one not in ("self", "fields")]
+        hint = suggest(name, known) or f" It takes: {', '.join(known)}."
+        raise TypeError(f"{kind.__name__} has no argument {name!r}.{hint}")
+
+
 def attempted(snapshot: Callable[[], Later]) -> Later:
     """What `snapshot` takes. If it raises, so does the result when it is finished."""
     try:
@@ -128,11 +143,22 @@ def settle(value: Value) -> None:
     later = pending(value)
     if later is None:
         return
-    fields = later.finish()
+    fields = dict(later.finish())
+    object.__setattr__(value, "_remark", fields.pop(REMARK, ""))
     if isinstance(data := fields.get("data"), bytes):
         limits.check(len(data), limits.VALUE_BYTES, "bytes")
     BaseModel.__init__(value, **fields)
     object.__setattr__(value, "_later", None)
+
+
+def remark_on(value: Value) -> str:
+    """What was wrong with a part of a settled value's data. Empty if nothing was."""
+    return str(getattr(value, "_remark", ""))
+
+
+def fields_of(value: Value) -> Fields:
+    """What the conversion of `value` gives."""
+    return {**dict(value), REMARK: remark_on(value)}
 
 
 def begun(kind: type[V], snapshot: Callable[[], Later]) -> V:

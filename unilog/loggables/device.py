@@ -186,6 +186,18 @@ def copy(value: object) -> OnDevice | Array:
     return np.array(to_numpy(array))
 
 
+def on_host(copied: OnDevice | Array) -> Array:
+    """What `copy` has taken. Waits for the device if need be."""
+    return copied.get() if isinstance(copied, OnDevice) else copied
+
+
+def joined(value: Any) -> Any:
+    """A list of tensors as one tensor, without leaving their device. Any other value is unchanged."""
+    if isinstance(value, list | tuple) and value and is_torch(value[0]):
+        return sys.modules["torch"].stack([unwrap(item, whole=True) for item in value])
+    return value
+
+
 def stack(values: Sequence[Any]) -> OnDevice:
     """A snapshot of 0-d arrays of one type and device, in one kernel."""
     return OnDevice(sys.modules["torch"].stack(values) if is_torch(values[0]) else _jax_stack()(values))

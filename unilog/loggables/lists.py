@@ -1,28 +1,54 @@
-"""Many values under one key: a list of pictures, or a metric's result for each class."""
+"""Values that come with no wrapper: figures and DataFrames, lists of them, and a metric's result for each class."""
 
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from unilog.loggables import device
 from unilog.loggables.base import Value
-from unilog.loggables.media import Image
+from unilog.loggables.counts.curves import PRCurve, ROCCurve
+from unilog.loggables.counts.matrix import ConfusionMatrix
+from unilog.loggables.html import Html
+from unilog.loggables.media import Image, is_picture
 from unilog.loggables.table import Table
 from unilog.util import limits
+
+_METRICS = {"ConfusionMatrix": ConfusionMatrix, "PrecisionRecallCurve": PRCurve, "ROC": ROCCurve}
+
+
+def wrapped(value: object) -> object:
+    """A picture, a figure, a DataFrame, or a matrix or curve of torchmetrics as its kind. The rest is unchanged."""
+    kind = _kind_for(value)
+    return value if kind is None else kind(value)
+
+
+def _kind_for(value: object) -> Callable[[object], Value] | None:
+    if isinstance(value, int | float | str | Value) or device.is_torch(value):
+        return None
+    if is_picture(value):
+        return Image
+    if hasattr(value, "itertuples"):
+        return Table
+    if hasattr(value, "to_plotly_json"):
+        return Html
+    for kind in type(value).__mro__:  # the first says what it is: AUROC builds on the curves, and is a number
+        if kind.__module__.startswith("torchmetrics."):
+            return _METRICS.get(re.sub("^(Binary|Multiclass|Multilabel)", "", kind.__name__))
+    return None
 
 
 def spread(values: Sequence[object]) -> dict[str, object] | None:
     """A list that holds Loggables, PIL images or figures as ``{"0": ..., "1": ...}``; None for any other list.
 
-    Pictures become `Image`. Other items stay as they are, to be logged or skipped one by one.
+    Pictures and figures become their kinds. Other items stay as they are, to be logged or skipped one by one.
     """
-    if not any(isinstance(value, Value) or _is_picture(value) for value in values[: limits.LIST_ITEMS + 1]):
+    if not any(isinstance(value, Value) or _kind_for(value) for value in values[: limits.LIST_ITEMS + 1]):
         return None
     limits.check(len(values), limits.LIST_ITEMS, "items")
-    return {str(index): Image(value) if _is_picture(value) else value for index, value in enumerate(values)}
+    return {str(index): wrapped(value) for index, value in enumerate(values)}
 
 
 def per_class(value: object) -> object:
@@ -34,16 +60,12 @@ def per_class(value: object) -> object:
         return {key: per_class(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return _of_list(value)
-    if hasattr(value, "itertuples"):  # a DataFrame, whose columns have names
-        return Table(value)
+    if _kind_for(value) is not None:
+        return wrapped(value)
     shape = getattr(value, "shape", None)
     if shape is None or math.prod(shape) == 1:
         return value
     return _of_array(device.unwrap(value, whole=True))
-
-
-def _is_picture(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())) or hasattr(value, "savefig")
 
 
 def _of_list(items: Sequence[object]) -> object:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import io
 import os
 import re
+import sys
 import wave
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from unilog.loggables import device, pixels
-from unilog.loggables.base import NO_DATA, Blob, Fields, Later, V, Value, begun
+from unilog.loggables.base import NO_DATA, Blob, Fields, Later, V, Value, begun, fields_of, lazily
 from unilog.loggables.device import Array
+from unilog.loggables.overlays import Boxes, Mask, Overlays
 from unilog.util import limits
 from unilog.util.text import encodable
 
@@ -32,24 +35,43 @@ class Image(Blob):
         image: An array, a tensor, a PIL image, a matplotlib figure or a file. A batch becomes one grid.
         layout: The axes, if they are not guessed right: ``HW``, ``HWC``, ``CHW``, ``NHW``, ``NHWC`` or ``NCHW``.
         value_range: The values of black and white. The default is the first of 0..1, -1..1 and 0..255 that fits.
+        caption: A text that goes with it.
+        masks: Arrays of class numbers by name, as in ``{"truth": y, "guess": logits.argmax(0)}``.
+        boxes: By name, dicts of ``boxes`` (rows of x1, y1, x2, y2 in pixels) and perhaps ``labels`` and ``scores``.
+        classes: The names of the class numbers, as a list or a dict.
     """
 
     kind: Literal["image"] = "image"
     suffix: Literal[".png"] = ".png"
     width: int
     height: int
+    caption: str | None = None
+    masks: dict[str, Mask] = Field(default_factory=dict, repr=False)
+    boxes: dict[str, Boxes] = Field(default_factory=dict, repr=False)
+    classes: dict[int, str] = Field(default_factory=dict, repr=False)
 
     def __init__(
-        self, image: object = NO_DATA, *, layout: str | None = None, value_range: Range = None, **fields: object
-    ) -> None:
+        self, image: object = NO_DATA, *, layout: str | None = None, value_range: Range = None, caption: object = None,
+        masks: object = None, boxes: object = None, classes: object = None, **fields: object,
+    ) -> None:  # fmt: skip
         if image is NO_DATA:
-            Value.__init__(self, **fields)
+            Value.__init__(self, **fields, caption=caption, masks=masks or {}, boxes=boxes or {}, classes=classes or {})
         else:
-            self._begin(lambda: _begin_image(image, layout, value_range))
+            self._begin(
+                lambda: _annotated(_begin_image(image, layout, value_range), caption, masks, boxes, classes), fields
+            )
 
     def to_pil(self) -> PIL.Image.Image:
-        """The picture as a PIL image."""
+        """The picture as a PIL image, without its masks and boxes."""
         return _decode(self.data)
+
+    def drawn(self) -> Image:
+        """The picture with its masks and boxes drawn in: a panel for each name, and a key of the classes."""
+        if not self.masks and not self.boxes:
+            return self
+        from unilog.loggables.drawing import overlays
+
+        return drawing(lambda: overlays.panels(self.to_pil(), self.masks, self.boxes, self.classes), self.caption)
 
 
 class Video(Blob):
@@ -72,9 +94,9 @@ class Video(Blob):
         if frames is NO_DATA:
             Value.__init__(self, **fields)
         elif isinstance(frames, str | os.PathLike):
-            self._begin(lambda: _begin_file(frames, lambda data: {"data": data, "suffix": _suffix(frames)}))
+            self._begin(lambda: begin_file(frames, lambda data: {"data": data, "suffix": _suffix(frames)}), fields)
         else:
-            self._begin(lambda: _begin_video(_join(frames), fps, layout, value_range))
+            self._begin(lambda: _begin_video(device.joined(frames), fps, layout, value_range), fields)
 
 
 class Audio(Blob):
@@ -93,9 +115,9 @@ class Audio(Blob):
         if samples is NO_DATA:
             Value.__init__(self, **fields, sample_rate=sample_rate)
         elif isinstance(samples, str | os.PathLike):
-            self._begin(lambda: _begin_file(samples, _read_wav))
+            self._begin(lambda: begin_file(samples, _read_wav), fields)
         else:
-            self._begin(lambda: _begin_array(samples, lambda array: _encode_wav(array, sample_rate)))
+            self._begin(lambda: _begin_array(samples, lambda array: _encode_wav(array, sample_rate)), fields)
 
 
 class File(Blob):
@@ -113,19 +135,45 @@ class File(Blob):
         if source is NO_DATA:
             Value.__init__(self, **fields, name=name)
         else:
-            self._begin(lambda: _begin_named_file(source, name))
+            self._begin(lambda: _begin_named_file(source, name), fields)
+
+
+def is_picture(value: object) -> bool:
+    """Whether it is a PIL image or a matplotlib figure. Imports nothing."""
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())) or hasattr(value, "savefig")
 
 
 def derived(kind: type[V], source: object, build: Callable[[Array], V]) -> V:
     """The value that `build` will make, off the training thread, from a snapshot of the array `source`."""
-    return begun(kind, lambda: _begin_array(source, lambda array: dict(build(array))))
+    return begun(kind, lambda: _begin_array(source, lambda array: fields_of(build(array))))
+
+
+def drawing(draw: Callable[[], PIL.Image.Image], caption: str | None = None) -> Image:
+    """The picture that `draw` will make when it is first used."""
+    return lazily(Image, lambda: {**_encode_png(draw()), "caption": caption})
+
+
+def _annotated(picture: Later, caption: object, masks: object, boxes: object, classes: object) -> Later:
+    if caption is None and masks is None and boxes is None:
+        return picture
+    text = None if caption is None else encodable(str(caption))
+    limits.check(len(text or ""), limits.TEXT_LENGTH, "characters in its caption")
+    overlays = Overlays.of(masks, boxes, classes)
+
+    def finish() -> Fields:
+        fields: dict[str, Any] = dict(picture.finish())
+        return {**fields, "caption": text, **overlays.fields(fields["width"], fields["height"])}
+
+    on_device = [one for one in overlays.copies if isinstance(one, device.OnDevice)]
+    nbytes = picture.nbytes + sum(getattr(one, "nbytes", 0) for one in overlays.copies)
+    return Later(finish, on_device[-1] if on_device else picture.waits_for, nbytes)
 
 
 def _begin_named_file(source: object, name: str | None) -> Later:
     if not isinstance(source, str | os.PathLike | bytes):
         raise ValueError(f"File takes a path or bytes, not a {type(source).__name__}")
     base = Path(name or ("file" if isinstance(source, bytes) else source)).name
-    return _begin_file(source, lambda data: {"data": data, "name": encodable(base), "suffix": _suffix(base)})
+    return begin_file(source, lambda data: {"data": data, "name": encodable(base), "suffix": _suffix(base)})
 
 
 def _suffix(path: str | os.PathLike[str]) -> str:
@@ -133,7 +181,8 @@ def _suffix(path: str | os.PathLike[str]) -> str:
     return suffix if re.fullmatch(r"\.[a-z0-9]{1,12}", suffix) else ""
 
 
-def _begin_file(source: Source, finish: Callable[[bytes], Fields]) -> Later:
+def begin_file(source: Source, finish: Callable[[bytes], Fields]) -> Later:
+    """A snapshot of bytes, or of a file's."""
     if isinstance(source, bytes):
         data = source
     else:
@@ -154,15 +203,6 @@ def _begin_array(value: object, finish: Callable[[Array], Fields]) -> Later:
     return Later(lambda: finish(copied), nbytes=nbytes)
 
 
-def _join(value: object) -> object:
-    """A list of tensors as one tensor, without leaving their device."""
-    if isinstance(value, list | tuple) and value and device.is_torch(value[0]):
-        import torch
-
-        return torch.stack([device.unwrap(item, whole=True) for item in value])
-    return value
-
-
 def _begin_image(source: object, layout: str | None, value_range: Range) -> Later:
     import PIL.Image
 
@@ -179,11 +219,11 @@ def _begin_image(source: object, layout: str | None, value_range: Range) -> Late
         source.savefig(buffer := io.BytesIO(), format="png")  # matplotlib is not thread-safe
         source = buffer.getvalue()
     if isinstance(source, str | os.PathLike | bytes):
-        return _begin_file(source, lambda data: from_pil(_decode(data)))
+        return begin_file(source, lambda data: from_pil(_decode(data)))
     if isinstance(source, PIL.Image.Image):
         copied = source.copy()
         return Later(lambda: from_pil(copied), nbytes=4 * copied.width * copied.height)
-    source = _join(source)
+    source = device.joined(source)
     torch_like = device.is_torch(source)
     return _begin_array(source, lambda array: from_array(array, layout, torch_like))
 

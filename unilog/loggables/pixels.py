@@ -131,7 +131,7 @@ def grid(frames: Array) -> Array:
     count, height, width, channels = frames.shape
     columns = max(min(count, 8), math.ceil(math.sqrt(count)))
     rows = math.ceil(count / columns)
-    canvas = np.zeros((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, channels), np.uint8)
+    canvas = np.zeros((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, channels), frames.dtype)
     for index, frame in enumerate(frames):
         top = index // columns * (height + _GAP)
         left = index % columns * (width + _GAP)

@@ -162,7 +162,7 @@ class Contents:
         counts = {}
         for name, chunks in self._any_curves().points.media_chunks().items():
             kind, *others = {media.kind_named(kind) for chunk in chunks for kind in chunk.kinds}
-            if not others and kind is not Artifact:
+            if not others and not issubclass(kind, Artifact):
                 counts[name] = MediaCount(cast(type[Loggable], kind), sum(chunk.count for chunk in chunks))
             elif values := self.media(name):
                 counts[name] = MediaCount(type(values[-1][1]), len(values))

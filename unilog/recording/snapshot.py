@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from unilog.journal.calls import WEIGHT, Call, Item, PendingValues, Stack
 from unilog.loggables import Scalar, Text, Value, device
 from unilog.loggables.kinds import size_of
-from unilog.loggables.lists import spread
+from unilog.loggables.lists import spread, wrapped
 from unilog.loggables.shares import as_shared
 from unilog.loggables.simple import single
 from unilog.util import limits
@@ -69,6 +69,7 @@ def take(values: object, weight: object, notices: Notices) -> Snapshot:
             if type(value) is not float and (shared := as_shared(value)) is not None:
                 others.shares[key] = shared.share
                 value = shared.local
+            value = wrapped(value)
             if isinstance(value, str | Value):
                 _hold(others, key, Text(value) if isinstance(value, str) else value)
             elif isinstance(number := single(value), float):

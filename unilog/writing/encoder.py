@@ -9,7 +9,7 @@ from pathlib import Path
 from unilog.journal import media
 from unilog.journal.calls import Call
 from unilog.loggables import Blob, Value
-from unilog.loggables.base import settle
+from unilog.loggables.base import pending, remark_on, settle
 from unilog.loggables.kinds import size_of
 from unilog.util.notices import Notices
 from unilog.util.threads import Background
@@ -30,6 +30,8 @@ class Encoding:
     def run(self, folder: Path, notices: Notices) -> None:
         try:
             settle(self.value)
+            if remark := remark_on(self.value):
+                notices.problem(("remark", self.key), f"In {self.key!r}, {remark:.400}.")
             try:
                 self.stored = media.store(folder, self.value)
             except OSError as error:
@@ -49,7 +51,7 @@ class Encoder:
     def begin(self, call: Call, key: str, value: Value) -> Encoding:
         """Values that are no files take no time, and are done on return."""
         encoding = Encoding(call, key, value, size_of(value))
-        if isinstance(value, Blob):
+        if isinstance(value, Blob) or ((later := pending(value)) is not None and later.encodes):
             self._waiting.put(encoding)
         else:
             encoding.run(self._folder, self._notices)

@@ -36,7 +36,7 @@ class Histogram(Value):
         if values is NO_DATA:
             super().__init__(**fields)
         else:
-            self._begin(lambda: binning.begin(values, bins))
+            self._begin(lambda: binning.begin(values, bins), fields)
 
     @model_validator(mode="after")
     def _one_more_edge_than_counts(self) -> Histogram:

@@ -1,0 +1,1 @@
+"""Draws results with Pillow alone, for the trackers and readers that show only pictures."""
