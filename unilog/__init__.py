@@ -29,6 +29,7 @@ from unilog.util import lazy
 if TYPE_CHECKING:
     from unilog.frameworks import attach
     from unilog.journal.attempts import Attempt
+    from unilog.journal.destinations import Link
     from unilog.journal.incidents import Incident
     from unilog.reading.history import History, read
     from unilog.reading.runs import Runs, runs
@@ -41,6 +42,7 @@ lazy.offer(
         "Attempt": "unilog.journal.attempts",
         "History": "unilog.reading.history",
         "Incident": "unilog.journal.incidents",
+        "Link": "unilog.journal.destinations",
         "Run": "unilog.run.api",
         "Runs": "unilog.reading.runs",
         "attach": "unilog.frameworks",
@@ -65,6 +67,7 @@ __all__ = [
     "Html",
     "Image",
     "Incident",
+    "Link",
     "Loggable",
     "Model",
     "PRCurve",

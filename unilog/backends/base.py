@@ -56,6 +56,8 @@ class RunInfo:
     """The backend's own JSON data. It is saved with the cursor, and comes back on resume and sync."""
     link: str | None = None
     """Set by the backend: where a person can see the run."""
+    tracker_id: str | None = None
+    """Set by the backend: the tracker's own id for the run."""
     total_steps: int | None = None
     """The step at which training will end, once that is known."""
     status: str = "running"

@@ -56,7 +56,8 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
         import rerun as rr
 
         application = rename(run_info.project, r"[^A-Za-z0-9_.-]", 100)
-        stream = rr.RecordingStream(application, recording_id=_recording_id(run_info))
+        run_info.tracker_id = _recording_id(run_info)
+        stream = rr.RecordingStream(application, recording_id=run_info.tracker_id)
         if self.viewer:
             stream.connect_grpc(None if self.viewer is True else self.viewer)
             run_info.link = "the running Rerun viewer"

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from unilog.delivery.cursor import Cursor
 from unilog.delivery.servers import sync_command
+from unilog.journal import destinations
 from unilog.reading.history import History
 from unilog.reading.query.columns import Row, project_of
 from unilog.reading.query.conditions import Query
@@ -26,7 +26,7 @@ def of_all(root: Path, where: Sequence[str] = (), sort: Sequence[str] = ()) -> l
 def _of(row: Row) -> Facts:
     history = row.history
     summary = history.contents.summary
-    backends = _backends_of(history)
+    backends = destinations.sent_to(history.dir, summary, history.status)
     return {
         "id": history.id,
         "name": history.name,
@@ -43,36 +43,15 @@ def _of(row: Row) -> Facts:
         "updated": summary.updated,
         "metrics": row.metrics,
         "hparams": summary.hparams,
-        "backends": backends,
-        "unsent": _behind(backends),
+        "backends": list(map(dataclasses.asdict, backends)),
+        "unsent": [one.type for one in backends if one.is_behind],
         "lost": summary.lost,
     }
 
 
 def unsent(history: History) -> list[str]:
     """The types of the run's backends that `unilog sync` would still send something."""
-    return _behind(_backends_of(history))
-
-
-def _behind(backends: Sequence[Facts]) -> list[str]:
-    return [backend["type"] for backend in backends if backend["state"] in ("unsent", "offline")]
-
-
-def _backends_of(history: History) -> list[Facts]:
-    summary = history.contents.summary
-    status = history.status
-    cursors = {key: Cursor() for key in summary.backends} | Cursor.load_all(history.dir)
-    found = []
-    for key, cursor in cursors.items():
-        kind = summary.backends[key]["type"] if key in summary.backends else key.rsplit("-", 1)[0]
-        state = "sent" if cursor.is_complete(summary.offset, status) else "unsent"
-        if (cursor.link or "").startswith("offline"):
-            state = "offline"
-        elif status == "running" and cursor.link and (kind == "wandb" or cursor.offset > 0.9 * summary.offset - 2**16):
-            state = "sending"
-        found.append({"type": kind, "state": state, "link": cursor.link, "set_aside": cursor.set_aside})
-    uploaded = {backend["type"] for backend in found if backend["state"] == "sent"}
-    return [backend for backend in found if backend["state"] != "offline" or backend["type"] not in uploaded]
+    return destinations.unsent(history.dir, history.contents.summary, history.status)
 
 
 def in_detail(history: History, chosen: Collection[str] | None = None) -> Facts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -70,6 +71,8 @@ class Connection:
             self._retrier.succeeded()
         self._cursor.closed = None
         self._cursor.link = self._info.link
+        self._cursor.tracker_id = self._info.tracker_id
+        self._cursor.opened = time.time()
         self._health.link = self._info.link
         self._save()
 

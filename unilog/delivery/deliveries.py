@@ -96,6 +96,13 @@ class Deliveries:
             self.show_links()
             self._report(is_excused, size, step)
 
+    def await_offset(self, offset: int) -> None:
+        """Wait until every backend that works has been written to up to `offset`, whatever its files do."""
+        if behind := [worker for worker in self._awaited() if worker.health.offset < offset]:
+            for worker in behind:
+                worker.wake()
+            waiting.wait(behind, offset, self._info.timeout, lambda one: one.offset >= offset or bool(one.writes))
+
     def finish(self, order: FinishOrder, step: int, at_most: float | None) -> None:
         """Deliver what is left, end the run on every backend, and stop the workers."""
         discarding = order.status == DISCARD

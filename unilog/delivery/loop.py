@@ -15,10 +15,11 @@ from unilog.backends import (
     Supervised,
 )
 from unilog.delivery.connection import DISCARD, Connection, FinishOrder
-from unilog.delivery.cursor import Cursor, CursorFile, claim
+from unilog.delivery.cursor import CursorFile, claim
 from unilog.delivery.destinations import Destination
 from unilog.delivery.health import Health
 from unilog.delivery.retries import Retrier, Stopped, Urgency
+from unilog.journal.cursors import Cursor
 from unilog.util.notices import Notices
 
 _OPEN_DELAY = 1.0  # a checkpoint loaded right after `start` replaces the run before any tracker has seen it

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unilog.backends import Backend, Truncatable
-from unilog.delivery.cursor import Cursor
+from unilog.journal.cursors import Cursor
 from unilog.journal.curves.records import RecordReader
 from unilog.journal.marks import Marks, digest, is_due
 from unilog.journal.rewinds import Rewind

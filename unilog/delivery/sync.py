@@ -12,11 +12,12 @@ from unilog.backends import Addressed, Backend, PerRun, Restorable, RunInfo
 from unilog.backends.registry import find
 from unilog.delivery import waiting
 from unilog.delivery.connection import FinishOrder, fill_in
-from unilog.delivery.cursor import Cursor, is_claimed
+from unilog.delivery.cursor import is_claimed
 from unilog.delivery.destinations import Destination, assign_keys, first_key, prepare
 from unilog.delivery.loop import is_up_to_date
 from unilog.delivery.servers import check_servers
 from unilog.delivery.workers import ThreadWorker, Worker, start_worker
+from unilog.journal.cursors import Cursor
 from unilog.journal.entries import StoredBackend
 from unilog.journal.folder import find_runs, journal_size
 from unilog.journal.reader import is_imported

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.journal.attempts import Attempt
+from unilog.journal.destinations import Link, links
 from unilog.journal.incidents import Incident
 from unilog.journal.locate import locate
 from unilog.journal.names import mode_of
@@ -80,6 +81,11 @@ class History:
                 if (line := Reader(self.dir).line_at(offset))["t"] == "incident":
                     found.append(line["incident"])
         return sorted(found, key=lambda incident: incident.step)
+
+    @property
+    def links(self) -> dict[str, Link]:
+        """The run's current run on each tracker, by the backend's type: ``links["mlflow"].id`` and ``.url``."""
+        return links(self.dir, self.contents.summary)
 
     @property
     def names(self) -> list[str]:

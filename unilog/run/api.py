@@ -15,6 +15,7 @@ from typing_extensions import Self
 
 from unilog.backends import Backend, Traits
 from unilog.capture.settings import DEFAULT
+from unilog.journal.destinations import Link
 from unilog.journal.identity import Identity
 from unilog.journal.locate import locate
 from unilog.journal.summary import Summary
@@ -67,6 +68,14 @@ class Run:
     def epoch(self) -> int:
         """The number of finished epochs."""
         return self._life.place().epoch
+
+    @property
+    def links(self) -> dict[str, Link]:
+        """The run's current run on each tracker, by the backend's type: ``links["mlflow"].id`` and ``.url``.
+
+        It waits for trackers that have yet to open theirs, as long as they make progress. One that is down is left out.
+        """
+        return self._life.links()
 
     def log(
         self, values: Mapping[str, Any], *, step: int | None = None, phase: str | None = "train", weight: Any = 1

@@ -14,8 +14,9 @@ from unilog.backends import Backend
 from unilog.capture.printing import Tap
 from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
+from unilog.journal import destinations
 from unilog.journal.calls import End, HParamsChange
-from unilog.journal.folder import remove_if_empty
+from unilog.journal.folder import is_run, remove_if_empty
 from unilog.journal.identity import Identity, Parent, Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
@@ -27,6 +28,7 @@ from unilog.run.opener import Opener, fresh
 from unilog.run.options import Options
 from unilog.run.resume import Checkpoint, Intent, Opening
 from unilog.run.sinks import Sink
+from unilog.run.sinks.journal import JournalSink
 from unilog.run.sinks.provisional import Provisional
 from unilog.run.states import TRANSITIONS, Refusal, State
 from unilog.util.notices import Notices, SilentNotices
@@ -400,6 +402,13 @@ class Lifecycle:
             clock = self.recorder.clock
             marked = self.outcome.marked(clock.place, clock.epoch_has_steps)
             open_run.flush(None if marked is None else marked.status, at_most, patient)
+
+    def links(self) -> dict[str, destinations.Link]:
+        self.open()
+        self.secure()
+        if isinstance(sink := self._sink, JournalSink):
+            sink.await_links()
+        return destinations.links(self.folder, Summary.load(self.folder)) if is_run(self.folder) else {}
 
     def interrupt(self, at_most: float) -> None:
         """SIGTERM has come, and the process goes on for now."""

@@ -124,6 +124,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             self._writer = RunWriter(client, self._run, self.histogram_curves)
             run_info.state["run_id"] = self._writer.run_id
             self._describe(run_info)
+        run_info.tracker_id = self._writer.run_id
         run_info.link = target.link(self._public_uri, self.workspace, self._run.info.experiment_id, self._writer.run_id)
 
     def _find(self, client: MlflowClient, run_info: RunInfo) -> Run:

@@ -126,6 +126,7 @@ class RunStarter:
     def _open_shared(self, run: SharedRun) -> None:
         info = self.info
         info.link = run.open(continued=bool(info.state.get("opened")))
+        info.tracker_id = run.run.id
         info.state["joined"] = run.address()
         info.state["name"] = self._options.get("name") or info.name  # so that a sync leaves its own name alone
 
@@ -149,7 +150,7 @@ class RunStarter:
         past = Past(None if only_sdk_knows else last_row, tuple(inside(info.dir, path) for path in unconfirmed))
         opened = run.open(self._request(chosen.id, self._beginning(chosen), past))
         info.link = opened.url
-        info.state["id"] = opened.id
+        info.state["id"] = info.tracker_id = opened.id
         self._kept_apart = not info.adopted and chosen.id != (named or target.plain_id(info))
         if opened.file.is_relative_to(info.dir):
             info.state["unconfirmed"] = [*unconfirmed, os.path.relpath(opened.file.parent / "files", info.dir)]
@@ -179,6 +180,7 @@ class RunStarter:
         settings = self._account.settings
         how = {} if info.state.get("opened") else {"fork_from": settings.fork_from, "resume_from": settings.resume_from}
         opened = run.open(self._request(self._options.get("id") or target.plain_id(info), how, Past(LastRow())))
+        info.tracker_id = opened.id
         info.state["unfinished"] = os.path.relpath(opened.file, info.dir)
 
     def _request(self, id: str, how: Mapping[str, object], past: Past) -> host.Open:

@@ -110,6 +110,11 @@ class JournalSink:
     def deliver(self, at_most: float | None, patient: bool) -> None:
         self._deliveries.wait(self.summary.offset, self.summary.step, at_most, patient)
 
+    def await_links(self) -> None:
+        """Wait until each tracker has the run that stands after this attempt's start and its rewinds."""
+        summary = self.summary
+        self._deliveries.await_offset(max([summary.attempts[-1].offset, *(one.offset for one in summary.rewinds)]) + 1)
+
     def close(self, at_most: float | None, discard: bool = False) -> None:
         summary = self.summary
         try:
