@@ -10,6 +10,7 @@ from support import known, stores
 
 import unilog
 from unilog.backends import MLflow, WandB
+from unilog.journal.artifacts import Finder
 
 LOSSES = [5.0, 3.0, 4.0, 2.0, 6.0]  # of validation, one for each epoch of three steps
 WANTED = {"best": [12], "last": [15], "all": [3, 6, 9, 12, 15]}
@@ -157,6 +158,32 @@ def test_a_checkpoint_that_was_not_copied_before_a_kill_is_kept_at_the_resume():
     assert steps(run, "all") == [3, 6]
 
 
+@pytest.mark.parametrize("monitor", ["val_loss", None])
+@pytest.mark.parametrize("resumed_at", [6, 9])
+def test_a_worse_checkpoint_on_a_fresh_disk_is_not_the_best(monitor, resumed_at, warnings):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    def fit(disk, epochs, resume=None):
+        saver = ModelCheckpoint(f"{disk}/out", "{step}", monitor=monitor, save_top_k=-1)
+        return fit_lightning([saver], "best", epochs, resume, losses=[5.0, 3.0, 4.0, 3.5, 2.0], dir=f"{disk}/runs")
+
+    fit("first", 3)
+    run = fit("second", 4, f"first/out/step={resumed_at}.ckpt")
+    assert [one.copy for one in Finder(run.dir).further() if one.line["step"] != 6] == []
+    run = fit("third", 5, "second/out/step=12.ckpt")
+    assert steps(run, "best") == [15] and warnings() == []
+
+
+def test_hugging_face_carries_its_best_values_to_a_fresh_disk(warnings):
+    options = {"checkpoints": "best", "best": {"val/loss": "min"}}
+    with unilog.attach(trainer := hugging_face(2), [], dir="first", **options):
+        trainer.train()
+    with unilog.attach(trainer := hugging_face(3), [], dir="second", **options) as run:
+        trainer.train(resume_from_checkpoint=True)
+    assert unilog.read(run.dir).scalars("best/val/loss") == [(9, 3.0)]
+    assert steps(run, "best") == [6] and warnings() == []
+
+
 def test_mlflow_ends_with_one_and_a_slow_upload_of_a_replaced_one_stays_whole(database, monkeypatch, warnings):
     from mlflow import MlflowClient
     from transformers import TrainerCallback
@@ -164,13 +191,13 @@ def test_mlflow_ends_with_one_and_a_slow_upload_of_a_replaced_one_stays_whole(da
     began = threading.Event()
     trained = threading.Event()
     uploads = {}
-    upload = MlflowClient.log_artifact
+    upload = MlflowClient.log_artifacts
 
     def slowly(client, run_id, path, target):
         if "checkpoints" in (target or ""):
             began.set()
             trained.wait(60)
-            uploads[Path(target).name] = sorted([*uploads.get(Path(target).name, ()), Path(path).name])
+            uploads[Path(target).name] = sorted(os.listdir(path))
         upload(client, run_id, path, target)
 
     class Pace(TrainerCallback):
@@ -181,7 +208,7 @@ def test_mlflow_ends_with_one_and_a_slow_upload_of_a_replaced_one_stays_whole(da
         def on_train_end(self, *_, **__):
             trained.set()
 
-    monkeypatch.setattr(MlflowClient, "log_artifact", slowly)
+    monkeypatch.setattr(MlflowClient, "log_artifacts", slowly)
     (trainer := hugging_face()).add_callback(Pace())
     with unilog.attach(trainer, [MLflow(tracking_uri=database, process=False)], checkpoints="last"):
         trainer.train()

@@ -1,4 +1,5 @@
 import io
+import json
 from pathlib import Path
 
 import numpy as np
@@ -154,3 +155,22 @@ def test_a_series_keeps_its_reducer_when_the_run_is_continued():
             run.log({"tokens": 3})
     assert unilog.read(run.dir).scalars("tokens", every=10) == [(1, 3), (2, 3)]
     assert b'"reduce":"mean"' not in (run.dir / "journal.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("options", [{}, {"dir": "elsewhere"}, {"name": "another"}, {"fork": True}])
+def test_totals_and_best_values_go_on_from_a_checkpoint_with_or_without_its_folder(options):
+    rules = {"reduce": {"tokens": "total"}, "best": {"val/loss": "min"}}
+    with unilog.start([], **rules) as run:
+        for loss in (0.3, 0.1, 0.2):
+            run.log({"tokens": 10, "val_loss": loss})
+        state = json.loads(json.dumps(run.state_dict()))
+        run.log({"tokens": 1000, "val_loss": 0.0})
+
+    for number, step in enumerate((4, 5)):  # the second time, from a run that has itself only what was carried
+        with unilog.start([], **rules, **{"fork": False, **options, **({"dir": "third"} if number else {})}) as run:
+            run.load_state_dict(state)
+            run.log({"tokens": 10, "val_loss": 0.5})
+            state = run.state_dict()
+        history = unilog.read(run.dir)
+        assert history.scalars("train/tokens")[-1] == (step, 10 * step)
+        assert history.scalars("best/val/loss")[-1] == (step, 0.1)

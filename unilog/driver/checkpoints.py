@@ -6,9 +6,11 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
+
+from pydantic import ConfigDict, TypeAdapter
 
 from unilog.journal import artifacts
 from unilog.journal.artifacts import Finder, Logged, Score
@@ -52,11 +54,30 @@ class _Choice:
     score: Score | None = None
 
 
+def _scores_of(choice: _Choice | None) -> list[Score]:
+    return [] if choice is None or choice.score is None else [choice.score]
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """What a checkpoint's state says of the best one, for a run that lacks the steps before it."""
+
+    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")
+
+    best: _Choice | None = None
+    """Of the earlier checkpoints."""
+    scores: list[Score] = field(default_factory=list)
+    """Its own, by which it may have become the best just after it was saved."""
+
+
 class Checkpoints:
     """Chooses and copies the checkpoints to keep. Adapters call it on every rank, through `Driver.checkpoints`."""
 
-    def __init__(self, life: Lifecycle, which: Which) -> None:
+    def __init__(self, life: Lifecycle, which: Which, saved: str | None = None) -> None:
+        """`saved` is what `state` has put into the checkpoint that training goes on from."""
         self._life = life
+        self._saved = TypeAdapter(_Saved).validate_json(saved) if saved else _Saved()
+        self._bars: list[Score] = []  # a later checkpoint is not the best unless it beats these
         self._which = which
         self._series = f"checkpoints/{which}"
         self._latest: _Choice | None = None
@@ -77,16 +98,34 @@ class Checkpoints:
         self._latest = None
         if standing is not None:
             self._latest = _Choice(self._series, standing.line["step"], standing.copy.score)
+        elif self._which == "best":
+            self._latest = self._saved.best
+        choice = None
         if resumed is not None and (standing is None or standing.line["step"] < step):
-            choice = self._choose(step, verdict)
-            if choice is not None and choice.series == self._series:
-                self._keep(resumed, choice)
-                return
+            choice = self._choose(step, next(iter(self._saved.scores), None) if verdict is None else verdict)
+        self._bars = [*self._saved.scores, *_scores_of(self._saved.best)]
+        if resumed is not None and choice is not None and choice.series == self._series:
+            self._keep(resumed, choice)
+            return
         if standing is not None and standing.copy.is_replaced(self._life.folder):
             its_step = standing.line["step"]
             source = resumed if its_step == step and resumed is not None else earlier(its_step)
             self._restore(source, _Choice(self._series, its_step, standing.copy.score))
         self._remove_replaced()
+
+    def state(self) -> str | None:
+        """For the checkpoint that is being saved, once the journal has all before it."""
+        if self._which != "best" or not self._life.has_sink:
+            return None
+        summary = Summary.load(self._life.folder)
+        step = self._life.recorder.clock.current
+        scores = [
+            monitor.score(summary.last_values(self._life.folder))
+            for monitor in _monitors(summary)
+            if summary.reach.run_steps.get(monitor.series) == step
+        ]
+        best = self._latest if self._latest is not None and self._latest.series == self._series else None
+        return TypeAdapter(_Saved).dump_json(_Saved(best, scores)).decode()
 
     def _restore(self, source: Location | None, choice: _Choice) -> None:
         if source is not None and os.path.exists(source):
@@ -146,7 +185,7 @@ class Checkpoints:
     def _judge(self, step: int, score: Score | None) -> _Choice | None:
         if score is None:
             summary = Summary.load(self._life.folder)
-            monitor = _monitor(summary)
+            monitor = next(iter(_monitors(summary)), None)
             if monitor is None:
                 message = (
                     f"Nothing says which checkpoint is best at step {step:,}, so it is kept as 'checkpoints/last'. "
@@ -158,10 +197,11 @@ class Checkpoints:
                 message = f"The checkpoint of step {step:,} has no {monitor.series!r}, so it cannot be the best."
                 self._life.notices.warn("not evaluated", f"{message} Evaluate on the steps that are saved.")
                 return None
-            value = summary.last_values(self._life.folder).get(monitor.series, math.nan)
-            score = Score(monitor.series, value if monitor.lower_is_better else -value)
-        to_beat = self._latest.score if self._latest is not None else None
-        if not math.isfinite(score.loss) or (to_beat and to_beat.series == score.series and to_beat.loss <= score.loss):
+            score = monitor.score(summary.last_values(self._life.folder))
+        to_beat = [*_scores_of(self._latest), *self._bars]
+        if not math.isfinite(score.loss) or any(
+            one.series == score.series and one.loss <= score.loss for one in to_beat
+        ):
             return None
         return _Choice(self._series, step, score)
 
@@ -212,10 +252,14 @@ class _Monitor:
     series: str
     lower_is_better: bool
 
+    def score(self, values: Mapping[str, float]) -> Score:
+        value = values.get(self.series, math.nan)
+        return Score(self.series, value if self.lower_is_better else -value)
 
-def _monitor(summary: Summary) -> _Monitor | None:
-    """The first series with a best value, where validation comes before the rest. Else the validation loss."""
+
+def _monitors(summary: Summary) -> list[_Monitor]:
+    """The series with a best value, where validation comes before the rest. Else the validation loss."""
     known = [_Monitor(one["best_of"], one["reduce"] == "min") for one in summary.series.values() if "best_of" in one]
     if _USUAL_MONITOR in summary.series and not known:
-        return _Monitor(_USUAL_MONITOR, lower_is_better=True)
-    return min(known, key=lambda monitor: not monitor.series.startswith("val/"), default=None)
+        return [_Monitor(_USUAL_MONITOR, lower_is_better=True)]
+    return sorted(known, key=lambda monitor: not monitor.series.startswith("val/"))

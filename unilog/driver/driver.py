@@ -31,6 +31,7 @@ from unilog.run.resume import Checkpoint
 from unilog.util.notices import Notices
 
 _FAILURE_WAIT = 10.0
+_BEST = "best_checkpoint"
 
 Values = Mapping[str, object]
 State = Mapping[str, Any]
@@ -283,6 +284,8 @@ class Driver:
     def state(self, on_disk: bool = True) -> dict[str, Any]:
         """The run's state, for a checkpoint. With `on_disk`, all that it covers has been written."""
         state = self.run.state_dict() if on_disk else self._life.checkpoint().state()
+        if on_disk and self.checkpoints is not None and (best := self.checkpoints.state()) is not None:
+            state[_BEST] = best
         return {**state, "first_epoch": self._first_epoch}
 
     def state_after(self, epoch: int) -> State | None:
@@ -309,7 +312,7 @@ class Driver:
         self._just_begun = True
         life.begin_training(has_end)
         if self.setup.checkpoints is not None and not options.disabled:
-            self.checkpoints = Checkpoints(life, self.setup.checkpoints)
+            self.checkpoints = Checkpoints(life, self.setup.checkpoints, saved.get(_BEST) if saved else None)
 
     def begin_again(self, state: State) -> None:
         """The trainer starts over, so all that came after `state` was a tuning pass."""
@@ -446,7 +449,7 @@ class Driver:
         life.open()
         here = life.checkpoint()
         if here.place.step < checkpoint.place.step and not life.is_guest and not self._recorder.clock.trained:
-            life.open(checkpoint.place)  # a new run, or one whose folder is gone
+            life.open(checkpoint.place, checkpoint.carried)  # a new run, or one whose folder is gone
         elif here.identity.id != checkpoint.identity.id and not checkpoint.precedes(life.parent):
             return None
         return checkpoint.place.step

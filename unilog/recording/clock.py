@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from unilog.journal.calls import EpochEnd, Event, Seek
+from unilog.journal.entries import Carried
 from unilog.journal.identity import Parent, Place, Progress
 
 _NO_KEYS: Mapping[str, int] = {}
@@ -106,7 +107,14 @@ class Clock:
         """A trainer that was stopped within `epoch` goes on with it, although its end was logged."""
         self.epoch = min(self.epoch, epoch)
 
-    def seek(self, place: Place, time: float, inferred: bool = False, parent: Parent | None = None) -> list[Event]:
+    def seek(
+        self,
+        place: Place,
+        time: float,
+        inferred: bool = False,
+        parent: Parent | None = None,
+        carried: Carried | None = None,
+    ) -> list[Event]:
         """Go on from a checkpoint's place.
 
         A checkpoint may be saved just before its epoch's end is logged. If the end was logged, the trainer's repeat
@@ -122,11 +130,11 @@ class Clock:
         self._key_ends = _NO_KEYS
         self._ended_early = logged_ends > place.epoch
         if had_steps and place.epoch == logged_ends + 1 and self.epoch_has_steps:
-            return [Seek(place.step, self.epoch, time, inferred, parent), *self.end_epoch(time)]
+            return [Seek(place.step, self.epoch, time, inferred, parent, carried), *self.end_epoch(time)]
         if place.epoch > logged_ends:
             self.epoch = place.epoch
             self._epoch_ends[place.epoch] = place.step - 1  # unknown; the trainer may yet end it on this very step
-        return [Seek(place.step, self.epoch, time, inferred, parent)]
+        return [Seek(place.step, self.epoch, time, inferred, parent, carried)]
 
     def go_on_from(self, progress: Progress) -> None:
         """The steps so far, counted from 0, turn out to come after those of an earlier attempt."""

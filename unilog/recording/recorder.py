@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from unilog.journal import artifacts
 from unilog.journal.calls import TRAIN, Alert, Call, Derive, Event, PassEnd, PendingValues, Scope
+from unilog.journal.entries import Carried
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.names import split_key
 from unilog.loggables import Artifact, Value
@@ -382,12 +383,14 @@ class Recorder:
                 self.inbox.shift(progress.place.step, progress.place.epoch)
                 self.clock.go_on_from(progress)
 
-    def seek(self, place: Place, parent: Parent | None = None, with_queued: bool = False) -> None:
+    def seek(
+        self, place: Place, parent: Parent | None = None, with_queued: bool = False, carried: Carried | None = None
+    ) -> None:
         """Go on from a checkpoint. `with_queued`, what was logged before the run opened moves there too."""
         with self._lock:
             step = self.clock.current
             epoch = self.clock.epoch
-            events = self.clock.seek(place, _now(), parent=parent)
+            events = self.clock.seek(place, _now(), parent=parent, carried=carried)
             if with_queued:
                 self.inbox.shift(self.clock.current - step, self.clock.epoch - epoch)
                 self.inbox.put_back(events)

@@ -215,11 +215,10 @@ class Run:
     def state_dict(self) -> dict[str, Any]:
         """Which run this is and where it stands, as plain data. Save it in your checkpoint, for `load_state_dict`.
 
-        When it returns, all that was logged up to this step is on disk.
+        It holds the totals and best values too. When it returns, all that was logged up to this step is on disk,
+        and in the bucket if the run has one.
         """
-        checkpoint = self._life.checkpoint()
-        self._life.secure()
-        return checkpoint.state()
+        return self._life.save().state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Train on from a checkpoint. `state` is what `state_dict` returned.

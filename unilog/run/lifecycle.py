@@ -16,6 +16,7 @@ from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
 from unilog.journal import destinations
 from unilog.journal.calls import End, HParamsChange
+from unilog.journal.entries import Carried
 from unilog.journal.folder import is_run, remove_if_empty
 from unilog.journal.identity import Identity, Parent, Place
 from unilog.journal.summary import Summary
@@ -220,7 +221,7 @@ class Lifecycle:
                 self._begin_provisional()
             return True
 
-    def open(self, at: Place | None = None) -> OpenRun | None:
+    def open(self, at: Place | None = None, carried: Carried | None = None) -> OpenRun | None:
         """Open the run unless it is open, and go on from `at`. None if the run takes no more calls."""
         open_run = self._open_run
         if open_run is not None and at is None and self.is_open:
@@ -230,12 +231,12 @@ class Lifecycle:
             if not self.is_active:
                 return None
             if self._open_run is None:
-                self._open(at)
+                self._open(at, carried)
             elif at is not None:
-                self.recorder.seek(at)
+                self.recorder.seek(at, carried=carried)
             return self._open_run
 
-    def _open(self, at: Place | None) -> None:
+    def _open(self, at: Place | None, carried: Carried | None) -> None:
         self.undo_provisional()
         options = self.options
         open_run = OpenRun(self._opener, self.recorder, lambda: self.outcome, options, self.notices)
@@ -243,7 +244,7 @@ class Lifecycle:
         with self._inert_on_error():
             open_run.router.settle(min(options.timeout, GRACE))
         if at is not None:
-            self.recorder.seek(at, with_queued=True)
+            self.recorder.seek(at, with_queued=True, carried=carried)
         self._record_hparams(training=at is not None)
         self._become(State.OPEN if open_run.router.settled else State.SEARCHING)
         self._open_run = open_run
@@ -299,6 +300,14 @@ class Lifecycle:
         elif (provisional := self._provisional) is not None:
             provisional.secure()
 
+    def save(self) -> Checkpoint:
+        """The `checkpoint` with the totals and best values, once all that it covers is stored."""
+        checkpoint = self.checkpoint()
+        if (open_run := self._open_run) is not None:
+            return replace(checkpoint, carried=open_run.save())
+        self.secure()
+        return checkpoint
+
     def resume(self, checkpoint: Checkpoint) -> None:
         """Train on from `checkpoint`: in its run, in a fork of it, or in a new run."""
         self._go_on(Intent(checkpoint, "train"), checkpoint.place)
@@ -321,6 +330,7 @@ class Lifecycle:
     def _go_on(self, intent: Intent, at: Place | None) -> None:
         """Go on from `at`, in the run that `intent` leads to. That may be the one which is open."""
         opener = self._opener
+        carried = intent.checkpoint.carried if intent.checkpoint else None
         with self._lock:
             if not self.accepts():
                 return
@@ -328,7 +338,7 @@ class Lifecycle:
             if open_run is None or sink is None:  # the choice falls to whichever rank opens the sink
                 opener.count_checkpoint(at)
                 opener.put_off(intent)
-                self.open(at)
+                self.open(at, carried)
                 return
 
             open_run.secure()
@@ -342,7 +352,7 @@ class Lifecycle:
             opener.count_checkpoint(at or self.recorder.clock.place)
             open_run.router.announce()
             if at is not None:
-                self.recorder.seek(at, opening.parent if stays else None)
+                self.recorder.seek(at, opening.parent if stays else None, carried=carried)
 
     def _end_sink(self, sink: Sink) -> None:
         """End the run that is open, and forget all that belongs to it."""

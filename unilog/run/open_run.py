@@ -10,7 +10,7 @@ from collections.abc import Callable
 from unilog.backends import Backend
 from unilog.distributed.merger import GRACE
 from unilog.journal.calls import Barrier, End, Flush, Note
-from unilog.journal.entries import Status
+from unilog.journal.entries import Carried, Status
 from unilog.recording import inbox
 from unilog.recording.collector import Collector
 from unilog.recording.recorder import Recorder
@@ -20,6 +20,7 @@ from unilog.run.opener import Opener
 from unilog.run.options import Options
 from unilog.run.router import Router
 from unilog.run.sinks.guest import GuestSink
+from unilog.run.sinks.journal import JournalSink
 from unilog.util.notices import Notices
 
 
@@ -57,6 +58,14 @@ class OpenRun:
         """Wait until all so far is on disk. Other ranks may be waiting for this one, so they get little time."""
         if self.router.settled:
             self._drain(GRACE if self.router.has_ranks else None, durable=True)
+
+    def save(self) -> Carried | None:
+        """`secure` the run for a checkpoint. Returns its totals and best values, if this process writes it."""
+        sink = self.router.sink
+        if isinstance(sink, JournalSink):
+            self._recorder.inbox.put(Barrier(sink.take_stock, media=False))
+        self.secure()
+        return sink.carried if isinstance(sink, JournalSink) else None
 
     def flush(self, status: Status | None, at_most: float | None, patient: bool) -> None:
         if self.router.is_paused:  # that sends everything anyway

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import enum
+import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
+from unilog.journal.entries import Carried
 from unilog.journal.identity import Identity, Parent, Place
 
 STATE_FORMAT = 1
@@ -20,6 +25,8 @@ class Checkpoint:
     identity: Identity
     place: Place
     val_batches: int | None = None
+    carried: Carried | None = None
+    """Its totals and best values. The state holds them as one text, which no framework's saving takes apart."""
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> Checkpoint:
@@ -34,7 +41,8 @@ class Checkpoint:
         place = Place(int(state["step"]), int(state["epoch"]))
         if min(place.step, place.epoch) < 0:
             raise ValueError(f"A checkpoint's step and epoch are at least 0, not {place.step} and {place.epoch}.")
-        return cls(identity, place, val_batches)
+        carried = _carried().validate_python(json.loads(state["carried"])) if "carried" in state else None
+        return cls(identity, place, val_batches, carried)
 
     def precedes(self, parent: Parent | None) -> bool:
         """Whether it lies in the history that a run shares with its `parent`."""
@@ -49,7 +57,13 @@ class Checkpoint:
             "step": self.place.step,
             "epoch": self.place.epoch,
             "val_batches": self.val_batches or 0,
+            **({} if self.carried is None else {"carried": json.dumps(self.carried)}),
         }
+
+
+@functools.cache
+def _carried() -> TypeAdapter[Carried]:
+    return TypeAdapter(Carried)
 
 
 @dataclass(frozen=True)

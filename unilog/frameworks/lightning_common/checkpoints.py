@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from unilog.driver import Driver, Location, Verdict, guarded
+from unilog.driver import Driver, Location, Verdict, guarded, score_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -50,7 +50,10 @@ def _verdict(trainer: Trainer, path: Location) -> Verdict:
     judge = _judge(trainer)
     if judge is None:
         return None
-    return bool(judge.best_model_path) and os.path.realpath(judge.best_model_path) == os.path.realpath(path)
+    is_best = bool(judge.best_model_path) and os.path.realpath(judge.best_model_path) == os.path.realpath(path)
+    if not is_best or judge.best_model_score is None:
+        return is_best
+    return score_of(judge.monitor, float(judge.best_model_score), judge.mode == "min")  # it forgets in another folder
 
 
 def _best_unless_newer(trainer: Trainer, resumed: Location | None) -> Location | None:

@@ -48,6 +48,7 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         self._first_epoch = 0
         self._epoch = 0
         self._batch_index = 0  # in that epoch, of the batch that comes next
+        self._keep_state: Callable[[State], None] | None = None  # puts it into the trainer's
         self._summary: dict[str, object] = {}
 
     @contextmanager
@@ -143,7 +144,8 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         elif step.tokens:
             self.driver.record({"input_tokens_seen": step.tokens}, _TOKENS)
         self.driver.end_batch(step.size, 1, step.batch, step.outputs)
-        facts.keep_state(self.driver.state(on_disk=False), args, state)
+        self._keep_state = functools.partial(facts.keep_state, args=args, state=state)
+        self._keep_state(self.driver.state(on_disk=False))
 
     @guarded
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
@@ -162,7 +164,9 @@ class Callback(TrainerCallback):  # type: ignore[misc]
 
     @guarded
     def _secure(self) -> None:
-        self.driver.state()
+        ours = self.driver.state()
+        if self._keep_state is not None:
+            self._keep_state(ours)
 
     def load_checkpoint(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)

@@ -14,7 +14,7 @@ from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
 from unilog.journal import fork
 from unilog.journal.calls import End, Item, Seek
-from unilog.journal.entries import FORMAT, Start, StoredBackend
+from unilog.journal.entries import FORMAT, Carried, Start, StoredBackend
 from unilog.journal.folder import remove_run
 from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import Summary
@@ -34,6 +34,9 @@ class JournalSink:
         self, opening: Opening, options: Options, notices: Notices, flush: Callable[[], None], printed: Tap | None
     ) -> None:
         folder = opening.identity.folder(options.root)
+        self.carried: Carried | None = None
+        """The totals and best values at the last `take_stock`."""
+        self._notices = notices
         with ExitStack() as undo:
             self._writer = Writer(folder, notices)
             summary = self._writer.summary
@@ -103,6 +106,11 @@ class JournalSink:
         if self.summary.series:  # until then a checkpoint may replace this run, and the links would lead nowhere
             self._deliveries.show_links()
         return self._appender.progress != before
+
+    def take_stock(self) -> None:
+        """A checkpoint is being saved. For the thread that writes, and also after the end."""
+        with self._notices.guard("Working out the totals and best values"):
+            self.carried = self._writer.carried()
 
     def subscribe(self, listener: Backend) -> None:
         self._deliveries.subscribe(listener, self.summary.offset)
