@@ -141,6 +141,24 @@ class BackendContract:
         assert warnings == []
         assert self._curve(run, "train/loss") == [(1, 1)]
 
+    def test_results_are_taken_as_they_are_or_in_a_plainer_form(self, tmp_path: Path) -> None:
+        boxes = {"guess": {"boxes": [[1, 1, 6, 6]], "labels": [1], "scores": [0.5]}}
+        picture = unilog.Image(np.eye(8), caption="a", masks={"truth": np.eye(8)}, boxes=boxes, classes=["no", "yes"])
+        tmp_path.mkdir(exist_ok=True)
+        (tmp_path / "weights.bin").write_bytes(b"weights")
+        values = {
+            "matrix": unilog.ConfusionMatrix([0, 1], [1, 1]), "picture": picture,
+            "pr": unilog.PRCurve([0, 1], [0.2, 0.7]), "roc": unilog.ROCCurve([0, 1], [0.2, 0.7]),
+            "worst": unilog.Table([[picture, unilog.Audio(np.zeros(800), 8000)]], ["seen", "heard"]),
+            "page": unilog.Html("<b>bold</b>"), "model": unilog.Model(tmp_path / "weights.bin"),
+            "data": unilog.Dataset("s3://bucket/digits", version=2),
+        }  # fmt: skip
+        shows_all = {unilog.Image, unilog.Table} <= set(self.make(tmp_path).kinds)
+        with _warnings() as warnings, self._start(tmp_path) as run:
+            run.log({"loss": 1, **values})
+        assert [warning for warning in warnings if shows_all or "does not take" not in warning] == []
+        assert self._curve(run, "train/loss") == [(1, 1)]
+
     def test_the_same_id_continues_the_run(self, tmp_path: Path) -> None:
         for value in (1, 2):
             with self._start(tmp_path, id=f"again-{tmp_path.name}") as run:

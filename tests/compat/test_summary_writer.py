@@ -189,7 +189,7 @@ def test_what_only_tensorboard_shows_reaches_it_with_one_note_for_the_others(war
     with SummaryWriter("both", backends="tensorboard,csv") as writer:
         script(writer)
     assert seen("both") == seen("theirs")
-    assert [text.split()[5] for text in warnings()] == ["add_graph", "add_embedding", "add_pr_curve", "add_mesh"]
+    assert [text.split()[5] for text in warnings()] == ["add_graph", "add_embedding", "add_mesh"]
 
 
 def test_the_variable_sends_the_run_elsewhere(monkeypatch):

@@ -133,8 +133,9 @@ def test_media_and_hyperparameters_come_along_and_the_rest_is_counted():
         writer.add_pr_curve("pr", np.array([0, 1]), np.array([0.2, 0.9]), 1)
         writer.add_graph(torch.nn.Identity(), torch.ones(1))
         writer.add_hparams({"lr": 0.1, "layers": 3, "net": "wide", "hub_token": "hf_abcdef"}, {"loss": 2, "top": 1})
-    assert "Left out: values of the plugin pr_curves (1), graphs (1), profiles (1)." in command("import", "old")
+    assert "Left out: graphs (1), profiles (1)." in command("import", "old")
     history = only()
+    assert [(step, curve.area) for step, curve in history.media("pr")] == [(1, 1)]
     assert repr(history.hparams) == repr({"hub_token": "***", "layers": 3, "lr": 0.1, "net": "wide"})
     assert curves(history) == {
         "m/acc/train": [(7, 1)], "m/acc/val": [(7, 0.5)], "loss": [(7, 3)], "hparams/loss": [(0, 2)], "top": [(0, 1)],

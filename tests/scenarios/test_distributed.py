@@ -38,7 +38,7 @@ def assert_merged(run_dir):
 
 
 def test_ranks_merge_whatever_each_logs():
-    done = one_node("merge", "reducers", "uneven", "logs_on_rank_0", "opens_on_rank_0", "destroyed_first")
+    done = one_node("merge", "reducers", "uneven", "logs_on_rank_0", "opens_on_rank_0", "results", "destroyed_first")
     assert_merged(folder("merge"))
     assert done.stdout.count(folder("merge").name) == 2
     reduced = curves(folder("reducers"))
@@ -49,6 +49,10 @@ def test_ranks_merge_whatever_each_logs():
     assert curves(folder("logs_on_rank_0"))["train/x"] == [(1, 0), (2, 1), (3, 2)]
     assert curves(folder("opens_on_rank_0"))["train/x"] == [(1, 1)]
     assert stores.csv_scalars(folder("destroyed_first"))["train/x"] == [(step + 1, step + 0.5) for step in range(500)]
+    results = unilog.read(folder("results"))
+    both = ((1, 0, 0), (2, 1, 0), (0, 0, 1))
+    assert [(step, matrix.counts) for step, matrix in results.media("mistakes")] == [(1, both), (2, both)]
+    assert [(step, curve.area) for step, curve in results.media("roc")] == [(1, 1), (2, 1)]
     assert "Rank 1" not in done.stderr
 
 

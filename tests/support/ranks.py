@@ -44,6 +44,18 @@ def reducers():
             run.log({"tokens": [100, 30][rank], "norm": [1, 5][rank] + step})
 
 
+def results():
+    """Rank 1 has more batches than rank 0, and a class that rank 0 has not met."""
+    rank = join()
+    with unilog.start([], project="results") as run:
+        for _ in range(2):
+            run.log({"loss": 1})
+            for truth, guess in [[([0, 1], [0, 0])], [([2], [2]), ([1, 1], [1, 0])]][rank]:
+                run.log({"mistakes": unilog.ConfusionMatrix(torch.tensor(truth), torch.tensor(guess))}, phase="val")
+            with run.evaluation():
+                run.log({"roc": unilog.ROCCurve([rank], [0.2 + rank / 2])}, phase="test")
+
+
 def two_hosts():
     """Rank 1 passes for another host. Both hang until rank 0 has heard from it."""
     rank = join()

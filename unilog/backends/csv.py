@@ -16,7 +16,20 @@ from unilog.backends.base import PLAIN_KINDS, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_text
 from unilog.backends.files import AppendedFiles
 from unilog.backends.mixins import Addressed, PerRun, Truncatable, Updatable
-from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Record, Table, Value
+from unilog.loggables import (
+    Artifact,
+    Blob,
+    File,
+    Histogram,
+    HParams,
+    Html,
+    Image,
+    MediaCell,
+    Overlay,
+    Record,
+    Table,
+    Value,
+)
 from unilog.loggables.artifact import location
 from unilog.loggables.record import split
 from unilog.util.paths import inside, write_whole
@@ -35,7 +48,7 @@ _HEADERS = {
 class CSV(Backend, PerRun, Addressed, Truncatable, Updatable):
     """Writes ``csv/metrics.csv`` in the run's folder, and beside it the hyperparameters, tags and media."""
 
-    kinds = (*PLAIN_KINDS, Artifact)
+    kinds = (*PLAIN_KINDS, Artifact, Html, MediaCell, Overlay)
     traits = Traits(never_hangs=True)
     _info: RunInfo
     _files: AppendedFiles
@@ -91,15 +104,17 @@ class CSV(Backend, PerRun, Addressed, Truncatable, Updatable):
                 elif isinstance(value, Artifact):  # too large for a second copy
                     rows["media.csv"].append((*where, value.kind, f"../{location(value)}", as_text(value)))
                 else:
-                    text = value.name if isinstance(value, File) else ""
+                    text = value.name if isinstance(value, File) else getattr(value, "caption", None) or ""
                     path = self._save(value)
                     rows["media.csv"].append((*where, value.kind, path, text if path else as_text(value)))
         return {"metrics.csv": "".join(metrics).encode(), **{name: _lines(lines) for name, lines in rows.items()}}
 
     def _save(self, value: Value) -> str:
         """Put the value's file under ``csv/``, so that the folder can be handed on by itself."""
+        if isinstance(value, Image):
+            value = value.drawn()
         if isinstance(value, Table):
-            data = value.to_csv().encode()
+            data = value.to_csv(self._save).encode()
             relative = f"media/{hashlib.sha256(data).hexdigest()[:32]}.csv"
         elif isinstance(value, Blob):
             data = value.data

@@ -79,6 +79,16 @@ def as_text(value: Value) -> str:
     return json.dumps(value.values if isinstance(value, HParams) else value.model_dump(), indent=2, ensure_ascii=False)
 
 
+def distinct(columns: Iterable[str]) -> list[str]:
+    """For a tracker whose tables cannot have a name twice."""
+    names: dict[str, None] = {}
+    for name in columns:
+        while name in names:
+            name += "_"
+        names[name] = None
+    return list(names)
+
+
 def as_code(text: str) -> str:
     """Markdown that shows `text` as it is."""
     if not re.search(r"[^\w .,:;?'\"()/%]|\b_|^\d+\.|  ", text):

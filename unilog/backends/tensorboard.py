@@ -21,16 +21,19 @@ from typing_extensions import Self
 
 from unilog.backends.base import PLAIN_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import StartOver
-from unilog.backends.fallbacks import as_code, as_text
+from unilog.backends.fallbacks import as_code, as_text, plainer
 from unilog.backends.files import AppendedFiles, remove
 from unilog.backends.mixins import Addressed, PerRun, Restorable, Truncatable
-from unilog.loggables import Artifact, Audio, Histogram, HParams, Image, Record, Table, Text, Value, Video
+from unilog.loggables import Artifact, Audio, Histogram, HParams, Image, PRCurve, Record, Table, Text, Value, Video
+from unilog.loggables.counts.curves import THRESHOLDS
+from unilog.loggables.device import Array
 from unilog.loggables.record import split
 from unilog.util.paths import write_whole
 from unilog.util.processes import command_line
 
 # Readers keep only a run's first hparams event, so the whole set lives in a file of its own that sorts first.
 _HPARAMS = "events.out.tfevents.0000000000.hparams"
+_CURVES = 20  # classes, each of which gets a chart of its own
 _PREFIX = "events.out.tfevents."
 
 
@@ -43,7 +46,7 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
     log_dir: Path | None = None
     markdown: bool = False
 
-    kinds = (*PLAIN_KINDS, Artifact)
+    kinds = (*PLAIN_KINDS, Artifact, PRCurve)
     traits = Traits(sdk="tensorboard", never_hangs=True)
     _info: RunInfo
     _files: AppendedFiles
@@ -149,8 +152,8 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
             elif isinstance(value, Text) and self.markdown:
                 values[file].append({"tag": f"{name}/text_summary", **_text(value.text).fields})
             else:
-                content = _content(value)
-                values[file].append({"tag": self._tag(name, content.plugin), **content.fields})
+                for series, content in _contents(name, value).items():
+                    values[file].append({"tag": self._tag(series, content.plugin), **content.fields})
         return values
 
     def _tag(self, name: str, plugin: str) -> str:
@@ -180,6 +183,31 @@ class _Content:
     fields: dict[str, object]
 
 
+def _contents(name: str, value: Value) -> dict[str, _Content]:
+    if not isinstance(value, PRCurve):
+        return {name: _content(value)}
+    tally = value.tally()
+    thresholds = np.array(tally.thresholds)
+    if len(tally.classes) > _CURVES or tally.counts[..., (thresholds < 0) | (thresholds > 1)].any():
+        return {series: _content(form) for series, form in plainer(name, value, PLAIN_KINDS).items()}
+    even = np.linspace(0, 1, 201 if tally.thresholds == THRESHOLDS else sum(0 <= one <= 1 for one in thresholds))
+    totals = tally.counts[..., ::-1].cumsum(-1)[..., ::-1]
+    totals = np.pad(totals, [(0, 0), (0, 0), (0, 1)])[..., np.searchsorted(thresholds, even - 1e-6)]
+    names = [name] if len(totals) == 1 else [f"{name}/{one}" for one in tally.classes]
+    return {series: _pr_curve(*counts) for series, counts in zip(names, totals, strict=True)}
+
+
+def _pr_curve(hits: Array, misses: Array) -> _Content:
+    """From the true and the false positives at even thresholds from 0 to 1, which are all that TensorBoard knows."""
+    from tensorboard.plugins.pr_curve.plugin_data_pb2 import PrCurvePluginData
+
+    precision, recall = hits / np.maximum(hits + misses, 1), hits / max(hits[0], 1)
+    rows = np.stack([hits, misses, misses[0] - misses, hits[0] - hits, precision, recall])
+    shape = {"dim": [{"size": size} for size in rows.shape]}
+    tensor = {"dtype": "DT_FLOAT", "tensor_shape": shape, "float_val": rows.ravel().tolist()}
+    return _tensor("pr_curves", tensor, PrCurvePluginData(num_thresholds=len(hits)).SerializeToString())
+
+
 def _content(value: Value) -> _Content:
     if isinstance(value, Image):
         image = {"height": value.height, "width": value.width, "encoded_image_string": value.data}
@@ -200,8 +228,10 @@ def _text(markdown: str) -> _Content:
     return _tensor("text", {"dtype": "DT_STRING", "string_val": [markdown.encode()]})
 
 
-def _tensor(plugin: str, tensor: dict[str, object]) -> _Content:
-    return _Content(plugin, {"metadata": {"plugin_data": {"plugin_name": plugin}}, "tensor": tensor})
+def _tensor(plugin: str, tensor: dict[str, object], settings: bytes = b"") -> _Content:
+    return _Content(
+        plugin, {"metadata": {"plugin_data": {"plugin_name": plugin, "content": settings}}, "tensor": tensor}
+    )
 
 
 def _event(**fields: object) -> bytes:

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from unilog.loggables import Audio, Histogram, Image, Video, device
+from unilog.loggables import Audio, Histogram, Image, PRCurve, Video, device
+from unilog.loggables.base import begun
+from unilog.loggables.counts.base import Tally, check_scores, class_axis
 from unilog.loggables.device import Array
 from unilog.loggables.histograms import binning
 from unilog.loggables.histograms.kind import counted
@@ -127,3 +129,19 @@ def _tile(pictures: Array, rows: int, columns: int) -> Array:
     cells = np.zeros((rows * columns, height, width, channels), pictures.dtype)
     cells[: len(pictures)] = pictures
     return cells.reshape(rows, columns, height, width, channels).swapaxes(1, 2).reshape(-1, columns * width, channels)
+
+
+def pr_curve(labels: Any, predictions: Any, count: int, weights: Any) -> PRCurve:
+    """Counted at `count` even thresholds from 0 to 1, of which torch takes 127 at most."""
+    thresholds = np.linspace(0, 1, min(count, 127))
+
+    def tally(labels: Array, scores: Array, weights: Array) -> Tally:
+        class_axis(labels.shape, scores.shape, channels_first=False)
+        check_scores(scores)
+        bins = np.floor(scores.ravel() * (len(thresholds) - 1)).clip(0, len(thresholds) - 1).astype(int)
+        sides = [np.bincount(bins, side.ravel() * weights.ravel(), len(thresholds)) for side in (labels, 1.0 - labels)]
+        totals = np.rint(np.array([sides])[..., ::-1].cumsum(-1)[..., ::-1])
+        return PRCurve.of_totals(thresholds, *totals[0]).tally()
+
+    arrays = (labels, predictions, 1.0 if weights is None else weights)
+    return begun(PRCurve, lambda: PRCurve.counting(tally, *map(device.copy, arrays)))

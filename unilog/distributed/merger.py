@@ -10,8 +10,22 @@ from dataclasses import dataclass, field, replace
 from unilog.distributed.messages import END, START, Position, Report, advance
 from unilog.distributed.pool import Pool
 from unilog.distributed.track import Course, Head, Jump, Track
-from unilog.journal.calls import TRAIN, Barrier, Call, End, EpochEnd, Event, Flush, Item, PassEnd, Seek
+from unilog.journal.calls import (
+    TRAIN,
+    Barrier,
+    Call,
+    End,
+    EpochEnd,
+    Event,
+    Flush,
+    Item,
+    PassEnd,
+    PendingValues,
+    Seek,
+    counted_of,
+)
 from unilog.journal.entries import Status
+from unilog.loggables import Counted
 
 GRACE = 5.0  # for a rank that may never come; one that has logged gets the run's whole timeout
 CHECKPOINT_WAIT = 3.0  # for any rank, while rank 0's trainer stands still
@@ -106,7 +120,8 @@ class Merger:
                 self._ranks[0].has_logged = True
                 stop.calls.append(item)
                 if item.pending is not None and item.pending.objects:
-                    stop.after.append(replace(item, numbers={}, samples=None))
+                    others = {key: one for key, one in item.pending.objects.items() if not isinstance(one, Counted)}
+                    stop.after.append(replace(item, numbers={}, samples=None, pending=PendingValues(others)))
             elif isinstance(item, Event) and course.position != earlier:
                 stop.before.append(item)
             else:
@@ -253,7 +268,7 @@ class Merger:
         written = self._written
         completing = []
         for number, call in self._calls_at(stop, heads, now):
-            if call.numbers:
+            if call.numbers or counted_of(call):
                 self._pool.add(number, call, now)
             if call.samples is not None:
                 completing.append(call.samples)

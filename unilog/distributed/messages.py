@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from unilog.journal.calls import Alert, Call, End, EpochEnd, Flush, Item, PendingValues, Sample, Scope, Seek, Testimony
 from unilog.journal.entries import Status
 from unilog.journal.identity import Identity, Parent, Place, Progress
+from unilog.loggables import KINDS, Counted
+from unilog.loggables.kinds import name_of
 from unilog.loggables.shares import Share
 
 
@@ -76,6 +79,8 @@ class SentCall(NamedTuple):
     samples: float | None
     pass_number: int
     shares: Mapping[str, Share] | None
+    counted: dict[str, tuple[str, str]] | None = None
+    """Each matrix's or curve's kind, and its tally in base64."""
 
     @classmethod
     def of(cls, call: Call, position: Position) -> SentCall:
@@ -93,10 +98,21 @@ class SentCall(NamedTuple):
         pending = None
         if self.shares:
             pending = PendingValues(shares={key: Share(*share) for key, share in self.shares.items()})
+        if self.counted:
+            pending = pending or PendingValues()
+            pending.objects = {key: _received(*sent) for key, sent in self.counted.items()}
         return Call(
             self.step, self.at, self.epoch, self.time, self.scope, self.weight, self.numbers, pending, self.samples,
             self.pass_number,
         )  # fmt: skip
+
+
+def sendable(value: Counted) -> tuple[str, str]:
+    return name_of(type(value)), base64.b64encode(value.tally().to_bytes()).decode()
+
+
+def _received(kind: str, tally: str) -> Counted:
+    return cast(type[Counted], KINDS[kind]).loading(lambda: base64.b64decode(tally))
 
 
 @dataclass(frozen=True)

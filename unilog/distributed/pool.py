@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from unilog.journal.calls import Call, Scope
+from unilog.journal.calls import Call, PendingValues, Scope, counted_of
 from unilog.journal.curves.accumulator import Accumulator
+from unilog.loggables import Counted
 from unilog.loggables.shares import Share
 
 ReducerOf = Callable[[Scope, str], str]
@@ -24,6 +25,7 @@ class _Merged(NamedTuple):
     first: Call
     values: Accumulator
     since: float
+    counted: list[dict[str, Counted]]
 
 
 class _Reducers(dict[str, str]):
@@ -133,12 +135,16 @@ class Pool:
         return self._reducers[scope]
 
     def _merge(self, key: _Key, call: Call, numbers: dict[str, float], now: float) -> None:
-        if not numbers:
+        counted = counted_of(call)
+        if not numbers and not counted:
             return
         merged = self._here if call.step == call.at or call.scope.shared else self._elsewhere
         if key not in merged:
-            merged[key] = _Merged(call, Accumulator(), now)
-        merged[key].values.add(numbers, call.weight)
+            merged[key] = _Merged(call, Accumulator(), now, [])
+        if numbers:
+            merged[key].values.add(numbers, call.weight)
+        if counted:
+            merged[key].counted.append(counted)
 
     def take_here(self, epoch: int) -> Iterator[Call]:
         merged = self._here
@@ -155,11 +161,13 @@ class Pool:
 
     def _calls(self, key: _Key, merged: _Merged, epoch: int) -> Iterator[Call]:
         first = merged.first
+        call = Call(
+            key.step, first.at, max(first.epoch, epoch), first.time, key.scope, 1.0, {}, pass_number=key.pass_number
+        )
         for numbers, weight in merged.values.parts(self._reducers_of(key.scope)):
-            yield Call(
-                key.step, first.at, max(first.epoch, epoch), first.time, key.scope, weight, numbers,
-                pass_number=key.pass_number,
-            )  # fmt: skip
+            yield replace(call, numbers=numbers, weight=weight)
+        for counted in merged.counted:  # they are added up on their way into the journal, as batches are
+            yield replace(call, pending=PendingValues(dict(counted)))
 
     def end_step(self) -> set[str]:
         """Returns the names of the sums that still lack a term, and are given up."""

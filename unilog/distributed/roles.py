@@ -11,9 +11,9 @@ from dataclasses import replace
 from unilog.distributed.channel import Channel, period
 from unilog.distributed.launch import Group
 from unilog.distributed.merger import Merger
-from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance
+from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance, sendable
 from unilog.distributed.stores import Store, connect
-from unilog.journal.calls import Alert, Barrier, Call, End, Event, Flush, Item, Sample, Seek, Testimony
+from unilog.journal.calls import Alert, Barrier, Call, End, Event, Flush, Item, Sample, Seek, Testimony, counted_of
 from unilog.journal.entries import Status
 from unilog.journal.identity import Progress
 from unilog.util.notices import Notices, describe
@@ -167,12 +167,19 @@ class Follower:
             self._news = True
 
     def _keep(self, call: Call) -> None:
-        if call.scope.shared or (not call.numbers and call.samples is None):
+        counted = counted_of(call)
+        if call.scope.shared or (not call.numbers and not counted and call.samples is None):
             return
         if len(self._calls) == _BACKLOG:
             message = f"Rank 0 reads nothing, so rank {self._group.rank} drops its oldest values."
             self._notices.problem("backlog", message)
-        self._calls.append(SentCall.of(call, self._position))
+        sent = SentCall.of(call, self._position)
+        for key, value in counted.items():
+            try:
+                sent = sent._replace(counted={**(sent.counted or {}), key: sendable(value)})
+            except Exception as error:
+                self._notices.skipped(key, error)
+        self._calls.append(sent)
 
     def _post(self, force: bool) -> None:
         self._posted = time.monotonic()
@@ -184,7 +191,9 @@ class Follower:
             size = 0
             while self._calls and size < _VALUES_PER_REPORT:
                 calls.append(self._calls.popleft())
-                size += len(calls[-1].numbers) + 5
+                size += (
+                    len(calls[-1].numbers) + 5 + sum(len(one[1]) // 20 for one in (calls[-1].counted or {}).values())
+                )
             if self._calls:
                 report = Report(calls, calls[-1].position, None, self._targets)
             else:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from unilog.loggables import Audio, File, Image, Text, Value, Video
+from unilog.loggables import Audio, File, Html, Image, Text, Value, Video
 from unilog.util import limits
 from unilog.util.masking import mask_text
 from unilog.util.text import shorten
@@ -72,6 +72,8 @@ def of_file(name: str, fetch: Fetch) -> Value:
         return Video(data=data, suffix=suffix)
     if suffix == ".wav":
         return sound(data)
+    if suffix == ".html":
+        return Html(data)
     return File(masked(name, data), name)
 
 

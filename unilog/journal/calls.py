@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from unilog.journal.entries import Carried, Mode, Reduction, Repeats, Status
 from unilog.journal.identity import Parent
 from unilog.journal.incidents import Evidence, Incident
-from unilog.loggables import Value
+from unilog.loggables import Counted, Value
 from unilog.loggables.base import pending
 from unilog.loggables.device import Array, OnDevice
 from unilog.loggables.hparams import Leaf
@@ -128,6 +128,12 @@ class Call:
         if (columns := self.pending.columns) is not None:
             return len(self.pending.number_keys()) * (columns.length - columns.done)
         return len(self.numbers) + len(self.pending.objects) + len(self.pending.number_keys())
+
+
+def counted_of(call: Call) -> dict[str, Counted]:
+    """A call's matrices and curves, which merge like its numbers."""
+    objects = call.pending.objects if call.pending is not None else {}
+    return {key: value for key, value in objects.items() if isinstance(value, Counted)}
 
 
 @dataclass(slots=True)

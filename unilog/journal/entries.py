@@ -117,6 +117,7 @@ class Media(ValueLine):
     value: dict[str, object]
     artifact: NotRequired[dict[str, object]]  # the true value; `value` is a text, for readers that lack this kind
     late: NotRequired[bool]  # its encoding took so long that its step is complete already
+    grew: NotRequired[bool]  # of a matrix or a curve: it takes the place of its pass's last, to which it adds batches
 
 
 class HParamsLine(Line):

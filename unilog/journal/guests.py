@@ -40,6 +40,8 @@ class GuestCall:
     """All that this guest has added so far is complete."""
     tags: dict[str, str] = field(default_factory=dict)
     """For the run. A line with tags holds nothing else."""
+    grew: bool = False
+    """As on the journal's line of a matrix or a curve."""
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,12 @@ def put_in_pass(line: ValueLine, number: int) -> None:
     line["evaluation"] = number
 
 
+def put_in_sum(line: Media, number: int, grew: bool) -> None:
+    """Say of a matrix or a curve which pass it adds up, and whether it holds that pass's earlier line too."""
+    put_in_pass(line, number)
+    line["grew"] = grew
+
+
 def put_late(line: Media, at: int) -> None:
     """Say of a value that later steps were written while it was encoded."""
     line.setdefault("at", at)
@@ -264,7 +270,17 @@ def moves_run(line: Entry) -> bool:
     return line["t"] == "rewind" or (line["t"] == "seek" and "again" not in line)
 
 
-def pass_of(line: Scalars) -> int:
+def is_sum(line: Media) -> bool:
+    """Whether further batches may yet be added to it."""
+    return "grew" in line
+
+
+def grew_from(line: Media, earlier: Media) -> bool:
+    """Whether it is of the same sum as an earlier line of its step, and holds more batches."""
+    return bool(line.get("grew")) and (line["name"], pass_of(line)) == (earlier["name"], pass_of(earlier))
+
+
+def pass_of(line: Scalars | Media) -> int:
     return line.get("evaluation", 0)
 
 

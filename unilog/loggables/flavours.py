@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import itertools
@@ -60,7 +61,9 @@ def _save(flavour: str, model: Any, example: object, path: Path) -> None:
     options: dict[str, object] = {"input_example": _on_host(example)}
     if flavour in _FORMATS and "serialization_format" in inspect.signature(module.save_model).parameters:
         options["serialization_format"] = _FORMATS[flavour]
-    options["pip_requirements"] = _requirements(flavour, module, model)
+    options["pip_requirements"] = _requirements(flavour, module)
+    if flavour == "keras" and example is not None:  # the others infer it themselves
+        options["signature"] = sys.modules["mlflow"].models.infer_signature(options["input_example"])
     if (torch := sys.modules.get("torch")) is None:
         module.save_model(model, str(path), **options)
         return
@@ -68,10 +71,10 @@ def _save(flavour: str, model: Any, example: object, path: Path) -> None:
         module.save_model(model, str(path), **options)
 
 
-def _requirements(flavour: str, module: Any, model: Any) -> list[str]:
+def _requirements(flavour: str, module: Any) -> list[str]:
     """The flavour's own. Left to find them, MLflow would load the model in another process, while training waits."""
-    if flavour == "transformers":
-        return list(module.get_default_pip_requirements(model["model"] if isinstance(model, Mapping) else model.model))
+    if flavour == "transformers":  # its own list has torchvision, and fails where that is missing
+        return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in ("transformers", "torch")]
     if flavour == "keras":
         return list(importlib.import_module("mlflow.keras.save").get_default_pip_requirements())
     if flavour in ("sklearn", "lightgbm"):

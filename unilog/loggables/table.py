@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from unilog.loggables import device
@@ -45,9 +45,9 @@ class Table(Value):
             (y, x): cell for y, row in rows for x, cell in enumerate(row) if isinstance(cell, Image | Audio | Video)
         }
 
-    def to_csv(self) -> str:
-        """The table as CSV in which no spreadsheet takes a cell for a formula. Media are the paths of their files."""
-        rows = ([cell.path if isinstance(cell, Blob) else cell for cell in row] for row in self.rows)
+    def to_csv(self, describe: Callable[[Blob], str] = lambda cell: cell.path) -> str:
+        """The table as CSV in which no spreadsheet takes a cell for a formula. `describe` gives the text for media."""
+        rows = ([describe(cell) if isinstance(cell, Blob) else cell for cell in row] for row in self.rows)
         return as_csv((self.columns, *rows))
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from unilog.journal import artifacts
-from unilog.journal.calls import TRAIN, Alert, Call, Derive, Event, PassEnd, PendingValues, Scope
+from unilog.journal.calls import TRAIN, Alert, Call, Derive, Event, PassEnd, PendingValues, Scope, counted_of
 from unilog.journal.entries import Carried
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.names import split_key
@@ -259,7 +259,8 @@ class Recorder:
                     clock.advance()
                 else:
                     self._put(clock.move_to(step, _number_keys(call.numbers, call.pending), call.time))
-            is_result = not training and bool(_number_keys(call.numbers, call.pending))
+            merges = _number_keys(call.numbers, call.pending) or (call.scope.role == "point" and counted_of(call))
+            is_result = not training and bool(merges)
             call.at = clock.completed if is_result and self.guesses_steps else clock.current
             call.step = call.at if step is None else step
             call.epoch = clock.epoch

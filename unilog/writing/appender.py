@@ -15,6 +15,7 @@ from unilog.util.notices import Notices, describe
 from unilog.writing.encoder import Encoder, Encoding
 from unilog.writing.line_builder import LineBuilder
 from unilog.writing.rules import Rules
+from unilog.writing.sums import Sum, Sums
 
 _PATIENCE = 0.2  # seconds for which one round's lines wait for media, in order to stay in order
 _PATIENCE_AT_BARRIER = 1.0
@@ -33,6 +34,7 @@ class Appender:
         self._writer = writer
         self._builder = LineBuilder(writer, rules, notices)
         self._encoder = Encoder(writer.folder, notices)
+        self._sums = Sums(notices)
         self._late: deque[Encoding | End | Barrier] = deque()
 
     @property
@@ -40,7 +42,8 @@ class Appender:
         """The bytes of media that are waiting to be encoded."""
         return sum(one.nbytes for one in self._late.copy() if isinstance(one, Encoding))
 
-    def write(self, items: Sequence[Item]) -> None:
+    def write(self, given: Sequence[Item]) -> None:
+        items = self._sums.among(given)
         encodings = self._begin_encodings(items)
         awaited = bool(encodings) and any(isinstance(item, Barrier | End) for item in items)
         deadline = time.monotonic() + (_PATIENCE_AT_BARRIER if awaited else _PATIENCE)
@@ -50,6 +53,8 @@ class Appender:
                     self._builder.add_numbers(item)
                     if item.pending is not None:
                         self._add_objects(item, encodings.get(index, ()), deadline)
+                elif isinstance(item, Sum):
+                    self._add_encoded(self._encoder.begin(item.call, item.key, item.value), late=False, grew=item.grew)
                 else:
                     self._add_other(item)
             except Exception as error:  # it must not take the items around it along
@@ -59,7 +64,7 @@ class Appender:
         self._builder.note_pause()
         self._builder.commit()
 
-    def _begin_encodings(self, items: Sequence[Item]) -> dict[int, list[Encoding]]:
+    def _begin_encodings(self, items: Sequence[Item | Sum]) -> dict[int, list[Encoding]]:
         """By the index of their call."""
         return {
             index: [
@@ -83,9 +88,9 @@ class Appender:
             if isinstance(value, HParams):
                 self._builder.add_event(HParamsChange(call.step, call.epoch, call.time, flatten(value), auto=False))
 
-    def _add_encoded(self, encoding: Encoding, late: bool) -> None:
+    def _add_encoded(self, encoding: Encoding, late: bool, grew: bool = False) -> None:
         if encoding.stored is not None:
-            self._builder.add_media(encoding.call, encoding.key, encoding.stored, late)
+            self._builder.add_media(encoding.call, encoding.key, encoding.stored, late, grew)
         elif encoding.disk_error is not None:
             self._writer.fail(encoding.disk_error, 1)
 

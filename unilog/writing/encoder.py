@@ -8,7 +8,7 @@ from pathlib import Path
 
 from unilog.journal import media
 from unilog.journal.calls import Call
-from unilog.loggables import Blob, Value
+from unilog.loggables import Blob, Counted, Value
 from unilog.loggables.base import pending, remark_on, settle
 from unilog.loggables.kinds import size_of
 from unilog.util.notices import Notices
@@ -29,7 +29,8 @@ class Encoding:
 
     def run(self, folder: Path, notices: Notices) -> None:
         try:
-            settle(self.value)
+            if not isinstance(self.value, Counted):  # which is stored as an array
+                settle(self.value)
             if remark := remark_on(self.value):
                 notices.problem(("remark", self.key), f"In {self.key!r}, {remark:.400}.")
             try:

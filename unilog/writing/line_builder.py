@@ -28,9 +28,10 @@ from unilog.journal.calls import (
 from unilog.journal.entries import Entry, Media, Scalars, ValueLine
 from unilog.journal.guests import Arrival
 from unilog.journal.lines import AXIS, EVALUATION, Moment
-from unilog.journal.media import readable_by_all
+from unilog.journal.media import kind_named, readable_by_all
 from unilog.journal.names import EPOCH, VAL_BATCH
 from unilog.journal.writer import Writer
+from unilog.loggables import Counted
 from unilog.util.notices import Notices
 from unilog.writing.notes import NoteLines
 from unilog.writing.replacements import Replacements
@@ -126,9 +127,11 @@ class LineBuilder:
         last["values"].update(line["values"])
         return True
 
-    def add_media(self, call: Call, key: str, stored: dict[str, object], late: bool = False) -> None:
-        """It is `late` if its encoding took so long that later calls have been written."""
-        line = self._media_line(call, key, stored)
+    def add_media(
+        self, call: Call, key: str, stored: dict[str, object], late: bool = False, grew: bool = False
+    ) -> None:
+        """It is `late` if its encoding took so long that later calls have been written. For `grew`, see `Sum`."""
+        line = self._media_line(call, key, stored, grew)
         if line is None:
             return
         _mark_if_off_axis(line, call)
@@ -138,9 +141,14 @@ class LineBuilder:
             self._replace([line["name"]], call)
         self._lines.append(line)
 
-    def _media_line(self, call: Call, key: str, stored: dict[str, object]) -> Media | None:
+    def _media_line(self, call: Call, key: str, stored: dict[str, object], grew: bool) -> Media | None:
         name = self._shape(call.scope, (key,)).names[0]
-        return None if name is None else readable_by_all(lines.media(_moment(call), name, stored))
+        if name is None:
+            return None
+        line = readable_by_all(lines.media(_moment(call), name, stored))
+        if issubclass(kind_named(str(stored["kind"])), Counted):
+            lines.put_in_sum(line, call.pass_number, grew)
+        return line
 
     def add_guest(self, arrival: Arrival) -> None:
         """Nothing of a guest's moves the run's step, or takes a point back. Commit before this."""
@@ -158,7 +166,7 @@ class LineBuilder:
         if guest.numbers:
             values = self._named(self._shape(call.scope, tuple(call.numbers)), call)
             added.append(lines.scalars(_moment(call), values, call.weight))
-        added += filter(None, (self._media_line(call, key, stored) for key, stored in guest.media.items()))
+        added += filter(None, (self._media_line(call, key, stored, guest.grew) for key, stored in guest.media.items()))
         added = added or [lines.done(_moment(call), call.at, arrival.writer)]
         for line in added:
             lines.put_off_axis(line, call.at, arrival.writer)

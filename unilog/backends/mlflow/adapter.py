@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
-from unilog.backends.base import PLAIN_KINDS, Backend, Every, RunInfo, Traits
+from unilog.backends.base import ALL_KINDS, Backend, Every, RunInfo, Traits
 from unilog.backends.errors import PermanentError, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
 from unilog.backends.mlflow import files, runs, target
@@ -19,7 +19,7 @@ from unilog.backends.mlflow.calls import artifact_store, calling
 from unilog.backends.mlflow.curves import Labels
 from unilog.backends.mlflow.files import RunFiles
 from unilog.backends.mlflow.writer import RunWriter, key
-from unilog.loggables import Artifact, Record
+from unilog.loggables import Record
 from unilog.util.masking import without_credentials
 from unilog.util.paths import environment_files
 from unilog.util.processes import command_line
@@ -54,7 +54,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     process: bool = True
     histogram_curves: Labels = None
 
-    kinds = (*PLAIN_KINDS, Artifact)
+    kinds = ALL_KINDS
     traits = Traits(sdk="mlflow", remote=True, helper_process=True)
     _info: RunInfo
     _run: Run  # as it was when it was opened
@@ -166,13 +166,15 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
                 self._files().upload(record)
 
     def _files(self) -> RunFiles:
-        location = self._run.info.artifact_uri
+        self._check_trust(self._run.info.artifact_uri)
+        return RunFiles(self._writer.client, self._run, str(self.tracking_uri), self._check_trust)
+
+    def _check_trust(self, location: str) -> None:
         if not self._is_trusted and target.gets_credentials(location):
             raise PermanentError(
                 f"it keeps files at {without_credentials(location)}, which would get your credentials. "
                 f"If you trust it, add: {command_line('--trust', self._public_uri)}"
             )
-        return RunFiles(self._writer.client, self._run, str(self.tracking_uri))
 
     def probe(self) -> None:
         with calling(self.workspace):

@@ -10,12 +10,27 @@ import re
 import shutil
 import tempfile
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unilog.backends.fallbacks import as_text
+from unilog.backends.fallbacks import as_text, distinct
+from unilog.backends.mlflow.models import RunModels
 from unilog.backends.mlflow.writer import file_key, milliseconds
-from unilog.loggables import Artifact, Blob, File, Histogram, HParams, Image, Record, Table
+from unilog.loggables import (
+    Artifact,
+    Blob,
+    Counted,
+    Dataset,
+    File,
+    Histogram,
+    HParams,
+    Image,
+    Model,
+    Record,
+    Table,
+    Value,
+)
 from unilog.loggables.artifact import pinned
 from unilog.loggables.record import split
 from unilog.util.notices import Notices, describe
@@ -25,6 +40,10 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
+WHOLE = ".unilog.json"
+"""Ends the name of a file with all fields of a value of which MLflow shows only a part. An import reads it."""
+_TABLES = "mlflow.loggedArtifacts"
+_TAG_LENGTH = 5_000
 _THUMBNAIL = (256, 256)
 _NOT_IN_NAMES = r"[#%?\\\x00-\x1f\x7f]"
 _notices = Notices()
@@ -39,8 +58,10 @@ def size_of(record: Record) -> int:
 class RunFiles:
     """Uploads to one run. A value's path is the same each time, so a retry leaves no second copy."""
 
-    def __init__(self, client: MlflowClient, run: Run, uri: str) -> None:
+    def __init__(self, client: MlflowClient, run: Run, uri: str, check: Callable[[str], None]) -> None:
+        """`check` raises for an address that may not get files."""
         self._client = client
+        self._models = RunModels(client, run, check)
         self._run_id: str = run.info.run_id
         aim_at_server(run, uri)
 
@@ -55,9 +76,20 @@ class RunFiles:
             if isinstance(value, HParams):
                 self.store(None, "hparams.json", as_text(value).encode())
             elif isinstance(value, Image):
-                self._store_image(value, key, record)
+                self._store_image(value.drawn(), key, record)
+            elif isinstance(value, Counted):
+                self._store_image(value.drawn(), key, record)
+                self.store(folder, f"{stem}.csv", value.table().to_csv().encode())
+            elif isinstance(value, Table) and value.media():
+                self._store_gallery(value, folder, stem)
             elif isinstance(value, Table):
                 self.store(folder, f"{stem}.csv", value.to_csv().encode())
+            elif isinstance(value, Dataset):
+                self._models.add_input(name, value)
+            elif isinstance(value, Model):
+                if (model_id := self._models.log(name, value, record.step)) is None:
+                    self._store_artifact(value, folder, stem)
+                self._models.register(value, model_id, f"{folder}/{stem}/{_allowed(folder_name(value.name))}")
             elif isinstance(value, Artifact):
                 self._store_artifact(value, folder, stem)
             elif isinstance(value, File):
@@ -66,6 +98,8 @@ class RunFiles:
                 self.store(folder, stem + value.suffix, value.data)
             elif name not in histograms:
                 self.store(folder, f"{stem}.txt", as_text(value).encode())
+            if _is_shown_in_part(value):
+                self.store(folder, stem + WHOLE, value.model_dump_json().encode())
 
     def store(self, folder: str | None, name: str, content: bytes | Path) -> None:
         with tempfile.TemporaryDirectory() as directory:
@@ -87,12 +121,35 @@ class RunFiles:
         name = key.replace("/", "~" if Version(mlflow.__version__) >= Version("3.11") else "_")
         unique = uuid.uuid5(uuid.NAMESPACE_URL, f"{key} {record.position} {image.path}").hex
         stem = f"{name}+step+{record.step}+timestamp+{milliseconds(record.time)}+{unique}"
-        picture = image.to_pil()
-        picture.thumbnail(_THUMBNAIL)
-        picture.save(thumbnail := io.BytesIO(), "WEBP")
         self.store("images", f"{stem}.png", image.data)
-        self.store("images", f"{stem}+compressed.webp", thumbnail.getvalue())
+        self.store("images", f"{stem}+compressed.webp", _thumbnail(image))
         self._client.set_tag(self._run_id, "mlflow.loggedImages", True, synchronous=True)
+
+    def _store_gallery(self, table: Table, folder: str, stem: str) -> None:
+        """A table with media, as `log_table` would store it. That method would double the rows at each retry."""
+        rows: list[list[object]] = [list(row) for row in table.rows]
+        with tempfile.TemporaryDirectory() as directory:
+            for (y, x), cell in table.media().items():
+                shown = cell.drawn() if isinstance(cell, Image) else cell
+                file = Path(directory, Path(shown.path).name)
+                file.write_bytes(shown.data)
+                rows[y][x] = path = f"{folder}/{stem}/{file.name}"
+                if isinstance(shown, Image):
+                    file.with_suffix(".webp").write_bytes(_thumbnail(shown))
+                    small = path.removesuffix(".png") + ".webp"
+                    rows[y][x] = {"type": "image", "filepath": path, "compressed_filepath": small}
+            self._client.log_artifacts(self._run_id, directory, f"{folder}/{stem}")
+        self.store(folder, f"{stem}.json", json.dumps({"columns": distinct(table.columns), "data": rows}).encode())
+        self._list_table(f"{folder}/{stem}.json")
+
+    def _list_table(self, path: str) -> None:
+        """The web app shows a file as a table only if a tag lists it. Once that is full, the earliest give way."""
+        listed = json.loads(self._client.get_run(self._run_id).data.tags.get(_TABLES, "[]"))
+        if (entry := {"path": path, "type": "table"}) not in listed:
+            listed.append(entry)
+            while len(json.dumps(listed)) > _TAG_LENGTH:
+                del listed[0]
+            self._client.set_tag(self._run_id, _TABLES, json.dumps(listed), synchronous=True)
 
     def _store_artifact(self, artifact: Artifact, folder: str, stem: str) -> None:
         with pinned(artifact) as path:
@@ -136,6 +193,19 @@ class RunFiles:
         except Exception as error:
             message = f"MLflow keeps the replaced checkpoints in {folder} ({describe(error)})."
             _notices.warn((folder, self._run_id), message)
+
+
+def _is_shown_in_part(value: Value) -> bool:
+    if isinstance(value, Image):
+        return bool(value.masks or value.boxes or value.caption)
+    return isinstance(value, Counted | Dataset) or (isinstance(value, Table) and bool(value.media()))
+
+
+def _thumbnail(image: Image) -> bytes:
+    picture = image.to_pil()
+    picture.thumbnail(_THUMBNAIL)
+    picture.save(thumbnail := io.BytesIO(), "WEBP")
+    return thumbnail.getvalue()
 
 
 def _allowed(name: str) -> str:

@@ -13,7 +13,7 @@ from unilog.backends.base import PLAIN_KINDS, Backend, RunInfo, Traits
 from unilog.backends.errors import StartOver
 from unilog.backends.mixins import Addressed, Discardable, PerRun, Restorable, Rewritable, Updatable
 from unilog.backends.trackio.store import StoredRun, storage_in, usual_folder
-from unilog.loggables import Artifact, Record
+from unilog.loggables import Artifact, MediaCell, Overlay, Record
 from unilog.util.processes import command_line
 
 
@@ -27,7 +27,7 @@ class Trackio(Backend, PerRun, Addressed, Restorable, Rewritable, Updatable, Dis
     dir: Path | None = None
     process: bool = True
 
-    kinds = (*PLAIN_KINDS, Artifact)
+    kinds = (*PLAIN_KINDS, Artifact, Overlay, MediaCell)
     traits = Traits(sdk="trackio", remote=True, helper_process=True)
     _info: RunInfo
     _run: StoredRun

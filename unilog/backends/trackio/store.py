@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from unilog.backends.base import RunInfo
-from unilog.backends.fallbacks import as_code, as_text
+from unilog.backends.fallbacks import as_code, as_text, distinct
 from unilog.loggables import Audio, Blob, Histogram, HParams, Image, Record, Table, Text, Value, Video
 from unilog.loggables.record import split
 from unilog.util.alerts import ALERTS
@@ -169,9 +169,12 @@ class StoredRun:
         if isinstance(value, Histogram):
             return {"_type": "trackio.histogram", "bins": value.edges, "values": value.counts}
         if isinstance(value, Table):
-            columns = _distinct(value.columns)
-            return {"_type": "trackio.table", "_value": [dict(zip(columns, row, strict=True)) for row in value.rows]}
-        if isinstance(value, Image | Audio | Video):
+            columns = distinct(value.columns)
+            rows = ([self._translated(one) if isinstance(one, Blob) else one for one in row] for row in value.rows)
+            return {"_type": "trackio.table", "_value": [dict(zip(columns, row, strict=True)) for row in rows]}
+        if isinstance(value, Image):
+            return {"_type": "trackio.image", "file_path": self._save(value.drawn()), "caption": value.caption}
+        if isinstance(value, Audio | Video):
             return {"_type": f"trackio.{value.kind}", "file_path": self._save(value), "caption": None}
         return {"_type": "trackio.markdown", "_value": as_code(as_text(value))}
 
@@ -188,16 +191,6 @@ class StoredRun:
 def _key(name: str) -> str:
     """Trackio's own rule for the names that it needs for itself."""
     return f"__{name}" if name in _RESERVED or name.startswith("__") else name
-
-
-def _distinct(columns: Sequence[str]) -> list[str]:
-    """A row is a dict, so it cannot have a name twice."""
-    names: dict[str, None] = {}
-    for name in columns:
-        while name in names:
-            name += "_"
-        names[name] = None
-    return list(names)
 
 
 def _digest(text: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ConfigDict
 from typing_extensions import Self
 
-from unilog.backends.base import CADENCES, PLAIN_KINDS, Backend, Every, RunInfo, Traits, check_options
+from unilog.backends.base import ALL_KINDS, CADENCES, Backend, Every, RunInfo, Traits, check_options
 from unilog.backends.errors import StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
 from unilog.backends.wandb.account import Account
@@ -20,7 +20,7 @@ from unilog.backends.wandb.printed import Printed
 from unilog.backends.wandb.rows import Row, to_row
 from unilog.backends.wandb.run_starter import RunStarter, Setbacks
 from unilog.backends.wandb.shared_run import SharedRun, holds_parent
-from unilog.loggables import Artifact, Record
+from unilog.loggables import Record
 from unilog.util import notices
 from unilog.util.masking import without_credentials
 from unilog.util.paths import environment_files
@@ -45,7 +45,7 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     join: bool | None = None
     output: bool = False
 
-    kinds = (*PLAIN_KINDS, Artifact)
+    kinds = ALL_KINDS
     traits = Traits(sdk="wandb", remote=True, confirms_at_close=True)
     _starter: RunStarter
     _entered: Account | None = None  # fixed once the run begins, whatever the environment says later

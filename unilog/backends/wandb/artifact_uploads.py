@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unilog.backends.wandb.rows import Attachment, Parcel
+from unilog.loggables import Model
 from unilog.loggables.artifact import is_replaced, pinned
 from unilog.util.notices import describe
 from unilog.util.text import folder_name, rename
@@ -97,7 +98,9 @@ class ArtifactUploads:
 
         is_checkpoint = parcel.series.startswith(_CHECKPOINTS)
         series = parcel.series.replace("/", "-") if is_checkpoint else parcel.series
-        artifact = wandb.Artifact(self._name(series), "model" if is_checkpoint else "artifact")
+        model = parcel.artifact if isinstance(parcel.artifact, Model) else None
+        name = _allowed(model.registered_as) if model and model.registered_as else self._name(series)
+        artifact = wandb.Artifact(name, "model" if is_checkpoint or model else "artifact")
         self.is_hashing = True
         try:
             if path.is_dir():
@@ -109,10 +112,16 @@ class ArtifactUploads:
         aliases = [f"step-{parcel.step}"]
         if parcel.artifact.replaceable:
             aliases.append(parcel.series.removeprefix(_CHECKPOINTS))
+        if model and model.alias:
+            aliases.append(model.alias)
         return self._log_artifact(artifact, aliases=aliases)
 
     def _name(self, series: str) -> str:
-        return rename(f"{self._run.id}-{series}", r"[^A-Za-z0-9_.-]", 120)
+        return _allowed(f"{self._run.id}-{series}")
+
+
+def _allowed(name: str) -> str:
+    return rename(name, r"[^A-Za-z0-9_.-]", 120)
 
 
 def _await(artifact: wandb.Artifact) -> None:

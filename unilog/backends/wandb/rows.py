@@ -8,7 +8,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unilog.backends.fallbacks import as_text
-from unilog.loggables import Artifact, Audio, File, Histogram, HParams, Image, Record, Table, Video
+from unilog.backends.wandb.media import fits_chart
+from unilog.loggables import (
+    Artifact,
+    Audio,
+    Counted,
+    Dataset,
+    File,
+    Histogram,
+    HParams,
+    Html,
+    Image,
+    Record,
+    Table,
+    Video,
+)
 from unilog.loggables.record import split
 from unilog.util.text import rename
 
@@ -23,7 +37,7 @@ START = "_unilog_start"
 
 @dataclass(frozen=True)
 class Media:
-    """A picture, sound or video that W&B shows in a chart."""
+    """A picture, sound, video or page that W&B shows in a chart as it lies in the run's folder."""
 
     kind: str
     path: Path
@@ -48,7 +62,7 @@ class Parcel:
     artifact: Artifact
 
 
-Cell = str | Histogram | Table | Media | Attachment | Parcel
+Cell = str | Histogram | Table | Image | Counted | Media | Attachment | Parcel
 
 
 @dataclass(frozen=True)
@@ -98,7 +112,13 @@ def to_row(record: Record, folder: Path) -> Row:
                 row.config.update(value.values)
             case Histogram():
                 row.cells[_key(name)] = value
-            case Table():
+            case Dataset():
+                row.config.update({f"{name}.{field}": one for field, one in value if field != "kind" and one})
+            case Counted() if not fits_chart(value):
+                row.cells.update({_file_key(name): value.drawn(), _file_key(f"{name}/table"): value.table()})
+            case Table() | Counted():
+                row.cells[_file_key(name)] = value
+            case Image() if value.masks or value.boxes or value.caption:
                 row.cells[_file_key(name)] = value
             case File():
                 row.cells[_key(name)] = Attachment(name, folder / str(value.path), value.name)
@@ -106,7 +126,7 @@ def to_row(record: Record, folder: Path) -> Row:
                 row.cells[_key(name)] = Parcel(name, step, value)
             case Audio():
                 row.cells[_file_key(name)] = Media(value.kind, folder / str(value.path), value.sample_rate)
-            case Image() | Video():
+            case Image() | Video() | Html():
                 row.cells[_file_key(name)] = Media(value.kind, folder / str(value.path))
             case _:
                 row.cells[_key(name)] = as_text(value)

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unilog.backends.errors import Resend
+from unilog.backends.wandb import media
 from unilog.backends.wandb.artifact_uploads import ArtifactUploads
 from unilog.backends.wandb.core_log import CoreLog
 from unilog.backends.wandb.rows import AXIS, LATEST, POSITION, START, Attachment, Cell, LastRow, Media, Parcel, Row
 from unilog.backends.wandb.target import Labels
-from unilog.loggables import Histogram, Table
+from unilog.loggables import Counted, Histogram, Image, Table
 from unilog.util.alerts import ALERTS
 from unilog.util.masking import without_credentials
 from unilog.util.text import shorten
@@ -114,7 +115,7 @@ class Session:
             self._save(path, base=path.parents[2])
         values: dict[str, object] = {} if self._last_row.covers(row) else dict(row.numbers)
         for key, cell in row.cells.items():
-            if isinstance(cell, Table | Attachment) and (self._held or not self._has_room()):
+            if isinstance(cell, Table | Counted | Attachment) and (self._held or not self._has_room()):
                 self._held.append(_Held(row, key, cell))
             else:
                 values |= self._values(row, key, cell)
@@ -140,12 +141,12 @@ class Session:
 
     def _values(self, row: Row, key: str, cell: Cell) -> dict[str, object]:
         """What `cell` adds to its row. If W&B has that row, only files are sent, since nothing has confirmed them."""
-        if not self._last_row.covers(row) or isinstance(cell, Table):
-            return {key: self._convert(cell, row)}
-        if isinstance(cell, Media) and not self._files_restored:
-            return {key: self._convert(cell, row)}
+        if not self._last_row.covers(row) or isinstance(cell, Table | Counted):
+            return {key: self._convert(key, cell, row)}
+        if isinstance(cell, Media | Image) and not self._files_restored:
+            return {key: self._convert(key, cell, row)}
         if isinstance(cell, Attachment | Parcel):
-            self._convert(cell, row)
+            self._convert(key, cell, row)
         return {}
 
     def _log(self, row: Row, values: Mapping[str, object]) -> None:
@@ -153,7 +154,7 @@ class Session:
         if not values:
             return
         axis = next(iter(row.x), AXIS)
-        self._define(values.keys(), axis)
+        self._define({f"{key}_table" if isinstance(row.cells.get(key), Counted) else key for key in values}, axis)
         whole = LastRow(max(self._reached.position, row.position), max(self._reached.time, row.time))
         last, *others = self._in_parts(row, values)
         for part in others:
@@ -191,7 +192,7 @@ class Session:
                 self.run.define_metric(name, step_metric=axis)
             self._named.update(names)
 
-    def _convert(self, cell: Cell, row: Row) -> object:
+    def _convert(self, key: str, cell: Cell, row: Row) -> object:
         import wandb
 
         if isinstance(cell, str):
@@ -203,12 +204,20 @@ class Session:
             self.uploads.add(cell)
             return cell.artifact.name
         if isinstance(cell, Table):
-            return wandb.Table(list(cell.columns), [list(cells) for cells in cell.rows], allow_mixed_types=True)
+            return media.table(cell, Path(self.run.dir).parent / "tmp")
+        if isinstance(cell, Counted):
+            return media.chart(cell, key)
+        if isinstance(cell, Image):
+            return media.picture(cell)
         if isinstance(cell, Attachment):
             self.uploads.attach(cell, row.step)
             return cell.name
         if cell.kind == "image":
             return wandb.Image(str(cell.path))
+        if cell.kind == "html":
+            return wandb.Html(
+                cell.path.read_text(encoding="utf-8", errors="replace"), inject=False, data_is_not_path=True
+            )
         if cell.kind == "audio":
             return wandb.Audio(str(cell.path), sample_rate=cell.sample_rate)
         return wandb.Video(str(cell.path), format=cell.path.suffix[1:])

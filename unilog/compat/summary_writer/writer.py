@@ -17,7 +17,7 @@ from unilog.backends import TensorBoard
 from unilog.compat import torch_media
 from unilog.compat.summary_writer import log_dir as folders
 from unilog.driver import StandIn, StandInDriver, guarded
-from unilog.loggables import Text
+from unilog.loggables import PRCurve, Text
 from unilog.loggables.histograms.kind import counted
 from unilog.run.api import Run
 from unilog.run.options import chosen_backends
@@ -211,6 +211,25 @@ class SummaryWriter(StandIn, _TorchWriter):
         """Log a sound, clipped to -1..1."""
         self._record({tag: torch_media.audio(snd_tensor, sample_rate)}, global_step, walltime)
 
+    @guarded
+    def add_pr_curve(
+        self, tag: str, labels: object, predictions: object, global_step: object = None, num_thresholds: int = 127,
+        weights: object = None, walltime: float | None = None,
+    ) -> None:  # fmt: skip
+        """Log a `PRCurve`, at TensorBoard's thresholds. Weights are rounded once they are added up."""
+        self._record({tag: torch_media.pr_curve(labels, predictions, num_thresholds, weights)}, global_step, walltime)
+
+    @guarded
+    def add_pr_curve_raw(
+        self, tag: str, true_positive_counts: Any, false_positive_counts: Any, true_negative_counts: object,
+        false_negative_counts: object, precision: object, recall: object, global_step: object = None,
+        num_thresholds: int = 127, weights: object = None, walltime: float | None = None,
+    ) -> None:  # fmt: skip
+        """Log a `PRCurve` that is counted already. The first two counts determine the rest."""
+        thresholds = np.linspace(0, 1, len(true_positive_counts))
+        curve = PRCurve.of_totals(thresholds, true_positive_counts, false_positive_counts)
+        self._record({tag: curve}, global_step, walltime)
+
     add_custom_scalars = _tensorboard_only("add_custom_scalars")
     add_custom_scalars_marginchart = _tensorboard_only("add_custom_scalars_marginchart")
     add_custom_scalars_multilinechart = _tensorboard_only("add_custom_scalars_multilinechart")
@@ -218,8 +237,6 @@ class SummaryWriter(StandIn, _TorchWriter):
     add_graph = _tensorboard_only("add_graph")
     add_mesh = _tensorboard_only("add_mesh")
     add_onnx_graph = _tensorboard_only("add_onnx_graph")
-    add_pr_curve = _tensorboard_only("add_pr_curve")
-    add_pr_curve_raw = _tensorboard_only("add_pr_curve_raw")
     add_tensor = _tensorboard_only("add_tensor")
     _add_trial = _tensorboard_only("add_hparams")
 

@@ -14,10 +14,10 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
 
-from unilog.backends.mlflow.files import aim_at_server
+from unilog.backends.mlflow.files import WHOLE, aim_at_server
 from unilog.importers import decoding
 from unilog.importers.items import Medium, Remarks
-from unilog.loggables import File, Histogram, Table, Value
+from unilog.loggables import KINDS, Artifact, File, Histogram, Table, Value
 from unilog.util import limits
 from unilog.util.masking import without_credentials
 
@@ -27,8 +27,11 @@ if TYPE_CHECKING:
 
 _IMAGE = re.compile(r"images/(?P<key>.+?)[+%]step[+%](?P<step>-?\d+)[+%]timestamp[+%](?P<time>\d+)[+%].*")
 _SENT = re.compile(  # how unilog's own backend stores a value
-    r"(?P<kind>histograms|text|table|image|audio|video|file)/(?:(?P<key>.+?)/)?"
+    r"(?P<kind>histograms|text|table|image|audio|video|file|html)/(?:(?P<key>.+?)/)?"
     r"step-(?P<step>-?\d+)-(?P<position>[0-9a-f]+)(?:\.\w+|/(?P<name>[^/]+))"
+)
+_WHOLE = re.compile(
+    rf"(?P<stem>(?P<kind>\w+)/(?P<key>.+)/step-(?P<step>-?\d+)-(?P<position>[0-9a-f]+)){re.escape(WHOLE)}"
 )
 _LARGEST = limits.VALUE_BYTES // 8
 
@@ -120,10 +123,19 @@ def media(artifacts: Artifacts, time: float, is_unilogs: bool, remarks: Remarks)
     """The files as media, by step. One that was logged with no step lies on step 0, under its path."""
     models = {path.parent for path in map(PurePosixPath, artifacts.sizes) if path.name == "MLmodel"}
     remarks.left_out.update(["models"] * len(models))
-    found = []
+    wholes = [match for match in map(_WHOLE.fullmatch, artifacts.sizes) if match and is_unilogs]
+    found = [
+        (
+            int(one["position"], 16),
+            Medium(int(one["step"]), time, one["key"], functools.partial(_whole, one, artifacts.fetch)),
+        )
+        for one in wholes
+    ]
+    shown_parts = tuple(one["stem"] + after for one in wholes for after in "./")
+    drawn = {(one["key"], int(one["step"])) for one in wholes}
     for path, size in artifacts.sizes.items():
         load = functools.partial(decoding.of_file, path, artifacts.fetch)
-        if not models.isdisjoint(PurePosixPath(path).parents):
+        if path.startswith(shown_parts) or not models.isdisjoint(PurePosixPath(path).parents):
             continue
         if is_unilogs and (sent := _SENT.fullmatch(path)):
             found += [(int(sent["position"], 16), one) for one in _sent(sent, artifacts.fetch, time)]
@@ -133,7 +145,8 @@ def media(artifacts: Artifacts, time: float, is_unilogs: bool, remarks: Remarks)
             found.append((0, Medium(0, time, path, load)))
         elif path.endswith(".png"):  # beside it lies a thumbnail
             name = re.sub("[~#]", "/", image["key"])
-            found.append((0, Medium(int(image["step"]), int(image["time"]) / 1000, name, load)))
+            if (name, int(image["step"])) not in drawn:
+                found.append((0, Medium(int(image["step"]), int(image["time"]) / 1000, name, load)))
     return [one for _, one in sorted(found, key=lambda pair: (pair[1].step, pair[1].time, pair[0]))]
 
 
@@ -148,6 +161,13 @@ def _sent(match: re.Match[str], fetch: decoding.Fetch, time: float) -> list[Medi
         "file": lambda: File(decoding.masked(path, fetch(path)), match["name"]),
     }
     return [medium(match["key"] or path, loaders.get(match["kind"], lambda: decoding.of_file(path, fetch)))]
+
+
+def _whole(match: re.Match[str], fetch: decoding.Fetch) -> Value:
+    kind = KINDS[match["kind"]]
+    if issubclass(kind, Artifact):  # it would name a file of this machine
+        raise ValueError("it is no value")
+    return kind.model_validate_json(fetch(match[0]))
 
 
 @functools.lru_cache(maxsize=1)

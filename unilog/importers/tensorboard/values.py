@@ -11,7 +11,7 @@ import numpy as np
 
 from unilog.importers import decoding
 from unilog.importers.items import Config, Item, Medium, Numbers, Remarks
-from unilog.loggables import Histogram, Table, Value
+from unilog.loggables import Histogram, PRCurve, Table, Value
 from unilog.loggables.histograms.kind import counted
 
 if TYPE_CHECKING:
@@ -66,6 +66,8 @@ class EventValues:
             yield medium(name.removesuffix("/text_summary"), functools.partial(_text, tensor))
         elif plugin == "histograms":
             yield medium(name, functools.partial(_from_rows, tensor))
+        elif plugin == "pr_curves":
+            yield medium(name.removesuffix("/pr_curves"), functools.partial(_pr_curve, tensor))
         elif plugin in ("images", "audio"):
             is_picture = plugin == "images"
             files = tensor.string_val[2:] if is_picture else tensor.string_val[::2]  # sizes first; each with a label
@@ -116,3 +118,9 @@ def _from_rows(tensor: TensorProto) -> Histogram:
     """A histogram as TensorFlow 2 writes it: each row is a bin's two edges and its count."""
     rows = _array(tensor)
     return counted([*rows[:, 0], rows[-1, 1]], rows[:, 2])
+
+
+def _pr_curve(tensor: TensorProto) -> PRCurve:
+    """Its first two rows are the true and the false positives, at even thresholds from 0 to 1."""
+    hits, misses = _array(tensor)[:2]
+    return PRCurve.of_totals(np.linspace(0, 1, len(hits)), hits, misses)

@@ -11,7 +11,8 @@ from typing import Any
 from unilog.importers import decoding
 from unilog.importers.decoding import Fetch
 from unilog.importers.items import Item, Medium, Numbers, Remarks, whole
-from unilog.loggables import Histogram, Table, Value
+from unilog.importers.wandb import media
+from unilog.loggables import Histogram, Value
 from unilog.loggables.histograms.kind import counted
 from unilog.util import limits
 from unilog.util.text import encodable
@@ -112,12 +113,17 @@ class History:
             return {name: functools.partial(decoding.text, value if isinstance(value, str) else json.dumps(value))}
         if value["_type"] == "histogram":
             return {name: functools.partial(_histogram, value)}
-        for overlay in ("masks", "boxes"):
-            if value.get(overlay) or value.get(f"all_{overlay}"):
-                self._remarks.leave_out(f"pictures' {overlay}")
+        if value["_type"] == "table-file" and "path" in value:
+            is_chart = name.endswith("_table") and value.get("ncols") in media.CHART_WIDTHS
+            if is_chart and (chart := media.chart(value["path"], fetch)) is not None:
+                return {name.removesuffix("_table"): lambda: chart}
+            return {name: functools.partial(media.table, value["path"], fetch)}
         if path := value.get("path"):
-            load = _table if value["_type"] == "table-file" else decoding.of_file
+            load = functools.partial(media.picture, value) if value["_type"] == "image-file" else decoding.of_file
             return {name: functools.partial(load, path, fetch)}
+        for overlay in ("masks", "boxes"):
+            if value.get(f"all_{overlay}"):
+                self._remarks.leave_out(f"{overlay} in lists of pictures")
         if not (paths := _paths(value, f"{name}_{self.own_step}")):
             self._remarks.leave_out(f"values of the type {value['_type']}")
         return {f"{name}/{i}": functools.partial(decoding.of_file, path, fetch) for i, path in enumerate(paths)}
@@ -136,11 +142,6 @@ def _histogram(medium: Row) -> Histogram:
     if packed := medium.get("packedBins"):  # the service's short form of equal bins
         return counted([packed["min"] + packed["size"] * n for n in range(packed["count"] + 1)], medium["values"])
     return counted(medium["bins"], medium["values"])
-
-
-def _table(path: str, fetch: Fetch) -> Table:
-    stored = json.loads(fetch(path))
-    return Table(stored["data"], stored["columns"])
 
 
 def tags_of(labels: Iterable[str], **named: str | None) -> dict[str, str]:

@@ -274,7 +274,9 @@ class StepAssembler:
             number = next(reversed(step.media), 0) + 1
             usual = "replaced" if self.table.reducers.get(name) == "last" else "kept"
             if name in step.latest_media and self.table.repeats.get(name, usual) == "replaced":
-                del step.media[step.latest_media[name]]
+                step.media.pop(step.latest_media[name], None)
+            elif lines.is_sum(line):
+                step.media.pop(max((n for n, one in step.media.items() if lines.grew_from(line, one)), default=0), None)
             step.media[number] = line
             step.latest_media[name] = number
 
@@ -300,12 +302,15 @@ class StepAssembler:
             self._send_media(step, stream, receiver)
 
     def _pause(self, last_step: int, receiver: Receiver) -> None:
-        """Training has gone quiet after a step. An evaluation may be under way, so points stay where they are."""
+        """Training has gone quiet after a step. An evaluation may be under way, so points and sums stay."""
         for stream in (ASIDE, AXIS):
             for number, step in sorted(self.open[stream].items()):
                 if number <= last_step:
                     self._send_training(step, stream, receiver)
+                    sums = {place: line for place, line in step.media.items() if lines.is_sum(line)}
+                    step.media = {place: line for place, line in step.media.items() if place not in sums}
                     self._send_media(step, stream, receiver)
+                    step.media = sums
 
     def _correct_totals(self, receiver: Receiver) -> None:
         """Send the points that late amounts have changed, and again once the steps that are open have sent theirs."""

@@ -6,7 +6,7 @@ import functools
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -138,10 +138,6 @@ def in_order(names: Sequence[str]) -> tuple[str, ...]:
     """Sorted, and as numbers if all are."""
     are_numbers = all(name.removeprefix("-").isdecimal() for name in names)
     return tuple(sorted(names, key=int) if are_numbers else sorted(names))
-
-
-def counted_in(values: Mapping[str, Value]) -> dict[str, Counted]:
-    return {key: value for key, value in values.items() if isinstance(value, Counted)}
 
 
 def class_axis(truth: Sequence[int], scores: Sequence[int], channels_first: bool) -> int | None:

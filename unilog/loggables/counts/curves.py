@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from unilog.loggables.media import Image, drawing
 from unilog.loggables.table import Table
 from unilog.util import limits
 
+POINT_COLUMNS = ("class", "threshold", "true positives", "false positives")
+"""The first columns of a curve's table."""
 _LONGEST_TABLE = 10_000  # points
 _CHUNK = 2**18  # scores that are counted at a time
 
@@ -76,11 +79,25 @@ class Curve(Counted):
     @classmethod
     def of_totals(cls, thresholds: Any, true_positives: Any, false_positives: Any, name: str = "1") -> Self:
         """One class's curve, from the counts of all scores from each of the rising `thresholds` up."""
-        totals = np.array([[true_positives, false_positives]], float)
+        totals = np.array([[device.on_host(device.copy(one)) for one in (true_positives, false_positives)]], float)
         counts = np.rint(-np.diff(totals, append=0)).astype(np.int64)
         if counts.shape[-1] != len(thresholds) or (counts < 0).any():
             raise ValueError("a curve has two counts for each threshold, which fall as the thresholds rise")
         return cls.of_tally(Tally((name,), counts, tuple(map(float, thresholds))))
+
+    @classmethod
+    def of_table(cls, rows: Iterable[Sequence[Any]]) -> Self:
+        """The reverse of `table`."""
+        points = [(str(name), float(threshold), int(hits), int(misses)) for name, threshold, hits, misses, *_ in rows]
+        classes = {name: place for place, name in enumerate(dict.fromkeys(point[0] for point in points))}
+        met = {point[1] for point in points}
+        thresholds = THRESHOLDS if met <= set(THRESHOLDS) else tuple(sorted(met))
+        limits.check(len(classes) * len(thresholds), limits.TABLE_CELLS, "counts")
+        totals = np.zeros((len(classes), 2, len(thresholds)), np.int64)
+        for name, threshold, *counts in points:
+            totals[classes[name], :, np.searchsorted(thresholds, threshold)] = counts
+        totals = np.maximum.accumulate(totals[..., ::-1], axis=-1)[..., ::-1]
+        return cls.of_tally(Tally(tuple(classes), -np.diff(totals, append=0), thresholds))
 
     def points(self) -> dict[str, Points]:
         """The curve of each class that has one."""
@@ -132,7 +149,7 @@ class Curve(Counted):
                 for name, one in points.items()
                 for row in zip(*(column.round(9).tolist() for column in one), strict=True)
             ]
-            return {"columns": ("class", "threshold", "true positives", "false positives", *self.axes), "rows": rows}
+            return {"columns": (*POINT_COLUMNS, *self.axes), "rows": rows}
 
         return lazily(Table, fields)
 
@@ -179,6 +196,11 @@ class PRCurve(Curve):
     kind: Literal["prcurve"] = "prcurve"
     axes = ("recall", "precision")
 
+    def __init__(
+        self, truth: object = NO_DATA, scores: object = NO_DATA, classes: object = None, **fields: object
+    ) -> None:
+        super().__init__(truth, scores, classes, **fields)  # or type checkers would make one up from the fields
+
     @staticmethod
     def _place(hits: Array, misses: Array) -> tuple[Array, Array] | None:
         return (hits / hits[-1], hits / (hits + misses)) if hits[-1] else None
@@ -196,6 +218,11 @@ class ROCCurve(Curve):
 
     kind: Literal["roccurve"] = "roccurve"
     axes = ("false positive rate", "true positive rate")
+
+    def __init__(
+        self, truth: object = NO_DATA, scores: object = NO_DATA, classes: object = None, **fields: object
+    ) -> None:
+        super().__init__(truth, scores, classes, **fields)
 
     @staticmethod
     def _place(hits: Array, misses: Array) -> tuple[Array, Array] | None:

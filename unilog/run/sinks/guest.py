@@ -18,7 +18,7 @@ from unilog.journal.guests import GuestCall, GuestFile, waiting
 from unilog.journal.identity import Identity
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
-from unilog.loggables import HParams, Text
+from unilog.loggables import HParams, Text, Value
 from unilog.loggables.hparams import flatten
 from unilog.run.options import Options
 from unilog.util.alerts import ALERTS
@@ -26,6 +26,7 @@ from unilog.util.notices import Notices
 from unilog.writing.appender import Appender
 from unilog.writing.encoder import Encoding
 from unilog.writing.rules import Rules
+from unilog.writing.sums import Sum, Sums
 
 _POLL = 0.05
 
@@ -42,6 +43,7 @@ class GuestSink:
         self._options = options
         self._notices = notices
         self._file = GuestFile(folder)
+        self._sums = Sums(notices)
         self._copied = 0  # how much of the file is known to be in the journal
         self._delivered = 0
         self._complete = True  # no value has come since the guest last said that all is complete
@@ -53,9 +55,11 @@ class GuestSink:
 
     def write(self, items: Sequence[Item]) -> bool:
         lines: list[GuestCall] = []
-        for item in items:
+        for item in self._sums.among(items):
             if isinstance(item, Call):
                 self._add_call(item, lines)
+            elif isinstance(item, Sum):
+                self._add_value(item.call, item.key, item.value, lines, item.grew)
             elif isinstance(item, Alert):
                 lines.append(GuestCall(item.time, Scope(None, "point"), media={ALERTS: Text(item.text).model_dump()}))
                 self._complete = False
@@ -78,15 +82,20 @@ class GuestSink:
         for key, value in call.pending.objects.items() if call.pending else ():
             if isinstance(value, HParams):
                 self._refuse_hparams()
-                continue
-            self._append(lines)  # they must not wait for the encoding
-            encoding = Encoding(call, key, value, nbytes=0)
-            encoding.run(self._folder, self._notices)
-            if encoding.stored is not None:
-                lines.append(GuestCall(call.time, call.scope, step, media={key: encoding.stored}))
-            elif encoding.disk_error is not None:
-                self._notices.skipped(key, encoding.disk_error)
+            else:
+                self._add_value(call, key, value, lines)
         self._complete = False
+
+    def _add_value(self, call: Call, key: str, value: Value, lines: list[GuestCall], grew: bool = False) -> None:
+        self._append(lines)  # they must not wait for the encoding
+        encoding = Encoding(call, key, value, nbytes=0)
+        encoding.run(self._folder, self._notices)
+        if encoding.stored is not None:
+            step = call.step if call.scope.explicit else None
+            media = {key: encoding.stored}
+            lines.append(GuestCall(call.time, call.scope, step, pass_number=call.pass_number, media=media, grew=grew))
+        elif encoding.disk_error is not None:
+            self._notices.skipped(key, encoding.disk_error)
 
     def _refuse_hparams(self) -> None:
         self._notices.problem("joined", "A guest (from unilog.join) adds values only, not hyperparameters.")
