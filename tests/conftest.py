@@ -97,9 +97,9 @@ def proxy(mlflow_server):
 
 @pytest.fixture
 def wandb_service():
-    from support.servers import WandBStandIn
+    from support.servers import WandBReadable
 
-    with WandBStandIn() as server:
+    with WandBReadable() as server:
         yield server
 
 

@@ -17,7 +17,7 @@ from pydantic import Field
 
 import unilog
 from unilog import Backend, Record, Run, RunInfo, Scalar
-from unilog.backends import Addressed, Restorable, Rewritable
+from unilog.backends import Addressed, Replaceable, Restorable, Rewritable
 from unilog.backends.base import ALL_KINDS
 from unilog.delivery.destinations import prepare
 from unilog.delivery.sync import Job, Request
@@ -222,7 +222,7 @@ class BackendContract:
             run.load_state_dict(checkpoint)
             run.log({"loss": 2})
         curve = self._curve(run, "train/loss")
-        if not isinstance(self.make(tmp_path), Rewritable):  # it may keep the points that were taken back
+        if not isinstance(self.make(tmp_path), Rewritable | Replaceable):  # it may keep the points that were taken back
             curve = [point for point in curve if point not in ((2, 98), (3, 99))]
         assert curve == [(1, 1), (2, 2)]
 

@@ -97,25 +97,22 @@ def check_guests(history):
 
 
 def check_trackers(history, mlflow, wandb):
-    """Trackers keep the points that a rewind took back, beside the clean curve."""
+    """The one current run on each tracker equals the journal."""
     curves = {name: history.scalars(name) for name in history.contents.curves()}
     pictures = {step for step, _ in history.media("train/picture")}
-    rewound = bool(history.contents.summary.rewinds)
     assert {name: sorted(curve) for name, curve in stores.csv_scalars(history.dir).items()} == {
         name: sorted(curve) for name, curve in curves.items()
     }
-    sent = stores.mlflow_scalars(mlflow, history.id)
-    for name, curve in curves.items():
-        assert set(sent[name]) >= set(curve) if rewound else sent[name] == sorted(curve), name
+    assert stores.mlflow_scalars(mlflow, history.id) == {name: sorted(curve) for name, curve in curves.items()}
     run = stores.mlflow_run(mlflow, history.id)
     with urlopen(f"{mlflow}/api/2.0/mlflow/artifacts/list?run_id={run.info.run_id}&path=images") as answer:
         files = [one["path"] for one in json.load(answer).get("files", [])]
-    assert all(any(f"step+{step}+" in path for path in files) for step in pictures), files
-    assert run.info.status == history.status.upper()
+    assert sorted(int(path.split("+")[2]) for path in files if path.endswith(".png")) == sorted(pictures)
+    assert (run.info.run_id, run.info.status) == (history.links["mlflow"].id, history.status.upper())
     if wandb is not None:
-        (cursor,) = history.dir.glob("delivery/wandb*.json")
-        id = json.loads(cursor.read_text())["state"]["id"]  # it has a suffix if W&B could not say whether it was free
-        sent = wandb.scalars(id)
-        for name, curve in curves.items():
-            assert set(sent.get(name, ())) >= set(curve), name
-        assert {row["step"] for row in wandb.history[id].values() if "train/picture" in row} >= pictures
+        id = wandb.current(history.id)
+        assert id == history.links["wandb"].id
+        assert {name: sorted(curve) for name, curve in wandb.scalars(id).items()} == {
+            name: sorted(curve) for name, curve in curves.items()
+        }
+        assert {row["step"] for row in wandb.history[id].values() if "train/picture" in row} == pictures

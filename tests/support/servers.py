@@ -134,6 +134,11 @@ class WandBStandIn(FaultyServer):
         self.output = defaultdict(str)
         self.environment = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40}
 
+    def current(self, id):
+        """The id of the one run that stands for the run `id`."""
+        (found,) = (one for one, run in self.runs.items() if one.startswith(id) and "superseded" not in run["tags"])
+        return found
+
     def scalars(self, id):
         return curves_of(row for _, row in sorted(self.history[id].items()))
 
@@ -193,7 +198,8 @@ class WandBStandIn(FaultyServer):
                 "id": id, "name": id, "historyLineCount": len(rows), "eventsLineCount": 0, "logLineCount": 0,
                 "historyTail": json.dumps([json.dumps(rows[max(rows)])] if rows else []), "eventsTail": "[]",
                 "summaryMetrics": self.summaries.get(id, "{}"), "config": "{}", "wandbConfig": '{"t": {}}',
-                "tags": self.runs[id].get("tags"),
+                "tags": self.runs[id].get("tags"), "displayName": self.runs[id].get("displayName"),
+                "notes": self.runs[id].get("notes"), "group": self.runs[id].get("groupName"),
             }  # fmt: skip
             return {"model": {"id": "p", "name": "p", "entity": {"id": "e", "name": "team"}, "bucket": bucket}}
         if "inputFields" in query:  # older SDKs ask what the server takes
@@ -240,15 +246,16 @@ class WandBReadable(WandBStandIn):
         return {"project": {"run": run}}
 
     def _file(self, id, name):
-        return {"name": name, "url": self._slot(id, name), "sizeBytes": len(self.files[f"{id}/{name}"])}
+        return {"name": name, "url": self._slot(id, name), "sizeBytes": len(self.files.get(f"{id}/{name}", b""))}
 
     def _node(self, id):
         sent, rows = self.runs[id], self.history[id].values()
         return {
             "id": id, "name": id, "projectId": "1", "displayName": sent.get("displayName"), "tags": sent.get("tags"),
-            "state": "failed" if self.exit_codes[id] else "finished", "group": sent.get("groupName"), "jobType": None,
+            "state": "failed" if self.exit_codes.get(id, 1) else "finished", "group": sent.get("groupName"),
+            "jobType": None,
             "sweepName": None, "commit": None, "notes": None, "config": sent["config"], "systemMetrics": "{}",
             "createdAt": "2030-01-01T00:00:00", "heartbeatAt": "2030-01-01T00:01:00Z",
-            "summaryMetrics": self.summaries[id], "historyLineCount": len(rows),
-            "historyKeys": {"lastStep": max(row["_step"] for row in rows)},
+            "summaryMetrics": self.summaries.get(id, "{}"), "historyLineCount": len(rows),
+            "historyKeys": {"lastStep": max((row["_step"] for row in rows), default=-1)},
         }  # fmt: skip

@@ -3,7 +3,7 @@
 from unilog.backends.base import Backend, RunInfo, Traits
 from unilog.backends.console import Console
 from unilog.backends.csv import CSV
-from unilog.backends.errors import CredentialsError, PermanentError, QuotaError, Resend, StartOver
+from unilog.backends.errors import CredentialsError, NotReplaceable, PermanentError, QuotaError, Resend, StartOver
 from unilog.backends.mixins import (
     Addressed,
     Discardable,
@@ -17,6 +17,7 @@ from unilog.backends.mixins import (
     Uploading,
 )
 from unilog.backends.mlflow import MLflow
+from unilog.backends.replacing import Point, Replaceable, TakenBack
 from unilog.backends.rerun import Rerun
 from unilog.backends.tensorboard import TensorBoard
 from unilog.backends.trackio import Trackio
@@ -31,9 +32,12 @@ __all__ = [
     "Discardable",
     "MLflow",
     "Monitored",
+    "NotReplaceable",
     "PerRun",
     "PermanentError",
+    "Point",
     "QuotaError",
+    "Replaceable",
     "Rerun",
     "Resend",
     "Restorable",
@@ -41,6 +45,7 @@ __all__ = [
     "RunInfo",
     "StartOver",
     "Supervised",
+    "TakenBack",
     "TensorBoard",
     "Trackio",
     "Traits",

@@ -28,3 +28,7 @@ class Resend(Exception):
 
     For a backend with ``confirms_at_close``, from `write`, `poll` or `update`.
     """
+
+
+class NotReplaceable(Exception):
+    """The tracker's run has to stay after a rewind, so its curves overlap. The message says why."""

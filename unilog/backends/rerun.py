@@ -15,6 +15,7 @@ import numpy as np
 from unilog.backends.base import CADENCES, PLAIN_KINDS, Backend, RunInfo, Traits
 from unilog.backends.fallbacks import as_text
 from unilog.backends.mixins import Addressed, PerRun, Restorable
+from unilog.backends.replacing import SUPERSEDED, Replaceable, TakenBack, superseded_name
 from unilog.loggables import Artifact, Histogram, HParams, Image, Loggable, Record, Table, Video
 from unilog.loggables.record import split
 from unilog.util.paths import inside
@@ -33,7 +34,7 @@ class _Point:
     value: float
 
 
-class Rerun(Backend, PerRun, Addressed, Restorable):
+class Rerun(Backend, PerRun, Addressed, Restorable, Replaceable):
     """Writes an ``.rrd`` file. With `viewer` (True, or its URL), sends to a running viewer instead."""
 
     viewer: bool | str = False
@@ -50,7 +51,7 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
         return f"viewer {self.viewer}" if self.viewer else ""
 
     def stored(self) -> dict[str, Any]:
-        return {key: value for key, value in super().stored().items() if key in CADENCES}
+        return {key: value for key, value in super().stored().items() if key in {*CADENCES, "on_rewind"}}
 
     def open(self, run_info: RunInfo) -> None:
         import rerun as rr
@@ -132,6 +133,32 @@ class Rerun(Backend, PerRun, Addressed, Restorable):
         self._stream.send_property("run", rr.AnyValues(status=status))
         self._flush()
         self._stream.disconnect()
+
+    def read(self, run: str) -> Sequence[Record]:
+        """A recording holds only what this journal gave it."""
+        return ()
+
+    def start_successor(self) -> None:
+        import rerun as rr
+
+        info = self._info
+        old = _recording_id(info)
+        new = hashlib.sha256(f"{old} replaced".encode()).hexdigest()[:32]
+        self._stream.send_recording_name(superseded_name(info.name))
+        self._stream.send_property("succession", rr.AnyValues(replaced_by=new, superseded=True))
+        self._flush()
+        self._stream.disconnect()
+        for path in () if self.viewer else list(info.dir.glob("rerun/*.rrd")):
+            inside(path.parent, SUPERSEDED).mkdir(exist_ok=True)
+            path.replace(path.parent / SUPERSEDED / path.name)
+        info.state.clear()
+        info.state["recording"] = new
+        self.open(info)
+
+    def hand_over(self, old: str, taken: TakenBack, names: Sequence[str] | None) -> None:
+        import rerun as rr
+
+        self._stream.send_property("succession", rr.AnyValues(replaces=old))
 
     def _flush(self) -> None:
         self._stream.flush(timeout_sec=self._info.timeout)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from unilog.backends import (
     Backend,
     Discardable,
     Monitored,
+    Replaceable,
     Resend,
     Rewritable,
     RunInfo,
@@ -20,12 +20,16 @@ from unilog.backends import (
     Uploading,
 )
 from unilog.backends.base import cadences_of
+from unilog.delivery import proof
 from unilog.delivery.cursor import CursorFile
+from unilog.delivery.replacement import Replacer, retire
 from unilog.delivery.retries import Retrier
 from unilog.delivery.sender import Sender
 from unilog.delivery.sent_marks import SentMarks
 from unilog.delivery.uploads import Uploader
+from unilog.journal.cursors import Replacing
 from unilog.journal.curves.records import RecordReader
+from unilog.journal.rewinds import Rewind
 from unilog.journal.summary import Summary
 from unilog.loggables import Record
 
@@ -47,7 +51,7 @@ class Connection:
 
     def __init__(self, backend: Backend, info: RunInfo, retrier: Retrier, cursor_file: CursorFile) -> None:
         self._backend = backend
-        self._sender = Sender(backend, retrier)
+        self._sender = Sender(backend, retrier, cursor_file.note_missing)
         self._traits = self._backend.traits
         self._retrier = retrier
         self._health = retrier.health
@@ -56,13 +60,13 @@ class Connection:
         self._cursor = cursor_file.cursor
         self._sent_marks = SentMarks(info.dir, str(cursor_file.key), backend, self._cursor)
         self._uploader: Uploader | None = None
-        self._described = 0  # the journal's size when `info` was last filled in
+        self._replacer = Replacer(backend, info, retrier, cursor_file) if isinstance(backend, Replaceable) else None
+        self._summary = Summary()  # as it was when `info` was last filled in
 
     def open(self) -> None:
         if not self._traits.live_only:
             self._describe()
-            if self._cursor.offset > self._described:
-                self._cursor.pull_back(self._described)
+            proof.align(self._cursor, self._info.dir, self._summary.offset)
         self._info.state = self._cursor.state
         self._health.set_aside = self._cursor.set_aside
         with self._retrier.calling():
@@ -70,23 +74,34 @@ class Connection:
         if not self._health.repeating and not self._traits.confirms_at_close:  # there a poll or `close` shows it
             self._retrier.succeeded()
         self._cursor.closed = None
-        self._cursor.link = self._info.link
-        self._cursor.tracker_id = self._info.tracker_id
-        self._cursor.opened = time.time()
+        if self._replacer:
+            self._replacer.take_stock(self._summary)
+        self._cursor.note_link(self._info.link, self._info.tracker_id)
         self._health.link = self._info.link
         self._save()
 
     def deliver(self, current_order: Callable[[], FinishOrder | None]) -> None:
         """Follow the journal until there is an order, and carry that out."""
-        if isinstance(self._backend, Uploading):
-            self._uploader = Uploader(self._backend, self._backend.upload, self._retrier, self._cursor_file)
         try:
             self._follow(current_order)
         finally:
-            if self._uploader:
-                self._uploader.stop()
+            self._stop_uploads()
+
+    def _start_uploads(self) -> None:
+        if self._uploader:
+            self._uploader.wake()
+        elif isinstance(self._backend, Uploading):
+            self._uploader = Uploader(self._backend, self._backend.upload, self._retrier, self._cursor_file)
+        elif self._cursor.uploads.retiring:
+            retire(self._backend, self._retrier, self._cursor_file)
+
+    def _stop_uploads(self) -> None:
+        if self._uploader:
+            self._uploader.stop()
+            self._uploader = None
 
     def _follow(self, current_order: Callable[[], FinishOrder | None]) -> None:
+        self._send_what_has_arrived()
         reader = self._catch_up()
         while True:
             order = current_order()
@@ -94,10 +109,13 @@ class Connection:
             records = reader.read(order.limit if order else None)
             if records is not None:
                 self._info.total_steps = reader.total_steps
-                if reader.offset > self._described and (reader.restated != restated or self._info.status != "running"):
+                if reader.offset > self._summary.offset and (reader.restated != restated or self._expects_news()):
                     self._update()
+                if self._replacer and self._replacer.has_news(self._summary):
+                    reader = self._catch_up()
+                    continue
                 self._send(records, reader.offset, flushed=False)
-                self._sent_marks.note(reader, order.limit if order else self._described)
+                self._sent_marks.note(reader, order.limit if order else self._summary.offset)
                 reader = self._catch_up() if reader.outdated else reader
             elif order is not None:
                 self._end(reader, order)
@@ -106,10 +124,12 @@ class Connection:
                 self._poll()
                 self._retrier.urgency.idle(_LIVE_POLL if self._traits.live_only else _POLL)
 
+    def _expects_news(self) -> bool:
+        return self._info.status != "running" or bool(self._replacer and self._replacer.is_waiting(self._summary))
+
     def _describe(self) -> None:
-        summary = Summary.load(self._info.dir)
-        fill_in(self._info, summary)
-        self._described = summary.offset
+        self._summary = Summary.load(self._info.dir)
+        fill_in(self._info, self._summary)
 
     def _update(self) -> None:
         if self._traits.live_only:
@@ -121,38 +141,94 @@ class Connection:
         if isinstance(backend, Updatable) and (info.tags, info.status, info.adopted) != before:
             self._retrier.retry(lambda: backend.update(info), proves_health=False)
 
+    def _send_what_has_arrived(self) -> None:
+        """Values whose files have reached the folder since their turn."""
+        cursor = self._cursor
+        backend = self._backend
+        upload = backend.upload if isinstance(backend, Uploading) else None
+        for record in proof.arrived(cursor, self._info.dir, backend):
+            if isinstance(backend, Rewritable):
+                cursor.wrong = {}
+                return
+            (name,) = record.values
+            Sender(backend, self._retrier, self._cursor_file.note_missing, upload).send(cursor.for_backend([record]))
+            cursor.missing[record.position] = [other for other in cursor.missing[record.position] if other != name]
+            self._health.set_aside -= 1
+
     def _catch_up(self) -> RecordReader:
         """A reader at the cursor, its open windows restored, and the backend in line with every rewind so far."""
         cursor = self._cursor
-        rewinds = Summary.load(self._info.dir).rewinds
-        reader = RecordReader(self._info.dir, cadences_of(self._backend), rewinds, self._retrier.notices)
-
-        def delivered() -> Iterator[list[Record]]:
-            for records in reader.batches(cursor.offset, cursor.flushed):
-                self._retrier.sleep(0)
-                self._health.progressed()
-                yield records
-
-        batches = delivered()
+        summary = self._replace_run(self._replacer) if self._replacer else Summary.load(self._info.dir)
+        self._start_uploads()
+        rewinds = summary.rewinds
+        reader = self._reader(rewinds)
+        cursor.ahead |= cursor.wrong is not None
         outdated = cursor.ahead or (cursor.offset and cursor.rewinds < len(rewinds))
         if outdated and isinstance(self._backend, Rewritable) and not self._sent_marks.go_back(rewinds):
             self._sent_marks.begin_edition()
-            self._backend.replace(map(self._sender.usable, batches))
+            cursor.beyond = None
+            cursor.missing = {}
+            self._health.set_aside = 0
+            self._backend.replace(map(self._sender.usable, self._delivered(reader)))
         else:
-            reader.skip_towards(cursor.offset)
-        deque(batches, maxlen=0)
+            self._skip_delivered(reader)
         cursor.rewinds = len(rewinds)
         cursor.ahead = False
+        cursor.wrong = None
         self._advance(reader.offset, cursor.flushed)
         return reader
 
+    def _reader(self, rewinds: Sequence[Rewind]) -> RecordReader:
+        return RecordReader(self._info.dir, cadences_of(self._backend), rewinds, self._retrier.notices)
+
+    def _delivered(self, reader: RecordReader) -> Iterator[list[Record]]:
+        for records in reader.batches(self._cursor.offset, self._cursor.flushed):
+            self._retrier.sleep(0)
+            self._health.progressed()
+            yield records
+
+    def _skip_delivered(self, reader: RecordReader) -> None:
+        reader.skip_towards(self._cursor.offset)
+        deque(self._delivered(reader), maxlen=0)
+
+    def _replace_run(self, replacer: Replacer) -> Summary:
+        """Replace the tracker's run until it holds nothing that was taken back. Returns what it is in line with."""
+        while True:
+            if self._cursor.replacing is not None:
+                self._fill_successor(replacer, self._cursor.replacing)
+            summary = Summary.load(self._info.dir)
+            if (replacing := replacer.judge(summary)) is not None:
+                self._stop_uploads()
+            if replacing is None or not replacer.begin(replacing, summary):
+                replacer.settle(summary)
+                return summary
+
+    def _fill_successor(self, replacer: Replacer, replacing: Replacing) -> None:
+        """Send the new run the journal as it stood when the replacement began, and let it take over."""
+        summary = Summary.load(self._info.dir)
+        if summary.offset > replacing.until and any(one.offset >= replacing.until for one in summary.rewinds):
+            summary = Summary.scan(self._info.dir, replacing.until)
+        if not self._cursor.offset:
+            replacer.copy_beginning(replacing, summary)
+        self._start_uploads()
+        reader = self._reader(summary.rewinds)
+        self._skip_delivered(reader)
+        while (records := reader.read(replacing.until)) is not None:
+            self._send(records, reader.offset, flushed=False)
+        replacer.hand_over(replacing, summary)
+
     def _send(self, records: Sequence[Record], offset: int, flushed: bool) -> None:
+        if self._replacer:
+            self._replacer.expect(records)
         if self._uploader:
             self._uploader.expect(records, offset, flushed)
         self._sender.send(self._cursor.for_backend(records))
         self._advance(offset, flushed)
 
     def _advance(self, offset: int, flushed: bool) -> None:
+        if offset > self._cursor.offset:
+            self._cursor.beyond = None
+            self._cursor.partial = {}
         self._cursor.offset = offset
         self._cursor.flushed = flushed
         if not self._traits.confirms_at_close:
@@ -178,7 +254,7 @@ class Connection:
             self._discard()
             return
         if order.status is not None:
-            self._send(reader.flush(), reader.offset, flushed=True)
+            self._flush(reader)
             self._update()
             self._close(order.status)
             self._cursor.closed = order.status
@@ -193,6 +269,15 @@ class Connection:
                 f"{self._retrier.label} lacks {self._health.set_aside:,} values of this run, which were set aside."
             )
             self._retrier.notices.emit(logging.WARNING, message)
+
+    def _flush(self, reader: RecordReader) -> None:
+        """Send the windows that a dead run has left open, unless the backend has them from a longer journal."""
+        if self._cursor.beyond is None:
+            records = reader.flush()
+            for record in records:
+                for name in record.values:
+                    self._cursor.partial.setdefault(name, record.step if record.x is None else record.x.step)
+            self._send(records, reader.offset, flushed=True)
 
     def _close(self, status: str) -> None:
         self._info.status = status

@@ -14,6 +14,7 @@ from unilog.backends import (
     StartOver,
     Supervised,
 )
+from unilog.delivery import proof
 from unilog.delivery.connection import DISCARD, Connection, FinishOrder
 from unilog.delivery.cursor import CursorFile, claim
 from unilog.delivery.destinations import Destination
@@ -136,6 +137,8 @@ class Delivery:
 def is_up_to_date(destination: Destination, info: RunInfo, cursor: Cursor, order: FinishOrder) -> bool:
     """Whether there is nothing to do for `order`."""
     backend = destination.backend
-    if not cursor.is_complete(order.limit, order.status):
+    if not cursor.is_complete(order.limit, order.status) or not proof.holds(cursor, info.dir):
+        return False
+    if next(proof.arrived(cursor, info.dir, backend), None) is not None:
         return False
     return not isinstance(backend, Rewritable) or backend.still_has(replace(info, state=cursor.state))

@@ -29,11 +29,16 @@ _STORING_SPEED = 2**24  # bytes a second at which a server passes a file on to i
 
 
 class Sender:
-    """Sends through `write`, or through the `upload` that it is given."""
+    """Sends through `write`, or the `upload` that it is given. It tells of each value whose file is `missing`."""
 
     def __init__(
-        self, backend: Backend, retrier: Retrier, upload: Callable[[Sequence[Record]], None] | None = None
+        self,
+        backend: Backend,
+        retrier: Retrier,
+        missing: Callable[[Record, str], None],
+        upload: Callable[[Sequence[Record]], None] | None = None,
     ) -> None:
+        self._missing = missing
         self._backend = backend
         self._retrier = retrier
         self._write = upload or backend.write
@@ -69,7 +74,7 @@ class Sender:
             if objects or Scalar not in self._backend.kinds:
                 numbers = {name: value for name, value in numbers.items() if self._takes(name, Scalar)}
                 forms = [form for name, value in objects.items() for form in self._forms(name, value).items()]
-                objects = {name: v for name, v in forms if self._takes(name, type(v)) and self._loads(name, v)}
+                objects = {name: v for name, v in forms if self._takes(name, type(v)) and self._loads(record, name, v)}
                 record = replace(record, values=Values(numbers, objects))
             if numbers or objects:
                 kept.append(record)
@@ -90,11 +95,15 @@ class Sender:
             self._retrier.notices.warn(("kind", label, kind), message)
         return kind in self._backend.kinds
 
-    def _loads(self, name: str, value: Value) -> bool:
+    def _loads(self, record: Record, name: str, value: Value) -> bool:
         try:
             if self._reads_files or not isinstance(value, Blob | Artifact | Counted):
                 settle(value)
+        except ConnectionError:  # the file is elsewhere, and out of reach for now
+            raise
         except (OSError, ValueError) as error:
+            if isinstance(error, OSError):
+                self._missing(record, name)
             self._retrier.notices.skipped(name, describe(error))
             self._retrier.health.set_aside += 1
             return False

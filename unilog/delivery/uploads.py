@@ -12,6 +12,7 @@ from dataclasses import replace
 from unilog.backends import Backend
 from unilog.backends.base import cadences_of
 from unilog.delivery.cursor import CursorFile
+from unilog.delivery.replacement import retire
 from unilog.delivery.retries import Retrier, Stopped, UploadRetrier
 from unilog.delivery.sender import Sender
 from unilog.journal.curves.records import RECORDS_PER_LINE, RecordReader
@@ -32,7 +33,7 @@ class Uploader:
     ) -> None:
         self._backend = backend
         self._retrier = UploadRetrier.beside(writes)
-        self._sender = Sender(backend, self._retrier, upload)
+        self._sender = Sender(backend, self._retrier, cursor_file.note_missing, upload)
         self._cursor_file = cursor_file
         self._marks = cursor_file.cursor.uploads
         self._limit = cursor_file.cursor.offset
@@ -49,11 +50,17 @@ class Uploader:
         if not positions:
             return
         with self._cursor_file.lock:
-            if not self._marks.pending:
+            if not self._marks.has_files:
                 self._marks.reach(positions[0])
             self._marks.due = max(self._marks.due, positions[-1] + 1)
             self._limit = limit
             self._flushed = flushed
+            self._retrier.health.uploading = self._marks.pending
+        self._wakeups.put(None)
+
+    def wake(self) -> None:
+        """Something other than files has become due."""
+        with self._cursor_file.lock:
             self._retrier.health.uploading = self._marks.pending
         self._wakeups.put(None)
 
@@ -80,11 +87,18 @@ class Uploader:
         for failures in itertools.count():
             try:
                 while self._marks.pending:
-                    self._upload_what_is_due()
+                    if self._marks.has_files:
+                        self._upload_what_is_due()
+                    else:
+                        self._retire()
                 return
             except Exception as error:
                 self._reader = None
                 self._retrier.failed(error, failures)
+
+    def _retire(self) -> None:
+        retire(self._backend, self._retrier, self._cursor_file)
+        self._mark(self._marks.position, self._marks.parts)
 
     def _upload_what_is_due(self) -> None:
         retrier = self._retrier
@@ -127,7 +141,7 @@ class Uploader:
             self._marks.reach(position)
             if position == self._marks.position:
                 self._marks.parts = parts
-            self._cursor_file.save_uploads()
+            self._cursor_file.save_only("uploads", "missing")
             self._retrier.health.uploading = self._marks.pending
 
 

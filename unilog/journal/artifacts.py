@@ -68,7 +68,8 @@ class Copy(BaseModel):
         if self.name in (".", ".."):
             raise OSError(f"{path} is no artifact")
         try:
-            trees.check_plain(path)
+            if trees.check_plain(path) < self.size:
+                raise OSError(f"{path} is only partly copied")
         except OSError:
             if not self.is_replaced(folder):
                 raise

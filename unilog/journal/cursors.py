@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +22,15 @@ class Uploads(BaseModel):
     position: int = 0
     parts: int = 0  # of the records at `position`, how many it has had
     due: int = 0
+    retiring: bool = False  # after those, runs that this one has replaced are to be cleared up
+
+    @property
+    def has_files(self) -> bool:
+        return self.position < self.due
 
     @property
     def pending(self) -> bool:
-        return self.position < self.due
+        return self.has_files or self.retiring
 
     def reach(self, position: int) -> None:
         if position > self.position:
@@ -32,19 +38,39 @@ class Uploads(BaseModel):
             self.position = position
 
 
+class Replacing(BaseModel):
+    """A replacement that has begun: the tracker's new run has yet to get the journal up to the offset `until`."""
+
+    old: str
+    until: int
+    after: int | None  # these two say what was taken back from the `old` run
+    series: dict[str, int]
+    rewinds: int  # these two are the cursor's own before it began
+    attempts: int
+
+
 class Cursor(BaseModel):
     """A place in the journal. Windows that were open there are rebuilt by reading it again, from a mark."""
 
     format: Literal[1] = 1
     offset: int = 0
+    tail: int | None = None  # a checksum of the journal's last bytes before `offset`
     rewinds: int = 0  # how many the backend has been brought in line with
+    attempts: int = 0  # likewise
     closed: str | None = None  # the status that it was closed with, at `offset`
     flushed: bool = False  # partial windows were sent at `offset`
+    partial: dict[str, int] = Field(default_factory=dict)  # their series and steps
+    wrong: dict[str, int] | None = None  # the backend has values that the journal does not give, such as these
+    beyond: Cursor | None = None  # where it stood, while the journal is too short for that and may yet be updated
     ahead: bool = False  # the backend holds lines that the journal has lost
     skipped: int = 0  # bytes of such lines, by which records' positions stay ahead of the journal's offsets
     edition: str | None = None  # which `SentMarks` are those of what the backend holds
     uploads: Uploads = Field(default_factory=Uploads)
     set_aside: int = 0
+    missing: dict[int, list[str]] = Field(default_factory=dict)  # of those, the ones without a file, by position
+    held: dict[str, tuple[int, float]] = Field(default_factory=dict)  # each series' furthest step there, and its time
+    is_in_doubt: bool = False  # another folder has replaced the tracker's run, so that may differ from this journal
+    replacing: Replacing | None = None
     link: str | None = None
     tracker_id: str | None = None
     opened: float = 0.0  # when the backend last was
@@ -70,12 +96,38 @@ class Cursor(BaseModel):
 
     def is_complete(self, size: int, status: str | None) -> bool:
         """Whether the backend has just the `size` bytes of the journal, and was closed with `status`."""
-        return self.offset == size and status is not None and self.closed == status and not self.uploads.pending
+        is_busy = self.uploads.pending or self.replacing is not None
+        return self.offset == size and status is not None and self.closed == status and not is_busy
+
+    def note_link(self, link: str | None, tracker_id: str | None) -> None:
+        self.link = link
+        self.tracker_id = tracker_id
+        self.opened = time.time()
+
+    def start_again(self, replacing: Replacing) -> None:
+        """Go back to the journal's start, for a new run on the tracker."""
+        for name, value in Cursor(replacing=replacing):
+            if name != "state":  # the backend holds that very dict
+                setattr(self, name, value)
+
+    def wait_at(self, size: int) -> None:
+        """Move back to the end of a journal that is too short, until `stop_waiting`. It may be a part of a copy."""
+        beyond = self.model_copy(deep=True, update={"state": {}, "held": {}})
+        self.pull_back(size)
+        self.beyond = beyond
+
+    def stop_waiting(self) -> None:
+        if (beyond := self.beyond) is not None:
+            for name in ("offset", "tail", "rewinds", "attempts", "flushed", "partial", "ahead", "skipped", "uploads"):
+                setattr(self, name, getattr(beyond, name))
+            self.beyond = None
 
     def pull_back(self, size: int) -> None:
         """Move back to `size`: a power cut took the journal's tail, after the backend was sent it."""
         self.skipped += self.offset - size
         self.offset = size
+        self.tail = None
+        self.attempts = 0
         self.ahead = True
         self.closed = None
         self.flushed = False

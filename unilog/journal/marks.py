@@ -53,7 +53,7 @@ class Mark:
 
     @classmethod
     def at(cls, folder: Path, offset: int, reach: int, rewinds: Sequence[Rewind]) -> Mark:
-        return cls(offset, _tail(folder, offset), reach, len(rewinds), rewinds[-1] if rewinds else None)
+        return cls(offset, tail(folder, offset), reach, len(rewinds), rewinds[-1] if rewinds else None)
 
     def outlasts(self, rewinds: Sequence[Rewind]) -> bool:
         """Whether the fold is the same under these rewinds."""
@@ -63,10 +63,11 @@ class Mark:
 
     def is_in(self, folder: Path) -> bool:
         """Whether the journal still has the lines. A power cut can take its tail, and a user can replace it."""
-        return _tail(folder, self.offset) == self.tail
+        return tail(folder, self.offset) == self.tail
 
 
-def _tail(folder: Path, offset: int) -> int:
+def tail(folder: Path, offset: int) -> int:
+    """A checksum of the journal's last bytes before `offset`."""
     start = max(offset - _TAIL, 0)
     with journal_path(folder).open("rb", buffering=0) as file:
         file.seek(start)

@@ -17,6 +17,8 @@ from unilog.loggables.overlays import Mask
 from unilog.util import limits
 from unilog.util.paths import inside, write_whole
 
+_DIGITS = 32  # of its content's hash, in the name of a file
+
 
 def store(folder: Path, value: Value) -> dict[str, object]:
     """Its ``file`` is the value's own, and ``files`` are those of its parts: masks, and the media in cells."""
@@ -101,4 +103,7 @@ def _read(folder: Path, stored: Mapping[str, object]) -> bytes:
     if not path.is_file():
         raise OSError(f"the file {path} is missing")
     limits.check(path.stat().st_size, limits.VALUE_BYTES, "bytes")
-    return path.read_bytes()
+    data = path.read_bytes()
+    if len(path.stem) == _DIGITS and not hashlib.sha256(data).hexdigest().startswith(path.stem):
+        raise OSError(f"the file {path} is damaged, or only partly copied")
+    return data

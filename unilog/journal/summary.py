@@ -32,6 +32,7 @@ from unilog.journal.entries import (
 from unilog.journal.folder import SUMMARY, Stamp, is_locked, is_run
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.lines import AXIS
+from unilog.journal.marks import tail
 from unilog.journal.names import VAL_BATCH
 from unilog.journal.packing import Located
 from unilog.journal.position import Position, Reach
@@ -89,6 +90,8 @@ class Coverage(BaseModel):
     """How much of the journal a summary has taken in."""
 
     offset: int = 0
+    tail: int | None = None
+    """A checksum of the journal's last bytes before `offset`, as of the last save."""
     stamp: Stamp | None = None
     """The journal's, when the summary was last brought up to its end."""
     is_stored: bool = Field(default=False, exclude=True)
@@ -135,6 +138,8 @@ class Summary(BaseModel):
         first = first_start(folder)
         if first is None or first["time"] != summary.created or summary.offset > stamp.size:
             return cls.scan(folder)
+        if summary.coverage.tail not in (None, tail(folder, summary.offset)):  # another copy has replaced the journal
+            return cls.scan(folder)
         summary.catch_up(folder)
         return summary
 
@@ -157,6 +162,10 @@ class Summary(BaseModel):
             self.beat = time.time()
         stamp = Stamp.of(folder)
         self.coverage.stamp = stamp if stamp.size == self.offset else None
+        self._write(folder)
+
+    def _write(self, folder: Path) -> None:
+        self.coverage.tail = tail(folder, self.offset)
         write_whole(folder / SUMMARY, self.model_dump_json().encode())
 
     def refresh(self, folder: Path) -> None:
@@ -167,7 +176,7 @@ class Summary(BaseModel):
         with suppress(OSError):
             self.last_values(folder)
             if self.coverage.stamp == Stamp.of(folder):
-                write_whole(folder / SUMMARY, self.model_dump_json().encode())
+                self._write(folder)
 
     def apply(self, located: Sequence[Located], end: int) -> None:
         """Take in the next lines, which end at the offset `end`."""

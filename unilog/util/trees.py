@@ -121,14 +121,14 @@ def share(source: Path, target: Path) -> None:
         _copy_file(source, target)
 
 
-def check_plain(path: Path) -> None:
-    """Raise unless `path` is a file, or a folder of nothing but files and folders."""
+def check_plain(path: Path) -> int:
+    """Raise unless `path` is a file, or a folder of nothing but files and folders. Returns their bytes."""
     _refuse_link(path)
     if path.is_dir():
-        for child in _children(path):
-            check_plain(child)
-    elif not path.is_file():
+        return sum(map(check_plain, _children(path)))
+    if not path.is_file():
         raise OSError(f"the file {path} is missing")
+    return path.stat().st_size
 
 
 def _refuse_link(path: Path) -> None:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from typing_extensions import Self
 
 from unilog.backends.base import ALL_KINDS, Backend, Every, RunInfo, Traits
-from unilog.backends.errors import PermanentError, StartOver
+from unilog.backends.errors import NotReplaceable, PermanentError, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
-from unilog.backends.mlflow import files, runs, target
+from unilog.backends.mlflow import files, runs, succession, target
 from unilog.backends.mlflow.calls import artifact_store, calling
 from unilog.backends.mlflow.curves import Labels
 from unilog.backends.mlflow.files import RunFiles
 from unilog.backends.mlflow.writer import RunWriter, key
+from unilog.backends.replacing import Point, Replaceable, TakenBack
 from unilog.loggables import Record
 from unilog.util.masking import without_credentials
 from unilog.util.paths import environment_files
@@ -30,10 +32,12 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
+T = TypeVar("T")
 _ENVIRONMENT_WAIT = 3.0
+_LARGE_FILE = 2**32  # bytes, for the time limit on a copy between runs
 
 
-class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Updatable, Uploading):
+class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Updatable, Uploading, Replaceable):
     """Sends the run to MLflow, as in ``MLflow(tracking_uri="http://host:5000", every=10)``.
 
     Args:
@@ -44,6 +48,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         process: Whether to send from a helper process. False uses a thread, which slows training more.
         histogram_curves: Any of ``p05``, ``p25``, ``p50``, ``p75``, ``p95``, ``min``, ``max``, ``mean`` and ``std``.
             The default is the first seven, or only ``std`` in a run with more than 100 histograms.
+        on_rewind: With ``"overlap"``, the run is not replaced when it holds points that were taken back.
     """
 
     every: Every = "auto"
@@ -120,12 +125,15 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         self._was_adopted = run_info.adopted
         with calling(self.workspace):
             client = runs.connect(str(self.tracking_uri))
-            self._run = self._find(client, run_info)
-            self._writer = RunWriter(client, self._run, self.histogram_curves)
-            run_info.state["run_id"] = self._writer.run_id
-            self._describe(run_info)
-        run_info.tracker_id = self._writer.run_id
-        run_info.link = target.link(self._public_uri, self.workspace, self._run.info.experiment_id, self._writer.run_id)
+            self._write_to(client, self._find(client, run_info))
+
+    def _write_to(self, client: MlflowClient, run: Run) -> None:
+        info = self._info
+        self._run = run
+        self._writer = RunWriter(client, run, self.histogram_curves)
+        info.state["run_id"] = info.tracker_id = self._writer.run_id
+        self._describe(info)
+        info.link = target.link(self._public_uri, self.workspace, run.info.experiment_id, self._writer.run_id)
 
     def _find(self, client: MlflowClient, run_info: RunInfo) -> Run:
         if self.run_id:
@@ -134,7 +142,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
                 raise PermanentError(f"the run {self.run_id} was deleted in MLflow")
             return run
         if run_id := run_info.state.get("run_id"):
-            return runs.known_run(client, run_id)
+            return runs.known_run(client, run_id, run_info)
         experiment = runs.experiment_id(client, str(self.tracking_uri), self.experiment or run_info.project)
         return runs.find_or_create(client, experiment, run_info)
 
@@ -197,6 +205,58 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
                     self._files().store(folder, path.name, path.read_bytes())
                     sent = [*sent, folder]
                     self._info.state["environments"] = sent
+
+    def last_points(self) -> list[Point]:
+        with calling(self.workspace):
+            return self._points(self._run).last()
+
+    def _points(self, run: Run) -> succession.Points:
+        return succession.Points(self._writer.client, run, self.x is not None)
+
+    def read(self, run: str) -> Iterator[Record]:
+        self._check_replaceable()
+        with calling(self.workspace):
+            records = self._points(self._writer.client.get_run(run)).records()
+        return self._stepwise(records)
+
+    def _stepwise(self, work: Iterator[T], upload: int | None = None) -> Iterator[T]:
+        """Each stretch of `work` within `calling`, which must not stay open while the caller goes on."""
+        while True:
+            with calling(self.workspace, upload):
+                stretch = list(itertools.islice(work, 1 if upload else 1_000))
+            if not stretch:
+                return
+            yield from stretch
+
+    def write_back(self, records: Sequence[Record]) -> None:
+        with calling(self.workspace):
+            self._writer.copy(records)
+
+    def _check_replaceable(self) -> None:
+        if self.run_id:
+            raise NotReplaceable("the MLflow run is your own")
+
+    def start_successor(self) -> None:
+        self._check_replaceable()
+        client = self._writer.client
+        with calling(self.workspace):
+            self._write_to(client, succession.create(client, self._writer.run_id))
+        self._info.state.pop("environments", None)
+
+    def hand_over(self, old: str, taken: TakenBack, names: Sequence[str] | None) -> None:
+        with calling(self.workspace):
+            succession.hand_over(self._writer.client, old, self._writer.run_id, taken, names, self._info)
+
+    def retire(self) -> Iterator[None]:
+        run = self._run
+        retirement = succession.Retirement(self._writer.client, run.info.run_id, self.x is not None)
+        with calling(self.workspace):
+            waiting = [] if self.run_id else retirement.waiting(run)
+            for one in [run, *(old for old, _ in waiting)] if waiting else ():
+                self._check_trust(one.info.artifact_uri)
+                files.aim_at_server(one, str(self.tracking_uri))
+        with artifact_store():
+            yield from self._stepwise(retirement.retire(waiting), upload=_LARGE_FILE)
 
     def discard(self) -> None:
         if not self.run_id and runs.began_with(self._run, self._info):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import StartOver
-from unilog.backends.mlflow import target
+from unilog.backends.mlflow import succession, target
 from unilog.backends.mlflow.calls import MissingError, translated
 from unilog.backends.mlflow.writer import milliseconds
 from unilog.util.text import folder_name, shorten
@@ -61,11 +61,11 @@ def _inode(path: Path) -> int | None:
     return path.stat().st_ino if path.exists() else None
 
 
-def known_run(client: MlflowClient, run_id: str) -> Run:
-    """The run that was written to before. If it has been deleted since, all is sent to a new one."""
+def known_run(client: MlflowClient, run_id: str, info: RunInfo) -> Run:
+    """The run that was written to before, or its successor. If it has been deleted since, all is sent to a new one."""
     try:
         with translated():
-            run = client.get_run(run_id)
+            run = succession.current(client, client.get_run(run_id), info)
     except MissingError:
         raise StartOver from None
     if run.info.lifecycle_stage != "active":
@@ -77,7 +77,9 @@ def find_or_create(client: MlflowClient, experiment_id: str, info: RunInfo) -> R
     """Looking first also finds a run whose creation succeeded but was never answered."""
     for run in namesakes(client, experiment_id, info):
         if info.adopted or began_with(run, info):
-            return run
+            latest = succession.current(client, succession.complete(client, run), info)
+            if latest.info.lifecycle_stage == "active":
+                return latest
     tags = {_ID_TAG: _marker(info), _SOURCE_TYPE: "LOCAL"}
     with suppress(KeyError, OSError):
         tags["mlflow.user"] = getpass.getuser()

@@ -24,7 +24,9 @@ _PARAM_LENGTH = 6_000
 _PER_REQUEST = 40  # keeps a request of full-length values below 1 MB
 _REFUSALS_IN_A_ROW = 5  # after which the run counts as full
 # The web app lists charts by name and by nothing else, which puts these after ``activations/`` and ``gradients/``.
-_LOSS_COPIES = {"train/loss": "_loss/train", "val/loss": "_loss/val"}
+LOSS_COPIES = {"train/loss": "_loss/train", "val/loss": "_loss/val"}
+TRAINING_STEP = "_step"
+"""A metric beside those that lie on another axis. It says which of them a later rewind takes back."""
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -50,7 +52,7 @@ class RunWriter:
         self._end_time: int = run.info.end_time or 0
         self._params: dict[str, str] = dict(run.data.params)
         self._tags: dict[str, str] = dict(run.data.tags)
-        self._copies_loss = any(copy in run.data.metrics for copy in _LOSS_COPIES.values())
+        self._copies_loss = any(copy in run.data.metrics for copy in LOSS_COPIES.values())
         self._curves = Curves(histogram_curves, run.data.metrics)
         self._told_of_tags = False
         self._names: set[str] = set()
@@ -66,6 +68,8 @@ class RunWriter:
             self._note_originals(objects, file_key)
             stamp = milliseconds(record.time)
             metrics += [Metric(key(name), number, stamp, record.step) for name, number in numbers.items()]
+            if record.x is not None:
+                metrics.append(Metric(TRAINING_STEP, record.x.step, stamp, record.step))
             self._curves.meet(key(name) for name, value in objects.items() if isinstance(value, Histogram))
             for name, value in objects.items():
                 if isinstance(value, Histogram):
@@ -74,10 +78,22 @@ class RunWriter:
                 elif isinstance(value, HParams):
                     self._write_hparams(value)
         if hides_loss and not self._copies_loss:
-            earlier = [point for name in _LOSS_COPIES for point in self.client.get_metric_history(self.run_id, name)]
+            earlier = [point for name in LOSS_COPIES for point in self.client.get_metric_history(self.run_id, name)]
             self._log_metrics(_loss_copies(earlier))
             self._copies_loss = True
         self._log_metrics(metrics + _loss_copies(metrics) if self._copies_loss else metrics)
+
+    def copy(self, records: Sequence[Record]) -> None:
+        """Store metrics of another run under the keys that they have there."""
+        from mlflow.entities import Metric
+
+        metrics = []
+        for record in records:
+            numbers = split(record)[0] | ({} if record.x is None else {TRAINING_STEP: record.x.step})
+            metrics += [
+                Metric(name, number, milliseconds(record.time), record.step) for name, number in numbers.items()
+            ]
+        self._log_metrics(metrics)
 
     def _note_originals(self, names: Mapping[str, object], renamed: Callable[[str], str]) -> None:
         """A name that had to be changed ends in a hash. A tag of that hash holds the original, for an import."""
@@ -174,5 +190,5 @@ class RunWriter:
 def _loss_copies(metrics: Sequence[Metric]) -> list[Metric]:
     from mlflow.entities import Metric
 
-    losses = (metric for metric in metrics if metric.key in _LOSS_COPIES)
-    return [Metric(_LOSS_COPIES[loss.key], loss.value, loss.timestamp, loss.step) for loss in losses]
+    losses = (metric for metric in metrics if metric.key in LOSS_COPIES)
+    return [Metric(LOSS_COPIES[loss.key], loss.value, loss.timestamp, loss.step) for loss in losses]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -24,13 +24,23 @@ _VIEWER = "query Viewer { viewer { id } }"
 # A part of what the SDK itself asks before it resumes a run.
 _RUN = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
   model(name: $project, entityName: $entity) {
-    bucket(name: $name, missingOk: true) { id summaryMetrics historyLineCount historyTail tags }
+    bucket(name: $name, missingOk: true) {
+      id displayName notes group summaryMetrics historyLineCount historyTail tags
+    }
   }
+}"""
+
+_RELABEL = """mutation UpsertBucket($id: String, $displayName: String, $tags: [String!]) {
+  upsertBucket(input: {id: $id, displayName: $displayName, tags: $tags}) { bucket { id } }
 }"""
 
 
 class CannotAskError(Exception):
     """Only the SDK knows how to get through to this service."""
+
+    def __init__(self, may_pass: bool = False) -> None:
+        super().__init__("W&B has refused a request")
+        self.may_pass = may_pass
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,10 @@ class RemoteRun:
     last_row: LastRow = field(default_factory=LastRow)
     start_time: float | None = None  # of the unilog run that writes there
     tags: tuple[str, ...] = ()
+    name: str | None = None
+    notes: str | None = None
+    group: str | None = None
+    storage_id: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,12 +93,17 @@ class Account:
         """Whether runs go to the service."""
         return self.mode not in ("offline", "dryrun", "disabled")
 
-    def check(self) -> None:
-        """Raise if the service is down or refuses the key."""
+    def check(self, strictly: bool = False) -> None:
+        """Raise if the service is down or refuses the key. `strictly`, also if it calls the request a bad one."""
         try:
             self._ask(_VIEWER, {})
-        except CannotAskError:
-            return
+        except CannotAskError as error:
+            if strictly and error.may_pass:
+                raise ConnectionError(str(error)) from None
+
+    def relabel(self, run: RemoteRun, name: str, tags: Sequence[str]) -> None:
+        """Rename a run and replace its tags, without opening it."""
+        self._ask(_RELABEL, {"id": run.storage_id, "displayName": name, "tags": tags})
 
     def look_up(self, entity: str | None, project: str, id: str) -> RemoteRun | None:
         """The run of that id, if there is one. Raises as `check` does, or `CannotAskError`."""
@@ -98,9 +117,11 @@ class Account:
         last_row = LastRow.of(json.loads(tail[-1])) if tail else LastRow()
         if rows and last_row == LastRow():  # the last row is the user's; the summary can be a little ahead of the rows
             last_row = LastRow.of(summary)
-        return RemoteRun(rows, last_row, summary.get(START) or None, tuple(bucket.get("tags") or ()))
+        name, notes, group = (bucket.get(field) or None for field in ("displayName", "notes", "group"))
+        tags = tuple(bucket.get("tags") or ())
+        return RemoteRun(rows, last_row, summary.get(START) or None, tags, name, notes, group, bucket["id"])
 
-    def _ask(self, query: str, variables: Mapping[str, str | None]) -> dict[str, Any]:
+    def _ask(self, query: str, variables: Mapping[str, object]) -> dict[str, Any]:
         import ssl
         import urllib.error
         import urllib.request
@@ -124,7 +145,7 @@ class Account:
                 raise CredentialsError(LOGIN_ADVICE) from None
             if error.code in (408, 429) or error.code >= 500:
                 raise
-            raise CannotAskError from None
+            raise CannotAskError(may_pass=error.code == 400) from None
         except urllib.error.URLError as error:
             if isinstance(error.reason, ssl.SSLCertVerificationError):  # the SDK has its own trust store
                 raise CannotAskError from None

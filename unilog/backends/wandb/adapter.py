@@ -4,39 +4,46 @@ from __future__ import annotations
 
 import inspect
 import os
+import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict
 from typing_extensions import Self
 
 from unilog.backends.base import ALL_KINDS, CADENCES, Backend, Every, RunInfo, Traits, check_options
-from unilog.backends.errors import StartOver
+from unilog.backends.errors import NotReplaceable, Resend, StartOver
 from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
+from unilog.backends.replacing import SUPERSEDED, Point, Replaceable, TakenBack
+from unilog.backends.wandb import read_back
 from unilog.backends.wandb.account import Account
 from unilog.backends.wandb.own_run import OwnRun
 from unilog.backends.wandb.printed import Printed
-from unilog.backends.wandb.rows import Row, to_row
+from unilog.backends.wandb.rows import LastRow, Row, to_row
 from unilog.backends.wandb.run_starter import RunStarter, Setbacks
 from unilog.backends.wandb.shared_run import SharedRun, holds_parent
 from unilog.loggables import Record
 from unilog.util import notices
 from unilog.util.masking import without_credentials
-from unilog.util.paths import environment_files
+from unilog.util.paths import environment_files, inside
 from unilog.util.processes import command_line
 
-_STORED = CADENCES | {"entity", "project", "name", "id", "group", "job_type", "notes", "tags"}
+_STORED = CADENCES | {"entity", "project", "name", "id", "group", "job_type", "notes", "tags", "on_rewind"}
 _EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
 _CHECK_EVERY = 5.0
+_CONFIRM_EVERY = 0.5
 
 
-class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discardable, Supervised):
+class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discardable, Supervised, Replaceable):
     """Sends the run to Weights & Biases, as in ``WandB(entity="team")``. With no API key, it logs offline.
 
     Keywords that are not a backend's settings go to `wandb.init`. With ``join=True`` it logs into your own
     `wandb.run`, as it does by default in a W&B sweep. W&B's log gets what you print only if the run captures
-    ``"output"``, or with ``output=True``.
+    ``"output"``, or with ``output=True``. With ``on_rewind="overlap"``, a run that holds points which were taken back
+    is not replaced.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -52,6 +59,8 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     _run: OwnRun | SharedRun | None = None
     _setbacks: Setbacks
     _checked: float = 0.0
+    _written: LastRow = LastRow()  # as far as the rows with numbers of this session go
+    _confirmed: int = 0  # counts the news of them while a successor waits
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -147,13 +156,19 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         return None
 
     def open(self, run_info: RunInfo) -> None:
+        self._written = LastRow()
         with self._setbacks.counted():
             self._starter.open(run_info, self._run)
 
     def write(self, records: Sequence[Record]) -> None:
+        self._write([to_row(record, self._starter.info.dir) for record in records])
+
+    def _write(self, rows: Sequence[Row]) -> None:
         if self._run is not None:
             with self._setbacks.counted():
-                self._run.write([to_row(record, self._starter.info.dir) for record in records])
+                self._run.write(rows)
+            if last := next((row for row in reversed(rows) if row.numbers), None):
+                self._written = self._written.after(last)
 
     def update(self, run_info: RunInfo) -> None:
         if self._starter.is_in_wrong_run(run_info):
@@ -178,6 +193,67 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
                     self._run.write([Row(step=0, time=0.0, position=0, numbers={}, environments=files)])
                 self._run.finish(_EXIT_CODES[status])
             self._starter.confirm()
+            shutil.rmtree(self._read_back_folder(), ignore_errors=True)
+
+    def last_points(self) -> list[Point]:
+        chosen = self._starter.chosen
+        found = chosen and chosen.found
+        if chosen and not chosen.known:
+            with suppress(NotReplaceable):
+                found = self._starter.project.find(chosen.id)
+            if found and SUPERSEDED in found.tags and not self._starter.is_named():
+                raise Resend("the run has a successor")
+        return [Point("", found.last_row.reach, found.last_row.time)] if found else []
+
+    def _own_run(self) -> OwnRun:
+        if not isinstance(self._run, OwnRun) or self._starter.is_named() or self._starter.info.state.get("joined"):
+            raise NotReplaceable("the W&B run is your own")
+        return self._run
+
+    def _read_back_folder(self) -> Path:
+        return inside(self._starter.info.dir, "wandb/read-back")
+
+    def read(self, run: str) -> Iterator[Record]:
+        own_run = self._own_run()
+        account = self._account
+        if not account.online:
+            return iter(())
+        project = self._starter.project
+        path = "/".join(filter(None, (self._starter.info.state.get("entity"), project.name, run)))
+        for is_last_try in (False, True):
+            try:
+                own_run.download(
+                    read_back.Download(path, self._read_back_folder(), account.settings.base_url, account.key)
+                )
+                break
+            except NotReplaceable:
+                project.find(run)  # raises if the cause is an outage
+                if is_last_try:
+                    raise
+        return read_back.records(self._read_back_folder())
+
+    def write_back(self, records: Sequence[Record]) -> None:
+        self._write(list(map(read_back.row_of, records)))
+
+    def start_successor(self) -> None:
+        self._written = LastRow()
+        with self._setbacks.counted():
+            self._starter.open_successor(self._own_run())
+
+    def hand_over(self, old: str, taken: TakenBack, names: Sequence[str] | None) -> None:
+        if not self._account.online:
+            return
+        project = self._starter.project
+        id = self._starter.info.state["id"]
+        rows = 0
+        while (found := project.find(id)) is None or not found.last_row.covers(self._written):
+            if found and found.rows > rows:
+                rows = found.rows
+                self._confirmed += 1
+            time.sleep(_CONFIRM_EVERY)
+            self._write([])  # raises if the SDK has lost rows, or has been ended
+        if found := project.find(old):
+            project.supersede(found, successor=id)
 
     def discard(self) -> None:
         """Leave the run empty, for the next one of its id: W&B never gives out the id of a deleted run again."""
@@ -186,7 +262,7 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         self.close("finished")
 
     def progress(self) -> int:
-        return self._run.progress if self._run else 0
+        return self._run.progress + self._confirmed if self._run else 0
 
     def abandon(self) -> None:
         if self._run is not None:

@@ -17,9 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from unilog.backends.errors import CredentialsError, PermanentError, Resend
+from unilog.backends.errors import CredentialsError, NotReplaceable, PermanentError, Resend
 from unilog.backends.wandb.account import LOGIN_ADVICE
 from unilog.backends.wandb.core_log import CoreLog
+from unilog.backends.wandb.read_back import Download, download
 from unilog.backends.wandb.rows import Row
 from unilog.backends.wandb.session import Past, Session, init_run
 from unilog.backends.wandb.target import Labels
@@ -68,7 +69,7 @@ class Finish:
     exit_code: int
 
 
-Request = Open | Write | Relabel | Disown | Finish
+Request = Download | Open | Write | Relabel | Disown | Finish
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Opened:
     """The answer to `Open`. Other requests are answered with None, and any may be with an exception."""
 
     id: str
+    entity: str
     url: str | None
     file: Path
     """Where the SDK records the session. Its folder holds the media, under ``files``."""
@@ -118,6 +120,7 @@ class _Host:
         self._old_logs: set[Path] = set()
         self._uploads = _Uploads()
         self._measure = 0
+        self._downloaded = 0
 
     def serve(self) -> None:
         self._parent.import_sdk()
@@ -137,6 +140,9 @@ class _Host:
 
         if isinstance(request, Open):
             return self._open(request)
+        if isinstance(request, Download):
+            download(request, self._note_download)
+            return None
         assert self._session is not None
         match request:
             case Write():
@@ -152,6 +158,9 @@ class _Host:
                 self._session = None
         return None
 
+    def _note_download(self) -> None:
+        self._downloaded += 1
+
     def _open(self, request: Open) -> Opened:
         self._old_logs = _logs(request)
         self._uploads = _Uploads()
@@ -162,7 +171,7 @@ class _Host:
         run = init_run(request.arguments)
         self._session = Session(run, request.past, shared=False)
         self._session.claim(request.start_time)
-        return Opened(run.id, None if run.offline else run.url, Path(run.settings.sync_file))
+        return Opened(run.id, run.entity, None if run.offline else run.url, Path(run.settings.sync_file))
 
     def _explain(self, error: Exception, request: Request) -> Exception:
         """The error as delivery understands it, made of built-in parts and free of secrets."""
@@ -171,6 +180,8 @@ class _Host:
         said = mask_text(str(error)).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         if isinstance(error, Resend):
             return error
+        if isinstance(request, Download):
+            return NotReplaceable(f"its beginning is only there, and cannot be read back ({said})")
         if not isinstance(request, Open):
             refused = isinstance(request, Write) and isinstance(error, ValueError | TypeError | OverflowError)
             return ValueError(said) if refused else Resend(said)
@@ -206,6 +217,8 @@ class _Host:
         session = self._session
         if self._starting:
             return int(time.process_time() * 50)
+        if isinstance(request, Download):
+            return self._downloaded
         if not isinstance(request, Finish) or session is None:
             return self._measure
         session.log.read()

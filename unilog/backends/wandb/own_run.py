@@ -10,9 +10,10 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from unilog.backends.errors import PermanentError, Resend
+from unilog.backends.errors import NotReplaceable, PermanentError, Resend
 from unilog.backends.wandb import host
 from unilog.backends.wandb.printed import Printed
+from unilog.backends.wandb.read_back import Download
 from unilog.backends.wandb.rows import Row
 from unilog.backends.wandb.target import Labels
 from unilog.util.child import Child, Spares
@@ -54,6 +55,10 @@ class OwnRun:
         """Hand the rows to the SDK."""
         self._ask(host.Write(rows, self._printed.take() if self._printed else ""))
 
+    def download(self, request: Download) -> None:
+        """Have the SDK read a run back."""
+        self._ask(request)
+
     def relabel(self, labels: Labels) -> None:
         """Replace the tags, and the notes if there are any."""
         self._ask(host.Relabel(labels))
@@ -82,7 +87,7 @@ class OwnRun:
     def _ask(self, request: host.Request, counts: bool = True) -> object:
         answer = self._exchange(request, counts)
         if isinstance(answer, Exception):
-            if not isinstance(answer, ValueError):  # a refused value does the session no harm
+            if not isinstance(answer, ValueError | NotReplaceable):  # these do the session no harm
                 self._end_child()
             raise answer
         return answer

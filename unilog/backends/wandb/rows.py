@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unilog.backends.fallbacks import as_text
+from unilog.backends.replacing import counts_batches, is_system
 from unilog.backends.wandb.media import fits_chart
 from unilog.loggables import (
     Artifact,
@@ -31,6 +32,8 @@ POSITION = "_unilog"
 """In every row, so that W&B's last row tells how much it has."""
 LATEST = "_unilog_time"
 """The latest time of any row so far. Only in a row whose own time is earlier."""
+REACH = "_unilog_step"
+"""The furthest step of the training in any row so far. Only in a row whose own step is another."""
 START = "_unilog_start"
 """In the summary: the start time of the run that writes there."""
 
@@ -62,7 +65,16 @@ class Parcel:
     artifact: Artifact
 
 
-Cell = str | Histogram | Table | Image | Counted | Media | Attachment | Parcel
+@dataclass(frozen=True)
+class Copied:
+    """A value of another W&B run as the service gave it, with the `files` under `base` that it names."""
+
+    value: object
+    base: Path
+    files: tuple[str, ...]
+
+
+Cell = Copied | str | Histogram | Table | Image | Counted | Media | Attachment | Parcel
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,11 @@ class Row:
     environments: tuple[Path, ...] = ()
     """The attempts' files, for the run's Files tab."""
 
+    @property
+    def reach(self) -> int:
+        """Its step, if it shows that the training has got there."""
+        return self.step if any(not is_system(key) and not counts_batches(key) for key in self.numbers) else -1
+
 
 @dataclass(frozen=True)
 class LastRow:
@@ -87,15 +104,20 @@ class LastRow:
 
     position: int = -1
     time: float = 0.0
+    reach: int = field(default=-1, compare=False)
 
     @classmethod
     def of(cls, row: Mapping[str, object]) -> LastRow:
         """From a row or summary as W&B returns it."""
         position = row.get(POSITION)
         times = [time for time in (row.get(LATEST), row.get("_timestamp")) if isinstance(time, int | float)]
-        return cls(position, max(times)) if isinstance(position, int) and times else cls()
+        reach = next((step for step in (row.get(REACH), row.get(AXIS)) if isinstance(step, int)), -1)
+        return cls(position, max(times), reach) if isinstance(position, int) and times else cls()
 
-    def covers(self, row: Row) -> bool:
+    def after(self, row: Row) -> LastRow:
+        return LastRow(max(self.position, row.position), max(self.time, row.time), max(self.reach, row.reach))
+
+    def covers(self, row: Row | LastRow) -> bool:
         """Whether W&B has `row`. The time counts too: a journal that lost its tail gives its positions out again."""
         return row.position <= self.position and row.time <= self.time + 1e-4
 
@@ -135,7 +157,7 @@ def to_row(record: Record, folder: Path) -> Row:
 
 @functools.lru_cache(maxsize=2**16)
 def _key(name: str) -> str:
-    return rename(name, rf"^{AXIS}$|^_(?=(step|runtime|timestamp|wandb|unilog(_time|_start)?)$)|\*", 500, "-")
+    return rename(name, rf"^{AXIS}$|^_(?=(step|runtime|timestamp|wandb|unilog(_time|_step|_start)?)$)|\*", 500, "-")
 
 
 def _file_key(name: str) -> str:

@@ -1,8 +1,8 @@
 """Opens the W&B run: the arguments of `wandb.init`, and what the cursor remembers between sessions.
 
-That state says whether the run was ever ``opened``, under which W&B ``id`` or in which ``joined`` run; the ``name``,
-``notes`` and names of ``tags`` that were last sent; the row that it was last ``rewound`` to; the offline file that is
-``unfinished``; and the folders whose uploads are ``unconfirmed``.
+That state says whether the run was ever ``opened``, under which ``entity`` and ``id`` or in which ``joined`` run; the
+``name``, ``notes`` and names of ``tags`` that were last sent; the row that it was last ``rewound`` to; the offline file
+that is ``unfinished``; and the folders whose uploads are ``unconfirmed``.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unilog.backends.base import RunInfo
-from unilog.backends.errors import PermanentError, Resend, StartOver
-from unilog.backends.wandb import host, target
-from unilog.backends.wandb.account import Account
+from unilog.backends.errors import NotReplaceable, PermanentError, Resend, StartOver
+from unilog.backends.wandb import host, succession, target
+from unilog.backends.wandb.account import Account, CannotAskError
 from unilog.backends.wandb.own_run import OwnRun
 from unilog.backends.wandb.rows import LastRow
 from unilog.backends.wandb.session import Past, init_run
@@ -75,11 +75,24 @@ class RunStarter:
         self._environment["WANDB_BASE_URL"] = account.settings.base_url  # parts of the SDK ignore the run's own
         self._cwd = os.getcwd()
         self._kept_apart = False  # from an older W&B run of the same id
+        self._keeps_notes = False
+        self.chosen: target.Target | None = None
+        """The online run of the present session, as it was found."""
+
+    @property
+    def project(self) -> succession.Project:
+        return succession.Project(self._account, self._options.get("entity"), self._project())
+
+    def is_named(self) -> bool:
+        """Whether the user has said which W&B run this is."""
+        settings = self._account.settings
+        return bool(self._options.get("id") or settings.resume_from or settings.fork_from)
 
     def labels(self, tags: Mapping[str, str]) -> target.Labels:
         """What to send for `tags`. Notes go only when they have changed, so that an edit in W&B stays."""
         labels = target.labels(tags, self._other_tags)
-        notes = self._options.get("notes") or self._account.settings.run_notes or labels.notes
+        notes = self._options.get("notes") or self._account.settings.run_notes
+        notes = notes or (None if self._keeps_notes else labels.notes)
         self.info.state["tags"] = list(tags)
         return target.Labels(labels.tags, self._if_changed("notes", notes))
 
@@ -141,19 +154,53 @@ class RunStarter:
         look_up = functools.partial(self._account.look_up, self._options.get("entity"), self._project())
         resume = bool(settings.resume_from) or settings.resume not in (None, "never")
         chosen = target.choose(info, named, resume, look_up)
+        is_apart = chosen.id != (named or target.plain_id(info))
+        with suppress(CannotAskError):
+            chosen = chosen if named else succession.current(chosen, info, look_up)
+        self.chosen = chosen
         if chosen.found:
             ours = [*info.tags, *info.state.get("tags", ())]
             self._other_tags = target.added_by_hand([*chosen.found.tags, *self._other_tags], ours)
+            self._keeps_notes = target.is_written_by_hand(chosen.found.notes, ours, info.state.get("notes"))
+            if chosen.found.name and chosen.found.start_time:  # its name may have been changed in W&B
+                info.state.setdefault("name", self._options.get("name") or info.name)
         unconfirmed = info.state.get("unconfirmed", [])
         last_row = chosen.found.last_row if chosen.found else LastRow()
         only_sdk_knows = info.state.get("opened") and not chosen.known
         past = Past(None if only_sdk_knows else last_row, tuple(inside(info.dir, path) for path in unconfirmed))
-        opened = run.open(self._request(chosen.id, self._beginning(chosen), past))
-        info.link = opened.url
+        self._begin_online(run, self._request(chosen.id, self._beginning(chosen), past))
+        self._kept_apart = is_apart and not info.adopted
+
+    def _begin_online(self, run: OwnRun, request: host.Open) -> None:
+        info = self.info
+        opened = run.open(request)
+        info.link = mask_text(opened.url or "")
         info.state["id"] = info.tracker_id = opened.id
-        self._kept_apart = not info.adopted and chosen.id != (named or target.plain_id(info))
+        info.state["entity"] = opened.entity
         if opened.file.is_relative_to(info.dir):
-            info.state["unconfirmed"] = [*unconfirmed, os.path.relpath(opened.file.parent / "files", info.dir)]
+            files = os.path.relpath(opened.file.parent / "files", info.dir)
+            info.state["unconfirmed"] = [*info.state.get("unconfirmed", []), files]
+
+    def open_successor(self, run: OwnRun) -> None:
+        """End the session, and begin one in a new run. Offline that has the same id, and the old files go aside."""
+        info = self.info
+        if not self._account.online:
+            for path in list(info.dir.glob("wandb/offline-run-*/*.wandb")):
+                path.rename(path.with_suffix(".superseded"))
+            info.state.clear()
+            self.open(info, run)
+            return
+        old_id = info.state["id"]
+        if (old := self.project.find(old_id)) is None:
+            raise NotReplaceable(f"W&B does not know the run {old_id}")
+        id = self.project.free_id(target.plain_id(info), old_id)
+        ours = [*info.tags, *info.state.get("tags", ())]
+        self._other_tags = succession.inherited(target.added_by_hand([*old.tags, *self._other_tags], ours), old_id)
+        info.state.update(name=None, notes=None, unconfirmed=[])
+        request = self._request(id, {"resume": "allow"}, Past(LastRow()), haste=True)
+        labels = {name: one for name in ("name", "notes", "group") if (one := getattr(old, name))}
+        self._begin_online(run, replace(request, arguments={**request.arguments, **labels}))
+        self.chosen = target.Target(id)
 
     def _beginning(self, chosen: target.Target) -> dict[str, object]:
         """One of the SDK's three ways to begin, which exclude each other. The user's holds once, not for a resend."""
@@ -183,12 +230,13 @@ class RunStarter:
         info.tracker_id = opened.id
         info.state["unfinished"] = os.path.relpath(opened.file, info.dir)
 
-    def _request(self, id: str, how: Mapping[str, object], past: Past) -> host.Open:
+    def _request(self, id: str, how: Mapping[str, object], past: Past, haste: bool = False) -> host.Open:
+        """With `haste`, rows go more often: a successor takes over only once W&B is seen to have them."""
         import wandb
 
         # The SDK would send rows every 15 s and the last ones after all files, and wait minutes between retries.
         pace = {
-            "x_file_stream_transmit_interval": min(max(self.info.timeout / 3, 1), 15),
+            "x_file_stream_transmit_interval": min(max(self.info.timeout / 3, 1), 2 if haste else 15),
             "x_file_stream_retry_wait_max_seconds": 8,
             "x_file_transfer_retry_wait_max_seconds": 8,
             "x_graphql_retry_wait_min_seconds": 0.5,

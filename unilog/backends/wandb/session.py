@@ -16,7 +16,20 @@ from unilog.backends.errors import Resend
 from unilog.backends.wandb import media
 from unilog.backends.wandb.artifact_uploads import ArtifactUploads
 from unilog.backends.wandb.core_log import CoreLog
-from unilog.backends.wandb.rows import AXIS, LATEST, POSITION, START, Attachment, Cell, LastRow, Media, Parcel, Row
+from unilog.backends.wandb.rows import (
+    AXIS,
+    LATEST,
+    POSITION,
+    REACH,
+    START,
+    Attachment,
+    Cell,
+    Copied,
+    LastRow,
+    Media,
+    Parcel,
+    Row,
+)
 from unilog.backends.wandb.target import Labels
 from unilog.loggables import Counted, Histogram, Image, Table
 from unilog.util.alerts import ALERTS
@@ -28,7 +41,7 @@ if TYPE_CHECKING:
 
 _NEWS = 3_600.0  # seconds
 _TITLE_LENGTH = 63
-_PLACE = (POSITION, LATEST, "_timestamp")
+_PLACE = (POSITION, LATEST, AXIS, "_timestamp")
 _ROW_BYTES = 10_000_000  # the SDK drops a longer row, and says so only in its log
 
 
@@ -155,7 +168,7 @@ class Session:
             return
         axis = next(iter(row.x), AXIS)
         self._define({f"{key}_table" if isinstance(row.cells.get(key), Counted) else key for key in values}, axis)
-        whole = LastRow(max(self._reached.position, row.position), max(self._reached.time, row.time))
+        whole = self._reached.after(row)
         last, *others = self._in_parts(row, values)
         for part in others:
             for key in part.keys() & row.cells.keys():  # the summary is one row too
@@ -166,6 +179,7 @@ class Session:
 
     def _log_part(self, row: Row, values: Mapping[str, object], reached: LastRow) -> None:
         latest = {LATEST: reached.time} if row.time < reached.time else {}
+        latest |= {} if row.step == reached.reach else {REACH: reached.reach}
         self.run.log({**values, **row.x, AXIS: row.step, "_timestamp": row.time, POSITION: reached.position, **latest})
 
     def _in_parts(self, row: Row, values: Mapping[str, object]) -> list[dict[str, object]]:
@@ -199,6 +213,11 @@ class Session:
             return cell
         if isinstance(cell, Histogram):
             return wandb.Histogram(np_histogram=(list(cell.counts), list(cell.edges)))
+        if isinstance(cell, Copied):
+            for path in cell.files:
+                self._has_files = True
+                self._save(cell.base / path, cell.base)
+            return cell.value
         self._has_files = True
         if isinstance(cell, Parcel):
             self.uploads.add(cell)
@@ -262,6 +281,8 @@ def _size(key: str, cell: Cell | None) -> int:
     """At most how many bytes a cell takes in a row's JSON. None stands for a number."""
     if isinstance(cell, str):  # Go's encoder also spells out these three
         return len(json.dumps([key, cell])) + 5 * sum(map(cell.count, "<>&"))
+    if isinstance(cell, Copied):
+        return len(json.dumps([key, cell.value]))
     if isinstance(cell, Histogram):
         return 3 * len(key) + 100 + 50 * len(cell.counts)
     return 3 * len(key) + (30 if cell is None else 1_000)

@@ -80,3 +80,8 @@ def added_by_hand(found: Sequence[str], ours: Iterable[str]) -> list[str]:
     """Those of a W&B run's tags that do not stand for one of the names in `ours`."""
     names = {name[:_TAG_LENGTH] for name in ours}
     return [tag for tag in found if tag.partition("=")[0] not in names]
+
+
+def is_written_by_hand(notes: str | None, ours: Iterable[str], sent: str | None) -> bool:
+    """Whether a W&B run's notes are neither those that were last `sent`, nor tags with the names in `ours`."""
+    return bool(notes) and notes != sent and bool(added_by_hand(str(notes).splitlines(), ours))

@@ -92,7 +92,7 @@ def _own_metrics(run: StoredRun, media: set[str]) -> Iterator[tuple[str, str]]:
     """Each metric's key and name, without unilog's copies of the loss, and of the `media` with these keys."""
     for key in run.metrics:
         stem, _, label = key.rpartition("/")
-        is_derived = stem == "_loss" or (label in _OF_HISTOGRAMS and stem in media)
+        is_derived = stem == "_loss" or (not stem and label == "_step") or (label in _OF_HISTOGRAMS and stem in media)
         if not (is_derived and _is_unilogs(run)):
             yield key, _original(run, key)
 

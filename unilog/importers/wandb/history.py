@@ -19,7 +19,7 @@ from unilog.util.text import encodable
 
 Row = Mapping[str, Any]
 
-_OWN_KEYS = ("_step", "_timestamp", "_runtime", "_wandb", "_unilog", "_unilog_time", "_unilog_start")
+_OWN_KEYS = ("_step", "_timestamp", "_runtime", "_wandb", "_unilog", "_unilog_time", "_unilog_step", "_unilog_start")
 _NONFINITE = ("NaN", "Infinity", "-Infinity")  # as the service spells them
 
 
