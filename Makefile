@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 # The release that the figures in docs/ were measured with. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
-ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot,report
+ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot,report,s3
 # Trackio needs a newer huggingface-hub than the oldest Transformers allows, so test-oldest leaves it out.
 NEWEST := $(ALL),trackio
 PYTEST := $(BIN)/python -m pytest -q -n 3

@@ -1,3 +1,4 @@
+import itertools
 import logging
 import os
 import shutil
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 for variable in list(os.environ):
-    if variable.startswith(("MLFLOW_", "WANDB_", "TRACKIO_", "UNILOG_", "SLURM_")) or variable in (
+    if variable.startswith(("MLFLOW_", "WANDB_", "TRACKIO_", "UNILOG_", "SLURM_", "AWS_")) or variable in (
         "RANK",
         "WORLD_SIZE",
     ):
@@ -20,6 +21,7 @@ os.environ.update(
     WANDB_X_DISABLE_META="true",
     WANDB_X_DISABLE_MACHINE_INFO="true",
     WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
     NETRC=os.devnull,
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -100,6 +102,36 @@ def wandb_service():
     from support.servers import WandBReadable
 
     with WandBReadable() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from support.buckets import run_s3_server
+
+    with run_s3_server() as port:
+        yield port
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A function that moves this process to an empty disk, as far as runs in buckets go."""
+    numbers = itertools.count()
+
+    def move():
+        monkeypatch.setenv("UNILOG_LOCAL_DIR", str(tmp_path / f"disk{next(numbers)}"))
+
+    move()
+    return move
+
+
+@pytest.fixture
+def bucket(s3_server, machine, monkeypatch):
+    from support.buckets import Bucket
+
+    with Bucket(s3_server) as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
         yield server
 
 

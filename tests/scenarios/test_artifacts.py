@@ -90,7 +90,7 @@ def test_a_folder_that_holds_the_run_is_not_copied_into_itself(folder):
     assert sum(name.endswith("weights.bin") for name in tree(unilog.read(run.dir).media("second")[0][1].path)) == 1
 
 
-@pytest.mark.parametrize(("path", "cause"), [("nowhere", "no file or folder"), (3, "path"), ("s3://a/b", "local")])
+@pytest.mark.parametrize(("path", "cause"), [("nowhere", "no file or folder"), (3, "path"), ("s3://", "bucket")])
 def test_a_bad_path_is_one_warning(path, cause, warnings):
     with unilog.start([]) as run:
         for _ in range(2):

@@ -28,6 +28,8 @@ from unilog.loggables import Artifact, Audio, Histogram, HParams, Image, PRCurve
 from unilog.loggables.counts.curves import THRESHOLDS
 from unilog.loggables.device import Array
 from unilog.loggables.record import split
+from unilog.util import remote
+from unilog.util.addresses import is_mirrored, path_of, shown
 from unilog.util.paths import write_whole
 from unilog.util.processes import command_line
 
@@ -58,9 +60,12 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
             self._lines[name] = _Line(chart=chart, folder=re.sub(r"[/\\\0]", "_", f"{chart}_{line}")[:200])
 
     def for_run(self, project: str | None, name: str | None) -> Self:
-        return self.model_copy(update={"log_dir": self.log_dir and self.log_dir.expanduser().absolute()})
+        return self.model_copy(update={"log_dir": self.log_dir and path_of(self.log_dir)})
 
     def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
+        if self.log_dir and is_mirrored(self.log_dir):
+            remote.check_package(self.log_dir)
+            self.log_dir.mkdir(parents=True, exist_ok=True)  # the run's mirror sends what lies there
         importlib.import_module("concurrent.futures.thread")  # the SDK needs it, and at exit it cannot be imported
 
     def destination(self) -> str:
@@ -81,7 +86,9 @@ class TensorBoard(Backend, PerRun, Addressed, Restorable, Truncatable):
             for stale in [*self._files.folder.glob(own), *self._files.folder.glob(f"*/{own}")]:
                 remove(stale)
             self._files.append({self._new_name(): self._opening()})
-        run_info.link = command_line("tensorboard", "--logdir", self._files.folder)
+        run_info.link = command_line(
+            "tensorboard", "--logdir", shown(self._files.folder) if self.log_dir else self._files.folder
+        )
 
     def still_has(self, run_info: RunInfo) -> bool:
         return self._files_of(run_info).is_whole()

@@ -1,6 +1,5 @@
 """The arguments and options that several commands take."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,7 +9,7 @@ Runs = Annotated[
     list[str], typer.Argument(help="Runs' folders, ids or names, or a folder of runs.", show_default=False)
 ]
 Root = Annotated[
-    Path | None, typer.Option("--dir", help="Where to look up ids and names. Default: UNILOG_DIR, or runs.")
+    str | None, typer.Option("--dir", help="Where to look up ids and names. Default: UNILOG_DIR, or runs.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Every = Annotated[str | None, typer.Option(help="Summarise: a number of steps, a time such as 5s, epoch or auto.")]

@@ -14,6 +14,7 @@ from unilog.reading.history import History
 from unilog.reading.query.columns import Row, project_of
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_in
+from unilog.util.addresses import shown
 
 Facts = dict[str, Any]
 
@@ -34,7 +35,7 @@ def _of(row: Row) -> Facts:
         "tags": summary.tags,
         "group": summary.tags.get("group"),
         "parent": summary.label.parent and summary.label.parent._asdict(),
-        "dir": str(history.dir),
+        "dir": shown(history.dir),
         "status": history.status,
         "steps": summary.step,
         "total_steps": summary.position.total_steps,

@@ -14,6 +14,7 @@ import typer
 from unilog.journal.folder import is_run
 from unilog.journal.locate import root_folder
 from unilog.util import limits
+from unilog.util.addresses import address_of
 from unilog.util.notices import describe, tell
 from unilog.util.text import for_stdout, printable
 
@@ -36,7 +37,7 @@ def import_runs(
         str | None, typer.Option(help="Default: the tracker's own project or experiment, else this folder's name.")
     ] = None,
     root: Annotated[
-        Path | None, typer.Option("--dir", help="Where to put the runs. Default: UNILOG_DIR, or runs.")
+        str | None, typer.Option("--dir", help="Where to put the runs. Default: UNILOG_DIR, or runs.")
     ] = None,
     step: Annotated[str | None, typer.Option("--step", "--step-column", metavar="COLUMN", help=_STEP)] = None,
 ) -> None:
@@ -112,12 +113,12 @@ def _sum_up(imported: list[Outcome], failed: int) -> None:
     if any(outcome.changed for outcome in imported):
         projects = {outcome.folder.parent for outcome in imported}
         folder = projects.pop() if len(projects) == 1 else projects.pop().parent
-        print(for_stdout(f"Send to a tracker with: unilog sync {shlex.quote(str(_short(folder)))} --to BACKEND"))
+        print(for_stdout(f"Send to a tracker with: unilog sync {shlex.quote(_short(folder))} --to BACKEND"))
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+def _short(path: Path) -> str:
+    return address_of(path) or str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ from unilog.cli.arguments import Json, Where
 from unilog.journal.locate import root_folder
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_in
+from unilog.util.addresses import shown
 from unilog.util.text import for_stdout
 
 _SORT = "A name to sort by, or --sort=-NAME for descending; several may be joined by commas."
@@ -19,7 +19,7 @@ _COLUMNS = "Names or globs to show, joined by commas, in place of the usual colu
 
 
 def ls(
-    folder: Annotated[Path | None, typer.Argument(help="Default: UNILOG_DIR, or runs.", show_default=False)] = None,
+    folder: Annotated[str | None, typer.Argument(help="Default: UNILOG_DIR, or runs.", show_default=False)] = None,
     where: Where = None,
     sort: Annotated[list[str] | None, typer.Option("--sort", "-s", help=_SORT)] = None,
     columns: Annotated[list[str] | None, typer.Option("--columns", "-c", help=_COLUMNS)] = None,
@@ -32,9 +32,9 @@ def ls(
         return
     query = Query.of(histories_in(root), where or (), _names(sort))
     if not query.catalogue.rows:
-        print(for_stdout(f"There are no runs in {root}."))
+        print(for_stdout(f"There are no runs in {shown(root)}."))
     elif not query.rows:
-        print(for_stdout(f"None of the {len(query.catalogue.rows):,} runs in {root} matches."))
+        print(for_stdout(f"None of the {len(query.catalogue.rows):,} runs in {shown(root)} matches."))
     else:
         listing.print_runs(query, query.catalogue.select(_names(columns)))
 

@@ -1,7 +1,6 @@
 """``unilog rm``."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,10 +10,12 @@ from unilog.cli import facts
 from unilog.cli.arguments import Root, Where
 from unilog.delivery.servers import sync_command
 from unilog.journal import removal
-from unilog.journal.folder import find_runs, is_run
+from unilog.journal.folder import is_run
+from unilog.journal.locate import runs_in
 from unilog.reading.history import History
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_of
+from unilog.util.addresses import is_address, path_of, shown
 from unilog.util.text import for_stdout
 
 _RUNS = "Runs' folders, ids or names. With --where, also a folder of runs."
@@ -55,13 +56,13 @@ def rm(
 
 
 def _refuse_folder_of_runs(run: str) -> None:
-    path = Path(run).expanduser()
-    if os.path.isdir(path) and not is_run(path) and any(find_runs(path)):
-        raise ValueError(f"{path} is a folder of runs. Name each run to delete, or choose among them with --where.")
+    path = path_of(run)
+    if (is_address(run) or os.path.isdir(path)) and not is_run(path) and set(runs_in(path)) - {path}:
+        raise ValueError(f"{run} is a folder of runs. Name each run to delete, or choose among them with --where.")
 
 
 def _describe(history: History) -> str:
     unsent = facts.unsent(history)
     warning = f", not yet sent to {', '.join(unsent)}" if unsent else ""
     size = decimal(removal.size_of(history.dir))
-    return f"{history.name}: {history.status} at step {history.step:,}{warning}; {size} in {history.dir}"
+    return f"{history.name}: {history.status} at step {history.step:,}{warning}; {size} in {shown(history.dir)}"

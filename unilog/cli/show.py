@@ -8,9 +8,12 @@ import typer
 
 from unilog.cli import facts, tables
 from unilog.cli.arguments import Json, Metrics, Root, Run
+from unilog.journal.bucket.fetch import fetch_or_tell
+from unilog.journal.bucket.layout import PERIOD
 from unilog.journal.locate import locate
 from unilog.reading.history import History
 from unilog.reading.names import choose_series
+from unilog.util.addresses import is_mirrored
 
 
 def show(
@@ -34,6 +37,9 @@ def show(
             if not follow or details["status"] != "running":
                 return
             time.sleep(max(1.0, 4 * (time.monotonic() - began)))  # a login node is shared
+            if is_mirrored(folder):
+                time.sleep(PERIOD / 2)
+                fetch_or_tell(folder)
 
 
 def _chosen(history: History, patterns: list[str], follow: bool) -> list[str]:

@@ -72,6 +72,12 @@ class Deliveries:
         for worker in self._workers:
             worker.check_for_stall()
 
+    def abandon(self) -> None:
+        """Stop at once, and leave the trackers' runs to the attempt that has taken over."""
+        workers, self._workers = self._workers, tuple(filter(_is_subscriber, self._workers))
+        for worker in set(workers).difference(self._workers):
+            worker.stop()
+
     def show_links(self) -> None:
         """Show each backend's link, once."""
         for worker in self._workers:

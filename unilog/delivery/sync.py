@@ -19,7 +19,7 @@ from unilog.delivery.servers import check_servers
 from unilog.delivery.workers import ThreadWorker, Worker, start_worker
 from unilog.journal.cursors import Cursor
 from unilog.journal.entries import StoredBackend
-from unilog.journal.folder import find_runs, journal_size
+from unilog.journal.folder import find_runs, journal_size, last_heard
 from unilog.journal.reader import is_imported
 from unilog.journal.summary import Summary
 from unilog.util.notices import Notices, show, tell
@@ -58,6 +58,7 @@ class Job:
         fill_in(self._info, summary)
         self._size = summary.offset
         self._alive = summary.is_alive(folder)
+        self._own_keys = set(summary.backends)
         self._notices = Notices()
         self._workers: list[Worker] = []
         self._unreachable = False
@@ -110,6 +111,9 @@ class Job:
         cursor = Cursor.load(self.folder, destination.key)
         following = self._request.following
         if self._alive:
+            if last_heard(self.folder) and destination.key in self._own_keys:
+                self._say(f"{self._info.name}: {destination.label} is left to the machine that is writing the run.")
+                return False
             if not following and is_claimed(self.folder, destination.key):
                 self._say(f"{self._info.name}: {destination.label} is being sent to by another process.")
                 return False

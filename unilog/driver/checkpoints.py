@@ -20,6 +20,7 @@ from unilog.journal.rewinds import Rewinds
 from unilog.journal.summary import Summary
 from unilog.loggables import Artifact
 from unilog.run.lifecycle import Lifecycle
+from unilog.util.addresses import is_address
 
 Which = Literal["best", "last", "all"]
 Location = str | os.PathLike[str]
@@ -107,7 +108,7 @@ class Checkpoints:
         if resumed is not None and choice is not None and choice.series == self._series:
             self._keep(resumed, choice)
             return
-        if standing is not None and standing.copy.is_replaced(self._life.folder):
+        if standing is not None and standing.copy.is_gone(self._life.folder):
             its_step = standing.line["step"]
             source = resumed if its_step == step and resumed is not None else earlier(its_step)
             self._restore(source, _Choice(self._series, its_step, standing.copy.score))
@@ -128,7 +129,7 @@ class Checkpoints:
         return TypeAdapter(_Saved).dump_json(_Saved(best, scores)).decode()
 
     def _restore(self, source: Location | None, choice: _Choice) -> None:
-        if source is not None and os.path.exists(source):
+        if source is not None and (is_address(source) or os.path.exists(source)):
             self._keep(source, choice)
             return
         self._life.notices.warn(

@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from unilog.loggables import Artifact, Model, Value
 from unilog.loggables.artifact import REPLACED
 from unilog.loggables.base import Fields
 from unilog.loggables.model import saver_of
-from unilog.util import trees
+from unilog.util import remote, trees
+from unilog.util.addresses import is_mirrored
 from unilog.util.notices import Notices, describe
 from unilog.util.paths import inside
 
@@ -62,6 +64,19 @@ class Copy(BaseModel):
     def is_replaced(self, folder: Path) -> bool:
         return self.replaceable and self.home(folder).with_suffix(REPLACED).exists()
 
+    def is_elsewhere(self, folder: Path) -> bool:
+        """Whether only the run's bucket can have it."""
+        return is_mirrored(folder) and not self.home(folder).exists()
+
+    def is_gone(self, folder: Path) -> bool:
+        """Whether it has been replaced, or its machine has vanished before the bucket had it."""
+        if self.is_replaced(folder):
+            return True
+        with suppress(OSError):
+            home = self.home(folder)
+            return self.is_elsewhere(folder) and sum(remote.patiently(lambda: remote.sizes(home)).values()) != self.size
+        return False
+
     def fields(self, folder: Path) -> Fields:
         """The fields of the `Artifact` that readers get. Raises if the copy is missing, or leads out of the run."""
         path = inside(folder, self.location)
@@ -71,7 +86,7 @@ class Copy(BaseModel):
             if trees.check_plain(path) < self.size:
                 raise OSError(f"{path} is only partly copied")
         except OSError:
-            if not self.is_replaced(folder):
+            if not self.is_replaced(folder) and not self.is_elsewhere(folder):
                 raise
         fields = {"path": path.absolute(), "name": self.name, "size": self.size, "replaceable": self.replaceable}
         return fields if self.model is None else fields | asdict(self.model)
@@ -108,17 +123,20 @@ def stage(
     token = os.urandom(8).hex()
     save = saver_of(artifact) if isinstance(artifact, Model) else None
     try:
-        source = artifact.path
-        if save is None and not source.is_file() and not source.is_dir():
+        source = artifact.place
+        is_remote = is_mirrored(source) and not source.exists()
+        if save is None and not is_remote and not source.is_file() and not source.is_dir():
             raise ValueError(f"there is no file or folder {source}")
         scratch = trees.Scratch(folder)
         target = scratch.path / token / artifact.name
         target.parent.mkdir()
-        if save is None:
+        if is_remote:
+            copied = trees.Copied(remote.download(source, target))
+        elif save is None:
             copied = trees.copy(source, target, functools.partial(_is_ours, folder.resolve()))
         else:
             copied = _saved(save, target)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         if scratch is not None:
             scratch.remove()
         copying = isinstance(error, OSError)
@@ -178,9 +196,12 @@ def remove_replaced(copy: Copy, folder: Path) -> None:
         scratch = trees.Scratch(folder)
         home.rename(scratch.path / copy.token)
         scratch.remove()
+    elif is_mirrored(folder):
+        _note_replaced(home)
 
 
 def _note_replaced(home: Path) -> None:
+    home.parent.mkdir(exist_ok=True)
     inside(home.parent, home.name + REPLACED).touch()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -63,7 +64,11 @@ def links(folder: Path, summary: Summary) -> dict[str, Link]:
 
 
 def _cursors(folder: Path, summary: Summary) -> dict[str, Cursor]:
-    return {key: Cursor() for key in summary.backends} | Cursor.load_all(folder)
+    stored = Cursor.load_all(folder) if summary.cursors is None else {}
+    for name, text in (summary.cursors or {}).items():
+        with suppress(ValueError):
+            stored[name.removesuffix(".json")] = Cursor.model_validate_json(text)
+    return {key: Cursor() for key in summary.backends} | stored
 
 
 def _type_of(key: str, summary: Summary) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import filelock
 
+from unilog.util.addresses import LOCAL_DIR, is_mirrored
 from unilog.util.notices import describe
 from unilog.util.paths import ATTEMPTS, inside
 
@@ -20,6 +21,8 @@ SUMMARY = "summary.json"
 ARTIFACTS = "artifacts"
 IMPORT_STAMP = "import.stamp"
 CACHE = "cache"
+LEDGER = "bucket.json"
+HEARD = "bucket.beat"
 MOMENT = 1.0
 """How long a reader or a guest may be holding a journal's lock, in seconds."""
 
@@ -28,6 +31,9 @@ _OURS = (
     "journal.lock",
     SUMMARY,
     CACHE,
+    LEDGER,
+    HEARD,
+    "bucket.lock",
     "media",
     IMPORT_STAMP,
     ARTIFACTS,
@@ -63,6 +69,14 @@ class Stamp:
 
 def is_run(folder: Path) -> bool:
     return (folder / JOURNAL).is_file()
+
+
+def last_heard(folder: Path) -> float | None:
+    """For a run that was fetched from a bucket: when its writer last gave a sign of life. 0 if that is over."""
+    try:
+        return float(inside(folder, HEARD).read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def find_runs(root: Path) -> Iterator[Path]:
@@ -111,7 +125,8 @@ def check_writable(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise type(error)(f"Cannot write to {folder} ({describe(error)}). Choose another folder with dir=.") from None
+        advice = f"Choose another folder with {LOCAL_DIR if is_mirrored(folder) else 'dir='}."
+        raise type(error)(f"Cannot write to {folder} ({describe(error)}). {advice}") from None
 
 
 def remove_run(folder: Path, spared: Collection[str] = ()) -> None:

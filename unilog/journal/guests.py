@@ -57,13 +57,17 @@ def _adapter() -> TypeAdapter[GuestCall]:
     return TypeAdapter(GuestCall)
 
 
+def file_of(folder: Path, writer: str) -> Path:
+    return inside(folder, f"{_FOLDER}/{writer}.jsonl")
+
+
 class GuestFile:
     """A guest's own file. It is created with the first call."""
 
     def __init__(self, folder: Path) -> None:
         self.writer = secrets.token_hex(6)
         self.size = 0
-        self._path = inside(folder, f"{_FOLDER}/{self.writer}.jsonl")
+        self._path = file_of(folder, self.writer)
 
     def append(self, calls: Sequence[GuestCall]) -> None:
         self._path.parent.mkdir(exist_ok=True)

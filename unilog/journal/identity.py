@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unilog.journal.reader import first_start
+from unilog.util.addresses import is_mirrored
 from unilog.util.text import folder_name, with_hash
 
 _DEVICES = re.compile(r"(?i)(?:con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]) *(?:\..*)?")  # Windows has no such folders
@@ -47,7 +48,7 @@ def _child(parent: Path, name: str) -> Path:
     marked = with_hash(plain.replace(".", "_"), name)
     siblings = []
     with suppress(OSError):
-        siblings = os.listdir(parent)
+        siblings = [] if is_mirrored(parent) else os.listdir(parent)  # a bucket's names are the same on any machine
     if marked not in siblings and plain in siblings:
         return parent / plain
     is_taken = marked in siblings or _DEVICES.fullmatch(plain) or _folded(plain) in map(_folded, siblings)

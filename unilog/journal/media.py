@@ -14,7 +14,7 @@ from unilog.loggables.artifact import pointer
 from unilog.loggables.base import Fields, lazily
 from unilog.loggables.kinds import name_of
 from unilog.loggables.overlays import Mask
-from unilog.util import limits
+from unilog.util import limits, remote
 from unilog.util.paths import inside, write_whole
 
 _DIGITS = 32  # of its content's hash, in the name of a file
@@ -100,6 +100,7 @@ def _fields(folder: Path, kind: type[Value], stored: Mapping[str, Any]) -> Field
 
 def _read(folder: Path, stored: Mapping[str, object]) -> bytes:
     path = inside(folder, str(stored.get("file", "")))
+    remote.fetch_if_missing(path)
     if not path.is_file():
         raise OSError(f"the file {path} is missing")
     limits.check(path.stat().st_size, limits.VALUE_BYTES, "bytes")

@@ -29,7 +29,7 @@ from unilog.journal.entries import (
     Status,
     StoredBackend,
 )
-from unilog.journal.folder import SUMMARY, Stamp, is_locked, is_run
+from unilog.journal.folder import SUMMARY, Stamp, is_locked, is_run, last_heard
 from unilog.journal.identity import Parent, Place, Progress
 from unilog.journal.lines import AXIS
 from unilog.journal.marks import tail
@@ -42,7 +42,7 @@ from unilog.loggables.hparams import Leaf
 from unilog.util.paths import inside, write_whole
 
 HEARTBEAT = 5.0
-_SILENCE = 60.0  # after which a run on another machine counts as dead
+SILENCE = 60.0  # after which a run on another machine counts as dead
 _PROBE = 0.1  # seconds, for which another reader may hold the lock of a run that is dead
 
 
@@ -122,6 +122,8 @@ class Summary(BaseModel):
     rewinds: list[Rewind] = Field(default_factory=list)
     guests: dict[str, int] = Field(default_factory=dict)
     """How much of each guest's file is in the journal."""
+    cursors: dict[str, str] | None = Field(default=None, exclude=True)
+    """The files in ``delivery/``, if this comes from a bucket and the run has not been fetched."""
 
     @classmethod
     def load(cls, folder: Path) -> Summary:
@@ -382,12 +384,14 @@ class Summary(BaseModel):
         """
         if self.ended:
             return False
+        if (heard := last_heard(folder)) is not None:
+            return time.time() - heard < SILENCE
         silence = time.time() - max(self.beat, self.updated)
         try:
             wait = 0 if at_a_glance and silence < 3 * HEARTBEAT else _PROBE
-            return (silence < _SILENCE and self.is_from_elsewhere) or is_locked(folder, wait)
+            return (silence < SILENCE and self.is_from_elsewhere) or is_locked(folder, wait)
         except OSError:  # a folder that we may only read
-            return silence < _SILENCE
+            return silence < SILENCE
 
     @property
     def is_from_elsewhere(self) -> bool:

@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from unilog.loggables.base import Later, Value
-from unilog.util import trees
+from unilog.loggables.base import Later, Value, settle
+from unilog.util import remote, trees
+from unilog.util.addresses import path_of
 from unilog.util.text import encodable
 
 REPLACED = ".replaced"
@@ -17,10 +18,10 @@ REPLACED = ".replaced"
 
 
 class Artifact(Value):
-    """A local file or folder of any size, as in ``run.log({"export": Artifact("export/")})``.
+    """A file or folder of any size, as in ``run.log({"export": Artifact("export/")})``. It may be at an address.
 
     `Run.log` copies it into the run's folder before it returns. In what a backend or `History.media` gets, `path` is
-    that copy.
+    that copy. Of a run in a bucket, it is fetched when `path` is first used.
     """
 
     kind: Literal["artifact"] = "artifact"
@@ -37,20 +38,35 @@ class Artifact(Value):
         else:
             self._begin(lambda: _begin_artifact(path))
 
+    @property
+    def place(self) -> Path:
+        """`path`, without fetching anything."""
+        settle(self)
+        place: Path = vars(self)["path"]
+        return place
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name):
+            if name != "path":
+                return super().__getattribute__(name)
+            place = self.place
+            if "size" in self.model_fields_set and not is_replaced(self):  # it is a run's copy
+                remote.fetch_if_missing(place.parent, self.size)
+            return place
+
 
 def _begin_artifact(given: object) -> Later:
     if not isinstance(given, str | os.PathLike) or given == "":
         raise ValueError(f"Artifact takes the path of a file or folder, not {given!r:.40}")
-    if "://" in str(given):
-        raise ValueError(f"{given} is not on this machine, and only local files and folders can be kept")
-    path = Path(given).expanduser().absolute()
+    path = path_of(given)
     name = Path(os.path.normpath(path)).name
     return Later(lambda: {"path": path, "name": encodable(name) or "artifact"})
 
 
 def location(copy: Artifact) -> str:
     """Where it lies, relative to the run's folder."""
-    return "/".join(copy.path.parts[-3:])
+    return "/".join(copy.place.parts[-3:])
 
 
 def pointer(name: str, where: str, replaceable: bool) -> str:
@@ -60,7 +76,7 @@ def pointer(name: str, where: str, replaceable: bool) -> str:
 
 def is_replaced(value: object) -> bool:
     """Whether `value` is a checkpoint whose copy has been removed for a later one."""
-    return isinstance(value, Artifact) and value.replaceable and value.path.parent.with_suffix(REPLACED).exists()
+    return isinstance(value, Artifact) and value.replaceable and value.place.parent.with_suffix(REPLACED).exists()
 
 
 @contextmanager

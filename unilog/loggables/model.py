@@ -53,7 +53,7 @@ class Model(Artifact):
     @property
     def token(self) -> str:
         """Of a saved copy: what tells it from every other, and stays the same in forks and copies of the run."""
-        return self.path.parent.name
+        return self.place.parent.name
 
 
 def _begin(source: object, example: object, register: str | None, alias: str | None) -> Later:
@@ -68,7 +68,7 @@ def _begin(source: object, example: object, register: str | None, alias: str | N
     entry: Fields = {"registered_as": register and encodable(register.strip()), "alias": alias}
     if isinstance(source, str | os.PathLike):
         artifact = Artifact(source)
-        return Later(lambda: {"path": artifact.path, "name": artifact.name, **entry})
+        return Later(lambda: {"path": artifact.place, "name": artifact.name, **entry})
     return _Unsaved(lambda: {"path": Path(), "name": "model", **entry}, save=flavours.saver(source, example))
 
 

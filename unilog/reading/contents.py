@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.journal import media
+from unilog.journal.bucket.fetch import fetch_or_tell
 from unilog.journal.curves.axes import Axes, Axis, SeriesAxis, axis_for, own_axis_of, series_for
 from unilog.journal.curves.records import RecordReader
 from unilog.journal.entries import Series, is_total
@@ -140,9 +141,16 @@ class Contents:
         self._curves: dict[int | str, _Curves] = {}
         self._axes: dict[str | None, Axes] = {}
 
+    def fetch(self) -> None:
+        """Bring the journal, if only a bucket's summary is here so far."""
+        if self.summary.cursors is not None:
+            fetch_or_tell(self.folder)
+            self.summary = Summary.load(self.folder)
+
     def curves(self, every: int | str = 1) -> Mapping[str, Curve]:
         every = cadence(every)
         if every not in self._curves:
+            self.fetch()
             self._curves[every] = _Curves(Points(self.folder, self.summary, every, self.notices), self.summary.series)
         return self._curves[every]
 
@@ -191,6 +199,7 @@ class Contents:
 
     def _replayed_axes(self, x: str | None) -> Axes:
         if x not in self._axes:
+            self.fetch()
             cadences = Cadences("epoch", x=x)  # an axis is the same at every cadence, and this one costs least
             reader = RecordReader(self.folder, cadences, self.summary.rewinds, self.notices)
             reader.skip_towards(self.summary.offset)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unilog.journal.attempts import Attempt
+from unilog.journal.bucket.listing import Listed
 from unilog.journal.destinations import Link, links
 from unilog.journal.incidents import Incident
 from unilog.journal.locate import locate
@@ -22,6 +23,7 @@ from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
 from unilog.reading import tables
 from unilog.reading.contents import Contents
+from unilog.util import remote
 from unilog.util.paths import ENVIRONMENT, attempt_file
 from unilog.util.text import suggest
 
@@ -36,10 +38,11 @@ class History:
     `parent` is the id and step of the checkpoint that the run was made from, if it is a new run made from one.
     """
 
-    def __init__(self, folder: Path, attempt: int | None = None) -> None:
-        summary = Summary.load(folder)
-        alive = summary.is_alive(folder, at_a_glance=True)
-        if not alive:
+    def __init__(self, folder: Path, attempt: int | None = None, listed: Listed | None = None) -> None:
+        """A run that its bucket has `listed` is fetched once its curves or media are asked for."""
+        summary = Summary.load(folder) if listed is None else listed.standing_alone()
+        alive = summary.is_alive(folder, at_a_glance=True) if listed is None else listed.is_alive
+        if not alive and listed is None:
             summary.refresh(folder)
         if attempt is not None:
             alive = alive and attempt == len(summary.attempts)
@@ -68,7 +71,8 @@ class History:
         It is that of the `attempt` that was asked for, or else of the latest that trained.
         """
         try:
-            return dict(json.loads(attempt_file(self.dir, self._described, ENVIRONMENT).read_bytes()))
+            remote.fetch_if_missing(path := attempt_file(self.dir, self._described, ENVIRONMENT))
+            return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 
@@ -76,6 +80,7 @@ class History:
     def incidents(self) -> list[Incident]:
         """What ``spikes=`` has recorded, in order of steps."""
         found = []
+        self.contents.fetch()
         for offset in self.contents.summary.incidents:
             with suppress(ValueError):  # the line has been damaged since
                 if (line := Reader(self.dir).line_at(offset))["t"] == "incident":

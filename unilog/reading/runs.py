@@ -18,6 +18,7 @@ from unilog.reading.names import find_in_runs, near_names, with_axis
 from unilog.reading.query.columns import Catalogue, Row, project_of
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_in
+from unilog.util.addresses import shown
 from unilog.util.notices import tell
 
 if TYPE_CHECKING:
@@ -161,7 +162,7 @@ def runs(dir: str | os.PathLike[str] | None = None, project: str | None = None) 
     chosen = chosen or [history for history in histories if project_of(history).lower() == wanted.strip().lower()]
     if not chosen:
         hint = near_names(wanted, map(project_of, histories))
-        tell(logging.WARNING, f"{root} has no runs of a project {wanted!r}.{hint}")
+        tell(logging.WARNING, f"{shown(root)} has no runs of a project {wanted!r}.{hint}")
     return Runs(chosen)
 
 
@@ -169,7 +170,7 @@ def labels(histories: Sequence[History], names: Sequence[str] | None = None) -> 
     """A different label for each run: its name, with its id if names repeat, and else its folder."""
     chosen = list(names or (history.name for history in histories))
     with_ids = [f"{name} ({history.id})" for name, history in zip(chosen, histories, strict=True)]
-    for longer in (with_ids, [str(history.dir) for history in histories]):
+    for longer in (with_ids, [shown(history.dir) for history in histories]):
         counts = Counter(chosen)
         chosen = [label if counts[label] == 1 else other for label, other in zip(chosen, longer, strict=True)]
     return chosen

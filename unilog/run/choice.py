@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unilog.distributed import launch
+from unilog.journal.bucket.fetch import fetch_or_tell, is_written_elsewhere
 from unilog.journal.folder import check_writable, is_locked, is_run, lock_journal
 from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import HEARTBEAT, Summary
@@ -16,7 +17,10 @@ from unilog.run.options import Options, new_id
 from unilog.run.resume import Checkpoint, Decision, Found, Opening, Request, decide
 from unilog.run.sinks import Sink
 from unilog.run.sinks.journal import JournalSink
+from unilog.util.addresses import is_mirrored, shown
 from unilog.util.notices import Notices
+
+_UNUSABLE = (OSError, RuntimeError, ValueError, ImportError)
 
 
 @dataclass(frozen=True)
@@ -37,22 +41,26 @@ class Chooser:
         options = self.options
         theirs = self._run_of(checkpoint)
         folder = theirs.folder(options.root)
-        if options.fork and not is_run(folder):  # a fork may go to another project than its parent's
-            folder = checkpoint.identity.folder(options.root)
+        try:
+            exists = fetch_or_tell(folder, options.timeout, insists=True)
+            if options.fork and not exists:  # a fork may go to another project than its parent's
+                folder = checkpoint.identity.folder(options.root)
+                fetch_or_tell(folder, options.timeout, insists=True)
+        except _UNUSABLE as error:
+            return self._without_past(checkpoint, error)
         held = self.sink if isinstance(self.sink, JournalSink) and folder == self.current.folder(options.root) else None
         own_id = None if self.current.borrowed and not self.trained else self.current.identity.id
         step = checkpoint.place.step
         try:
             was_gone = held is not None and self.unused and step > 0  # `start` has only just made the folder anew
-            found = None if was_gone else _look_at(folder, held)
+            found = None if was_gone else _look_at(folder, held, may_be_busy=options.id is None and not options.fork)
             decision = decide(checkpoint, found, Request(options.id, options.name, options.fork, own_id))
             goes_on = decision in (Decision.CONTINUE, Decision.REWIND)
             if goes_on and held is None and not launch.may_follow() and not options.disabled:
                 exits.close_resting(folder)
                 check_free(folder)
-        except (OSError, RuntimeError, ValueError) as error:
-            self.notices.problem("resume", f"The checkpoint's run is not continued: {error}")
-            return self._new_run(checkpoint, copies=None)
+        except _UNUSABLE as error:
+            return self._without_past(checkpoint, error)
 
         if decision in (Decision.FORK, Decision.NEW):
             return self._new_run(checkpoint, copies=folder if decision is Decision.FORK else None)
@@ -61,6 +69,10 @@ class Chooser:
         if theirs.id == own_id:
             return Opening(self.current.identity, adopted=found is None)
         return Opening(theirs, adopted=found is None, borrowed=True)
+
+    def _without_past(self, checkpoint: Checkpoint, error: Exception) -> Opening:
+        self.notices.problem("resume", f"The checkpoint's run is not continued: {error}")
+        return self._new_run(checkpoint, copies=None)
 
     def for_evaluation(self, checkpoint: Checkpoint) -> Opening:
         """The checkpoint's run, unless the user has named another. It is joined if someone else is writing it."""
@@ -73,12 +85,13 @@ class Chooser:
             return current
         folder = theirs.folder(options.root)
         try:
+            fetch_or_tell(folder, options.timeout, insists=True)
             found = _look_at(folder, held=None)
             if found is not None and (found.busy or exits.resting_in(folder)):
                 return Opening(theirs, borrowed=True, joins=folder)
             if not options.disabled:
                 check_writable(folder)
-        except (OSError, ValueError) as error:
+        except _UNUSABLE as error:
             self.notices.problem("resume", f"The evaluation does not go to the checkpoint's run: {error}")
             return current
         return Opening(theirs, adopted=found is None, borrowed=True)
@@ -89,7 +102,7 @@ class Chooser:
     def _say_continued(self, identity: Identity, step: int, found: Found | None) -> None:
         message = f"The run {identity.name} continues from step {step:,}."
         if found is None:
-            self.notices.emit(logging.INFO, f"{message} Its earlier steps are not under {self.options.root}.")
+            self.notices.emit(logging.INFO, f"{message} Its earlier steps are not under {shown(self.options.root)}.")
         elif found.step < step:
             self.notices.emit(logging.WARNING, f"{message} Its journal ends at step {found.step:,}, so there is a gap.")
         else:
@@ -137,7 +150,8 @@ def _has_begun(folder: Path) -> bool:
     return summary.label.parent is not None or (summary.step > 0 and "parent_step" not in summary.tags)
 
 
-def _look_at(folder: Path, held: Sink | None) -> Found | None:
+def _look_at(folder: Path, held: Sink | None, may_be_busy: bool = True) -> Found | None:
+    """Unless it `may_be_busy`, the answer does not depend on a writer elsewhere, so none is waited for."""
     if not is_run(folder):
         return None
     if held is not None:
@@ -147,12 +161,16 @@ def _look_at(folder: Path, held: Sink | None) -> Found | None:
         return Found(summary.step, summary.marked or "finished")
     exits.close_dropped(folder)
     locked = is_locked(folder)  # this comes first, since the run may finish while it waits
+    busy = locked or (may_be_busy and _beats_elsewhere(folder))
     summary = Summary.load(folder)
-    return Found(summary.step, summary.marked or "killed", busy=locked or _beats_elsewhere(folder, summary))
+    return Found(summary.step, summary.marked or "killed", busy)
 
 
-def _beats_elsewhere(folder: Path, summary: Summary) -> bool:
+def _beats_elsewhere(folder: Path) -> bool:
     """Locks may not reach another machine. A job that was killed there a moment ago differs only by its heartbeat."""
+    if is_mirrored(folder):
+        return is_written_elsewhere(folder)
+    summary = Summary.load(folder)
     if summary.ended or not summary.is_from_elsewhere or not summary.is_alive(folder):
         return False
     deadline = time.monotonic() + min(2 * HEARTBEAT, summary.beat + 3 * HEARTBEAT - time.time())

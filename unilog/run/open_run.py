@@ -65,6 +65,8 @@ class OpenRun:
         if isinstance(sink, JournalSink):
             self._recorder.inbox.put(Barrier(sink.take_stock, media=False))
         self.secure()
+        if sink is not None:
+            sink.back_up()
         return sink.carried if isinstance(sink, JournalSink) else None
 
     def flush(self, status: Status | None, at_most: float | None, patient: bool) -> None:

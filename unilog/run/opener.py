@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from unilog.backends import Backend
@@ -11,6 +12,7 @@ from unilog.delivery.deliveries import Deliveries
 from unilog.delivery.workers import warm_up
 from unilog.distributed import launch
 from unilog.journal import locate
+from unilog.journal.bucket.fetch import fetch_or_tell
 from unilog.journal.entries import StoredBackend
 from unilog.journal.folder import AlreadyOpenError, is_run, remove_if_empty
 from unilog.journal.identity import Identity, Place, Progress
@@ -23,6 +25,8 @@ from unilog.run.sinks import Sink
 from unilog.run.sinks.disabled import DisabledSink
 from unilog.run.sinks.guest import GuestSink
 from unilog.run.sinks.journal import JournalSink
+from unilog.util import remote
+from unilog.util.addresses import is_mirrored, shown
 from unilog.util.notices import Notices
 
 
@@ -44,6 +48,7 @@ class Opener:
         self.resumed_at: Place | None = None
         """Where the last of them has put the run."""
         self._recorder = recorder
+        self._fetched: set[Path] = set()
         self._notices = notices
         self.flush = flush
         self._intent: Intent | None = None  # put off until it is known whether this process opens a sink
@@ -73,10 +78,29 @@ class Opener:
         if writes:  # first, since checking another backend's settings may import its SDK
             warm_up(options.backends, options.project, options.name)
         self._deliveries()
+        if is_mirrored(options.root):
+            remote.check_package(options.root)
         if writes:
             exits.close_dropped(self.folder)
+            self._check_bucket()
             check_free(self.folder)
             self._warn_if_id_is_a_name()
+
+    def _check_bucket(self) -> None:
+        """A new run can begin while its bucket is down. One with an `id` cannot, since it may have a past there."""
+        root = self.options.root
+        if is_mirrored(root) and not self._fetched:
+            remote.check_usable(root, self.options.timeout)
+        try:
+            self._fetch()
+        except remote.UnreachableError as error:
+            raise ValueError(f"{shown(root)} cannot be used. {error}") from None
+
+    def _fetch(self) -> None:
+        """Bring the run that `id` names from its bucket, once."""
+        if self.options.id == self.identity.id and self.folder not in self._fetched:
+            fetch_or_tell(self.folder, self.options.timeout, insists=True)
+        self._fetched.add(self.folder)
 
     def targets(self) -> list[StoredBackend]:
         return self._deliveries().targets()
@@ -136,9 +160,12 @@ class Opener:
 
     def _sink_for(self, opening: Opening) -> Sink:
         if self.options.disabled:
+            with suppress(OSError, ValueError, ImportError):
+                self._fetch()
             return DisabledSink(opening, self.options.root)
         if opening.joins is not None:
             return GuestSink(opening.joins, opening.identity, self.options, self._notices)
+        self._fetch()
         sink = JournalSink(opening, self.options, self._notices, self.flush, self.printed)
         exits.go_first()  # opening may have imported an SDK
         return sink

@@ -12,10 +12,11 @@ from typing import Any
 from unilog.backends import Backend, TensorBoard
 from unilog.backends.tensorboard import frame
 from unilog.driver import StandInDriver
-from unilog.journal.folder import find_runs
-from unilog.journal.locate import root_folder
+from unilog.journal.locate import root_folder, runs_in
 from unilog.journal.reader import first_start
 from unilog.run.options import is_disabled
+from unilog.util import remote
+from unilog.util.addresses import is_mirrored, shown
 
 _TAG = "log_dir"
 
@@ -39,12 +40,16 @@ def start_run(
     options = {**options, "name": options.get("name") or _name(folder)}
     if purge_step and options.get("id") is None:
         options.update(_latest_run(folder, options))
-    if purge_step is not None and options.get("id") is None and not is_disabled() and any(folder.glob("*tfevents*")):
+    if purge_step is not None and options.get("id") is None and not is_disabled() and _has_events(folder):
         _hide_from(folder, purge_step)
-    driver = StandInDriver.start(backends, options, tags={_TAG: str(folder)})
+    driver = StandInDriver.start(backends, options, tags={_TAG: shown(folder)})
     if purge_step is not None and options.get("id") is not None:
         driver.withdraw_from(purge_step)
     return driver
+
+
+def _has_events(folder: Path) -> bool:
+    return any("tfevents" in name for name in (remote.children if is_mirrored(folder) else os.listdir)(folder))
 
 
 def _name(folder: Path) -> str:
@@ -56,8 +61,9 @@ def _name(folder: Path) -> str:
 
 
 def _latest_run(folder: Path, options: Mapping[str, Any]) -> dict[str, str]:
-    starts = filter(None, map(first_start, find_runs(root_folder(options.get("dir")))))
-    found = [start for start in starts if start["tags"].get(_TAG) == str(folder) and "rank" not in start["tags"]]
+    runs = runs_in(root_folder(options.get("dir"))).items()
+    starts = filter(None, (first_start(one) if listed is None else listed.summary.start for one, listed in runs))
+    found = [start for start in starts if start["tags"].get(_TAG) == shown(folder) and "rank" not in start["tags"]]
     latest = max(found, key=lambda start: start["time"], default=None)
     return {} if latest is None else {"id": latest["id"], "project": latest["project"]}
 

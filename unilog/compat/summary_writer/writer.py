@@ -20,7 +20,9 @@ from unilog.driver import StandIn, StandInDriver, guarded
 from unilog.loggables import PRCurve, Text
 from unilog.loggables.histograms.kind import counted
 from unilog.run.api import Run
-from unilog.run.options import chosen_backends
+from unilog.run.options import chosen_backends, is_disabled
+from unilog.util import remote
+from unilog.util.addresses import is_mirrored, path_of
 
 if TYPE_CHECKING:
     _TorchWriter = object
@@ -59,9 +61,9 @@ class SummaryWriter(StandIn, _TorchWriter):
         **options: Any,
     ) -> None:  # fmt: skip
         log_dir = log_dir or folders.default_folder(comment)
-        if "://" in str(log_dir):
-            raise ValueError(f"log_dir must be a local folder, not {log_dir}. Use backends= to send the run elsewhere.")
-        folder = Path(log_dir).expanduser().absolute()
+        folder = path_of(log_dir)
+        if is_mirrored(folder) and not is_disabled():
+            remote.check_usable(folder, remote.PATIENCE)
         folder.mkdir(parents=True, exist_ok=True)
         aimed = [folders.aimed_at(folder, backend) for backend in chosen_backends(backends, "tensorboard")]
         self._begin(folders.start_run(folder, aimed, options, purge_step), log_dir)
@@ -76,7 +78,7 @@ class SummaryWriter(StandIn, _TorchWriter):
     def _begin(self, driver: StandInDriver, log_dir: str | os.PathLike[str] | None) -> None:
         self.driver = driver
         self._log_dir = log_dir
-        self._folder = Path(log_dir).expanduser().absolute() if log_dir else None
+        self._folder = path_of(log_dir) if log_dir else None
         self._hparams: dict[str, object] = {}
         self._file_writer: object = None
         self._closed = False

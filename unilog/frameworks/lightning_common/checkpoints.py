@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from unilog.driver import Driver, Location, Verdict, guarded, score_of
+from unilog.util import remote
+from unilog.util.addresses import path_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -59,10 +61,13 @@ def _verdict(trainer: Trainer, path: Location) -> Verdict:
 def _best_unless_newer(trainer: Trainer, resumed: Location | None) -> Location | None:
     """A file that is newer than the checkpoint which names it has been overwritten since."""
     judge = _judge(trainer)
-    if judge is None or resumed is None or not os.path.exists(judge.best_model_path) or not os.path.exists(resumed):
+    if judge is None or resumed is None or not judge.best_model_path:
         return None
     best: str = judge.best_model_path
-    return best if os.path.getmtime(best) <= os.path.getmtime(resumed) else None
+    try:
+        return best if remote.modified(path_of(best)) <= remote.modified(path_of(resumed)) else None
+    except (OSError, ValueError):
+        return None
 
 
 def follow(trainer: Trainer, driver: Driver) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from unilog.compat.wandb import media as wandb_media
 from unilog.driver import Driver, Setup, StandIn, guarded
 from unilog.run.api import Run
+from unilog.util.addresses import shown
 
 if TYPE_CHECKING:
     from unilog.frameworks.lightning_common.experiment import Experiment
@@ -85,8 +86,8 @@ class LoggerBase(StandIn):
 
     @property
     def log_dir(self) -> str:
-        """The run's folder."""
-        return str(self.run.dir)
+        """The run's folder, or its address."""
+        return shown(self.run.dir)
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from unilog.driver import Driver, callers_in, calling_modules
 from unilog.frameworks.lightning_common.callback import PACKAGES, CallbackBase
 from unilog.frameworks.lightning_common.fabric_logger import LoggerBase
+from unilog.util.addresses import is_address, is_mirrored
 
 if TYPE_CHECKING:
     from unilog.frameworks.lightning_common.experiment import Experiment
@@ -24,6 +25,22 @@ class TrainerLoggerBase(LoggerBase):
 
     def _begin(self, driver: Driver) -> None:
         self._callback = self.callback_class(driver)
+        self._remote_root: str | None = None  # the trainer's `default_root_dir`, if that is an address
+
+    @property
+    def log_dir(self) -> str:
+        """The run's folder or address. A local one gives way to a remote ``default_root_dir``."""
+        if not self._callback.is_running:
+            for variables in callers_in(*PACKAGES):
+                self._note_root(variables.get("trainer") or variables.get("self"))
+        folder = self.run.dir
+        if self._remote_root is None or is_mirrored(folder):
+            return super().log_dir
+        return f"{self._remote_root}/{folder.parent.name}/{folder.name}"
+
+    def _note_root(self, trainer: Any) -> None:
+        if self in getattr(trainer, "loggers", ()) and is_address(root := getattr(trainer, "default_root_dir", None)):
+            self._remote_root = str(root).rstrip("/")
 
     @property
     def driver(self) -> Driver:
@@ -45,6 +62,7 @@ class TrainerLoggerBase(LoggerBase):
         super().log_graph(model, input_array)
 
     def _join(self, trainer: Any) -> None:
+        self._note_root(trainer)
         if self in getattr(trainer, "loggers", ()) and self._callback not in trainer.callbacks:
             self._callback.insert_into(trainer)
 

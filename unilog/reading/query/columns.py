@@ -14,6 +14,7 @@ from unilog.journal.names import matches
 from unilog.loggables.hparams import Leaf
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names
+from unilog.util.addresses import shown
 from unilog.util.text import shorten
 
 Kind = Literal["fields", "hparams", "metrics", "tags"]
@@ -26,7 +27,7 @@ _FIELDS: dict[str, Callable[[History], Leaf]] = {
     "step": lambda run: run.step,
     "created": lambda run: run.contents.summary.created,
     "duration": lambda run: sum(one.end_time - one.start_time for one in run.contents.summary.attempts),
-    "dir": lambda run: str(run.dir),
+    "dir": lambda run: shown(run.dir),
 }
 _OWN_TAGS = ("group", "parent", "pruned")  # unilog sets these, so they are no wrong names where no run has them
 

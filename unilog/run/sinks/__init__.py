@@ -34,6 +34,9 @@ class Sink(Protocol):
 
     def subscribe(self, listener: Backend) -> None: ...
 
+    def back_up(self) -> None:
+        """Wait until the run's bucket, if it has one, has all that is written."""
+
     def deliver(self, at_most: float | None, patient: bool) -> None:
         """Wait until the backends have all that is written; unless `patient`, not for one known to be down."""
 

@@ -33,6 +33,9 @@ class DisabledSink:
     def subscribe(self, listener: Backend) -> None:
         pass
 
+    def back_up(self) -> None:
+        pass
+
     def deliver(self, at_most: float | None, patient: bool) -> None:
         pass
 

@@ -11,7 +11,9 @@ from pathlib import Path
 from unilog.backends import Backend
 from unilog.delivery import sync
 from unilog.delivery.cursor import pull_back
+from unilog.delivery.mirror import Courier, visiting
 from unilog.delivery.servers import sync_command
+from unilog.journal.bucket import inbox
 from unilog.journal.calls import Alert, Barrier, Call, End, Flush, HParamsChange, Item, PassEnd, Scope
 from unilog.journal.folder import AlreadyOpenError
 from unilog.journal.guests import GuestCall, GuestFile, waiting
@@ -21,6 +23,8 @@ from unilog.journal.writer import Writer
 from unilog.loggables import HParams, Text, Value
 from unilog.loggables.hparams import flatten
 from unilog.run.options import Options
+from unilog.util import remote
+from unilog.util.addresses import is_mirrored, shown
 from unilog.util.alerts import ALERTS
 from unilog.util.notices import Notices
 from unilog.writing.appender import Appender
@@ -48,6 +52,7 @@ class GuestSink:
         self._delivered = 0
         self._complete = True  # no value has come since the guest last said that all is complete
         self.found = self.summary.progress()
+        self._courier = Courier(folder, self._file, options.timeout) if is_mirrored(folder) else None
 
     @property
     def summary(self) -> Summary:
@@ -69,7 +74,8 @@ class GuestSink:
             elif isinstance(item, HParamsChange) and not item.auto:
                 self._refuse_hparams()
         self._append(lines)
-        self._copy_if_free()
+        if self._courier is None:  # else only a look at the bucket tells whether the journal is free
+            self._copy_if_free()
         for item in items:
             if isinstance(item, Barrier):
                 item.reached()
@@ -115,12 +121,30 @@ class GuestSink:
     def subscribe(self, listener: Backend) -> None:
         self._notices.problem("subscribe", "A guest (from unilog.join) has no windows, so its subscribers get nothing.")
 
+    def back_up(self) -> None:
+        if self._courier is not None and not self._courier.wait(self._options.timeout):
+            command = sync_command(self._folder, self.summary.backends.values())
+            message = f"{shown(self._folder)} has not got this guest's values. If that stays so, run: {command}"
+            self._notices.problem("bucket", message)
+
     def deliver(self, at_most: float | None, patient: bool) -> None:
+        self._deliver(at_most, is_last=False)
+
+    def _deliver(self, at_most: float | None, is_last: bool) -> None:
         """A process that holds the run delivers what it has copied. Otherwise that falls to the guest."""
         size = self._file.size
         if self._delivered == size:
             return
         timeout = self._options.timeout if at_most is None else min(self._options.timeout, at_most)
+        self.back_up()
+        if self._courier is not None and not self._courier.wait(at_most=0):
+            return
+        with visiting(self._folder, timeout, waits=is_last and at_most is None) as visit:
+            if not visit.is_elsewhere:
+                self._deliver_here(size, timeout)
+
+    def _deliver_here(self, size: int, timeout: float) -> None:
+        self._copy_if_free()
         summary = self._wait_until_copied(size, time.monotonic() + max(timeout, 1))
         if self._copied < size:
             message = (
@@ -141,7 +165,9 @@ class GuestSink:
         return summary
 
     def close(self, at_most: float | None, discard: bool = False) -> None:
-        self.deliver(at_most, patient=False)
+        self._deliver(at_most, is_last=True)
+        if self._courier is not None:
+            self._courier.stop()
         if self._copied == self._file.size:
             self._file.remove()
 
@@ -151,6 +177,13 @@ def add_tags(folder: Path, tags: Mapping[str, str], timeout: float) -> bool:
     masked = {name: str(value) for name, value in flatten(tags).items()}
     file = GuestFile(folder)
     file.append([GuestCall(time.time(), Scope(None, "point"), tags=masked)])
+    if is_mirrored(folder):
+        remote.patiently(lambda: inbox.send(folder, file.writer, 0, file.size, remote.Progress()))
+    with visiting(folder, remote.PATIENCE) as visit:
+        return visit.is_elsewhere or _wait_until_taken(folder, file, timeout)
+
+
+def _wait_until_taken(folder: Path, file: GuestFile, timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     summary = Summary.load(folder)
     while True:

@@ -12,6 +12,7 @@ from unilog.capture.printing import Tap
 from unilog.delivery.connection import DISCARD, FinishOrder
 from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
+from unilog.delivery.mirror import Mirror, needs_mirror
 from unilog.journal import fork
 from unilog.journal.calls import End, Item, Seek
 from unilog.journal.entries import FORMAT, Carried, Start, StoredBackend
@@ -25,6 +26,8 @@ from unilog.run.sinks.attempt_files import AttemptFiles
 from unilog.util import trees
 from unilog.util.notices import Notices
 from unilog.writing.appender import Appender
+
+_LAST_UPLOAD = 3.0  # seconds, beyond those for the trackers, where a signal has made time short
 
 
 class JournalSink:
@@ -73,6 +76,7 @@ class JournalSink:
             self._appender = Appender(self._writer, options.rules, notices)
             self._attempt_files = AttemptFiles(self._writer, options.capture, printed, notices)
             self._deliveries.start(info)
+            self._mirror = Mirror(folder, summary, notices, options.timeout) if needs_mirror(folder, summary) else None
             undo.pop_all()
 
     def _note_parent(self, parent: Parent) -> None:
@@ -102,21 +106,39 @@ class JournalSink:
             items = items[ending:]
         if items:
             self._appender.write(items)
-        self._deliveries.look_after()
+        self._look_after()
         if self.summary.series:  # until then a checkpoint may replace this run, and the links would lead nowhere
             self._deliveries.show_links()
         return self._appender.progress != before
+
+    def _look_after(self) -> None:
+        if self._mirror is not None:
+            self._mirror.look_after()
+            if self._mirror.is_overtaken:
+                self._deliveries.abandon()
+        self._deliveries.look_after()
 
     def take_stock(self) -> None:
         """A checkpoint is being saved. For the thread that writes, and also after the end."""
         with self._notices.guard("Working out the totals and best values"):
             self.carried = self._writer.carried()
+        if self._mirror is not None and not self.summary.ended:
+            self._writer.save_summary()
+
+    def back_up(self) -> None:
+        if self._mirror is not None:
+            self._mirror.wait(self._mirror.timeout)
 
     def subscribe(self, listener: Backend) -> None:
         self._deliveries.subscribe(listener, self.summary.offset)
 
     def deliver(self, at_most: float | None, patient: bool) -> None:
+        """The bucket comes first, as time may be short, and again at the end, for the cursors."""
+        if self._mirror is not None:
+            self._mirror.hurry()
         self._deliveries.wait(self.summary.offset, self.summary.step, at_most, patient)
+        if self._mirror is not None:
+            self._mirror.wait(at_most and min(at_most, _LAST_UPLOAD), patient)
 
     def await_links(self) -> None:
         """Wait until each tracker has the run that stands after this attempt's start and its rewinds."""
@@ -125,13 +147,24 @@ class JournalSink:
 
     def close(self, at_most: float | None, discard: bool = False) -> None:
         summary = self.summary
+        mirror = self._mirror
         try:
+            if mirror is not None and not discard:
+                mirror.collect_guests()
+                self._appender.take_in_guests()
+                self._look_after()
             self._appender.close()
         finally:
             self._attempt_files.close()
             self._writer.close()
-            status = DISCARD if discard else summary.marked or "killed"
-            self._deliveries.finish(FinishOrder(summary.offset, status), summary.step, at_most)
+            with ExitStack() as afterwards:
+                if mirror is not None and discard:
+                    afterwards.callback(mirror.discard)
+                elif mirror is not None:
+                    mirror.hurry()
+                    afterwards.callback(mirror.close, at_most and min(at_most, _LAST_UPLOAD))
+                status = DISCARD if discard else summary.marked or "killed"
+                self._deliveries.finish(FinishOrder(summary.offset, status), summary.step, at_most)
         if discard:
             remove_run(self._writer.folder)
 
