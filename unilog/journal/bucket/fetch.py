@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import itertools
 import os
 import re
 import shutil
@@ -287,7 +288,8 @@ class _Fetch:
 
 def _common(ledger: Ledger, lineage: list[Link]) -> int:
     """How much of the local journal is also that of `lineage`."""
-    shared = len(os.path.commonprefix([ledger.lineage, lineage]))  # type: ignore[type-var]
+    pairs = zip(ledger.lineage, lineage, strict=False)
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
     partings = [links[shared].start for links in (ledger.lineage, lineage) if len(links) > shared]
     return min(ledger.size, ledger.size if ledger.hole is None else ledger.hole, *partings)
 
