@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
+# pip takes minutes to find releases of botocore that suit both s3fs and moto.
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 # The release that the figures in docs/ were measured with. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
 ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot,report,s3
@@ -51,7 +53,6 @@ test-cluster: $(VENV)/.test
 
 # The oldest release of everything that pyproject.toml allows.
 test-oldest: $(VENV)/.base
-	$(PIP) uv
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-oldest
 	echo "sqlalchemy<2.1" > .venv-oldest/limits.txt  # MLflow 2 needs that, and does not declare it
 	$(BIN)/uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-annotate \
@@ -69,14 +70,14 @@ test-tensorflow:
 
 $(VENV)/.base:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) "pip>=25.1"
+	$(PIP) uv
 	$(PIP) "$(TORCH)"
 	touch $@
 
 $(VENV)/.demo: pyproject.toml $(VENV)/.base
-	$(PIP) -e ".[mlflow,wandb,lightning,plot]" --group demo
+	$(UV) -e ".[mlflow,wandb,lightning,plot]" --group demo
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.base
-	$(PIP) -e ".[$(NEWEST)]" --group $*
+	$(UV) -e ".[$(NEWEST)]" --group $*
 	touch $@
