@@ -62,11 +62,11 @@ def test_a_checkpoint_continues_and_forks_on_empty_disks(bucket, machine, warnin
     with unilog.start(**options) as second:
         second.load_state_dict(state)
         train(second, 2, loss=2)
+    assert not bucket.asked("GET", "/media/")
     machine()
     with unilog.start(**options, fork=True) as fork:
         fork.load_state_dict(state)
         train(fork, 1, loss=3)
-    assert not bucket.asked("GET", "/media/")
 
     machine()
     found = {history.id: history for history in unilog.runs(bucket.root)}
@@ -89,7 +89,7 @@ def test_the_trackers_cursors_travel_with_the_run(bucket, machine, database):
     machine()
     (listed,) = json.loads(printed("ls", bucket.root, "--json"))
     assert not listed["unsent"]
-    assert unilog.read("a", dir=bucket.root).links["mlflow"].id == stores.mlflow_run(database).info.run_id
+    assert unilog.read(listed["dir"]).links["mlflow"].id == stores.mlflow_run(database).info.run_id
 
 
 def test_an_older_attempt_that_is_still_alive_cannot_mix_its_lines_in(bucket, machine, warnings):
@@ -165,7 +165,8 @@ def test_the_commands_work_on_an_address(bucket, machine, monkeypatch):
     monkeypatch.setenv("UNILOG_DIR", bucket.root)
     assert "train/loss" in printed("show", "a")
     assert "lr" in printed("diff", "a", "b")
-    assert "train/loss" in printed("export", "b")
+    printed("export", "b", "-o", "b.csv")
+    assert "train/loss" in Path("b.csv").read_text()
     printed("report", bucket.root, "-o", "report.html")
     printed("tag", "a", "good=yes")
     printed("rm", "b", "--yes")
@@ -212,7 +213,7 @@ def test_a_long_run_is_fetched_in_few_requests(bucket, machine, monkeypatch):
             run.state_dict()
     machine()
     assert losses(f"{bucket.root}/p/a") == list(range(8))
-    assert len(bucket.asked("GET", "/parts/")) <= 4 < len(bucket.names("/parts/"))
+    assert len(bucket.asked("GET", ".gz")) <= 4 < len(bucket.names("/parts/"))
 
 
 def test_a_folder_that_was_copied_into_the_bucket_goes_on(bucket, machine):

@@ -66,7 +66,7 @@ def test_an_offline_wandb_run_is_uploaded_once_there_is_a_key(wandb_service):
 def test_a_parent_folder_is_synced_past_a_run_that_cannot_be_read():
     runs = [make(id=name) for name in "abc"]
     journal = runs[0].dir / "journal.jsonl"
-    journal.write_text(journal.read_text().replace('"format":1', '"format":9'))
+    journal.write_text(journal.read_text().replace('"format":2', '"format":9'))
     assert "format 9" in cli("sync", "runs", "--to", "csv,tensorboard", code=1).stderr
     assert all(len(stores.tensorboard_scalars(run.dir)["train/x"]) == 10 for run in runs[1:])
 

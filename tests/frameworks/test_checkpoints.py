@@ -235,3 +235,9 @@ def test_an_unknown_word_or_a_framework_without_checkpoints_raises_at_attach():
         unilog.attach(hugging_face(), checkpoints="top")
     with pytest.raises(TypeError, match="Artifact"):
         unilog.attach(known.Model(), checkpoints="best")
+
+
+def test_a_list_keeps_the_best_and_the_last(warnings):
+    run = fit_lightning([lightning_saver(monitor="val_loss", save_top_k=-1)], ["Last", "best"])
+    assert (steps(run, "best"), steps(run, "last")) == (WANTED["best"], WANTED["last"])
+    assert len(copies(run)) == 2 and not warnings()

@@ -198,3 +198,29 @@ def test_a_model_that_has_learnt_pickles_without_unilog_and_its_copy_logs_nothin
         (twin := pickle.loads(saved)).logger.record("mine", 1.0)
         assert twin.logger.name_to_value["mine"] == 1
     assert b"unilog." not in saved and "mine" not in unilog.read(run.dir).names
+
+
+def test_the_evaluators_best_model_and_the_last_checkpoint_are_kept(warnings):
+    evaluator = EvalCallback(agent(n_envs=1).get_env(), eval_freq=8, n_eval_episodes=1, best_model_save_path="best")
+    with unilog.attach(model := agent(), [], checkpoints=["best", "last"]) as run:
+        model.learn(48, [evaluator, CheckpointCallback(12, "saved")])
+    history = unilog.read(run.dir)
+    ((best_step, best),), ((last_step, last),) = history.media("checkpoints/best"), history.media("checkpoints/last")
+    assert (best_step, last_step) == (16, 48)  # every evaluation gives the same reward
+    assert (PPO.load(best.path).num_timesteps, PPO.load(last.path).num_timesteps) == (16, 48)
+    assert history.scalars("best/val/mean_reward")[-1] == (48, 5) and not warnings()
+
+
+def test_a_monitors_info_keywords_are_series():
+    import gymnasium
+    from stable_baselines3.common.monitor import Monitor
+
+    class Succeeds(gymnasium.Wrapper):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {**info, "is_success": True, "level": "easy"}
+
+    env = Monitor(Succeeds(gymnasium.make("CartPole-v1", max_episode_steps=5)), info_keywords=("is_success", "level"))
+    with unilog.attach(model := PPO("MlpPolicy", env, n_steps=10, batch_size=10, n_epochs=1, device="cpu"), []) as run:
+        model.learn(10)
+    assert unilog.read(run.dir).scalars("episode/is_success") == [(5, 1), (10, 1)]

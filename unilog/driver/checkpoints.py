@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import os
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import ConfigDict, TypeAdapter
 
 from unilog.journal import artifacts
-from unilog.journal.artifacts import Finder, Logged, Score
+from unilog.journal.artifacts import LatestCopies, Logged, Score
 from unilog.journal.calls import PassEnd, Scope
 from unilog.journal.names import split_key
 from unilog.journal.rewinds import Rewinds
@@ -32,13 +31,13 @@ _SCOPE = Scope(None, "point", shared=True, explicit=True, on_axis=True)
 _USUAL_MONITOR = "val/loss"
 
 
-def which_of(given: object) -> Which | None:
-    if given is None or given is False:
-        return None
-    for choice in _CHOICES:
-        if str(given).strip().lower() == choice:
-            return choice
-    raise ValueError(f"checkpoints is 'best', 'last', 'all' or None, not {given!r}.")
+def which_of(given: object) -> tuple[Which, ...]:
+    """The choices in ``checkpoints=``, which is one word or several."""
+    words = given if isinstance(given, list | tuple | set) else str(given).split(",") if given else ()
+    chosen = {str(word).strip().lower() for word in words}
+    if not chosen.issubset(_CHOICES):
+        raise ValueError(f"checkpoints is 'best', 'last', 'all', a list of those or None, not {given!r}.")
+    return tuple(choice for choice in _CHOICES if choice in chosen)
 
 
 def score_of(key: str, value: float, lower_is_better: bool) -> Score:
@@ -74,69 +73,25 @@ class _Saved:
 class Checkpoints:
     """Chooses and copies the checkpoints to keep. Adapters call it on every rank, through `Driver.checkpoints`."""
 
-    def __init__(self, life: Lifecycle, which: Which, saved: str | None = None) -> None:
+    def __init__(self, life: Lifecycle, wanted: Sequence[Which], saved: str | None = None) -> None:
         """`saved` is what `state` has put into the checkpoint that training goes on from."""
         self._life = life
-        self._saved = TypeAdapter(_Saved).validate_json(saved) if saved else _Saved()
-        self._bars: list[Score] = []  # a later checkpoint is not the best unless it beats these
-        self._which = which
-        self._series = f"checkpoints/{which}"
-        self._latest: _Choice | None = None
+        copies = LatestCopies()
+        self._keepers = [_Keeper(life, which, copies, saved, has_last="last" in wanted) for which in wanted]
         self._has_saved = False
-        self._finder: Finder | None = None
-        self._logged: list[Logged] = []
-        self._lock = threading.Lock()  # over these two, since a framework may save on a thread of its own
 
-    def begin(self, resumed: Location | None, verdict: Verdict, earlier: Callable[[int], Location | None]) -> None:
-        """Training begins, perhaps from the checkpoint `resumed`. `earlier` may know the trainer's file for a step.
-
-        A kill may have come before `resumed` was copied, and a rewind may have made a replaced one the latest again.
-        """
-        if not self._writes_run():
-            return
-        step = self._life.place().step
-        standing = self._standing()
-        self._latest = None
-        if standing is not None:
-            self._latest = _Choice(self._series, standing.line["step"], standing.copy.score)
-        elif self._which == "best":
-            self._latest = self._saved.best
-        choice = None
-        if resumed is not None and (standing is None or standing.line["step"] < step):
-            choice = self._choose(step, next(iter(self._saved.scores), None) if verdict is None else verdict)
-        self._bars = [*self._saved.scores, *_scores_of(self._saved.best)]
-        if resumed is not None and choice is not None and choice.series == self._series:
-            self._keep(resumed, choice)
-            return
-        if standing is not None and standing.copy.is_gone(self._life.folder):
-            its_step = standing.line["step"]
-            source = resumed if its_step == step and resumed is not None else earlier(its_step)
-            self._restore(source, _Choice(self._series, its_step, standing.copy.score))
-        self._remove_replaced()
+    def begin(
+        self, resumed: Location | None, verdict: Verdict, earlier: Callable[[Which, int], Location | None]
+    ) -> None:
+        """Training begins, perhaps from the checkpoint `resumed`. `earlier` may know the trainer's file for a step."""
+        if self._writes_run():
+            for keeper in self._keepers:
+                keeper.begin(resumed, verdict, functools.partial(earlier, keeper.which))
 
     def state(self) -> str | None:
         """For the checkpoint that is being saved, once the journal has all before it."""
-        if self._which != "best" or not self._life.has_sink:
-            return None
-        summary = Summary.load(self._life.folder)
-        step = self._life.recorder.clock.current
-        scores = [
-            monitor.score(summary.last_values(self._life.folder))
-            for monitor in _monitors(summary)
-            if summary.reach.run_steps.get(monitor.series) == step
-        ]
-        best = self._latest if self._latest is not None and self._latest.series == self._series else None
-        return TypeAdapter(_Saved).dump_json(_Saved(best, scores)).decode()
-
-    def _restore(self, source: Location | None, choice: _Choice) -> None:
-        if source is not None and (is_address(source) or os.path.exists(source)):
-            self._keep(source, choice)
-            return
-        self._life.notices.warn(
-            ("replaced", choice.step),
-            f"The checkpoint of step {choice.step:,} is the {self._which} again, but a later one had replaced it, and "
-            f"the trainer no longer has it. {self._series!r} is empty until the next is kept.",
-        )
+        best = self._keepers[0]
+        return best.state() if best.which == "best" and self._life.has_sink else None
 
     def saved(
         self, path: Location, verdict: Verdict, later: Callable[[Callable[[], None]], object] | None = None,
@@ -144,22 +99,19 @@ class Checkpoints:
     ) -> None:  # fmt: skip
         """All ranks have written a checkpoint, or they are at it and `later` calls back once it is whole."""
         self._has_saved = True
-        if not self._writes_run():
-            return
-        choice = self._choose(self._life.recorder.clock.current if step is None else step, verdict)
-        if choice is None:
-            return
-        if later is None:
-            self._keep(path, choice)
-        else:
-            later(functools.partial(self._keep, path, choice))
+        for keeper in self._keepers if self._writes_run() else ():
+            choice = keeper.choose(self._life.recorder.clock.current if step is None else step, verdict)
+            if choice is not None and later is None:
+                keeper.keep(path, choice)
+            elif choice is not None and later is not None:
+                later(functools.partial(keeper.keep, path, choice))
 
     def end(self) -> None:
         """Training has come to its end."""
-        if not self._has_saved and self._latest is None and self._life.has_sink:
+        if not self._has_saved and not any(keeper.latest for keeper in self._keepers) and self._life.has_sink:
             message = (
-                f"checkpoints={self._which!r} kept nothing, since the framework saved no checkpoint. "
-                "Give it a ModelCheckpoint, or in Hugging Face a save_strategy."
+                "checkpoints= kept nothing, since the framework saved no checkpoint. Give it a ModelCheckpoint, "
+                "in Hugging Face a save_strategy, or in Stable-Baselines3 a callback that saves."
             )
             self._life.notices.warn("no checkpoint", message)
 
@@ -170,17 +122,74 @@ class Checkpoints:
         self._life.secure()
         return self._life.has_sink
 
-    def _choose(self, step: int, verdict: Verdict) -> _Choice | None:
+
+class _Keeper:
+    """Fills the series of one choice, such as ``checkpoints/best``."""
+
+    def __init__(self, life: Lifecycle, which: Which, copies: LatestCopies, saved: str | None, has_last: bool) -> None:
+        self.which = which
+        self.latest: _Choice | None = None
+        self._life = life
+        self._copies = copies
+        self._saved = TypeAdapter(_Saved).validate_json(saved) if saved else _Saved()
+        self._has_last = has_last
+        self._bars: list[Score] = []  # a later checkpoint is not the best unless it beats these
+        self._series = f"checkpoints/{which}"
+
+    def begin(self, resumed: Location | None, verdict: Verdict, earlier: Callable[[int], Location | None]) -> None:
+        """A kill may have come before `resumed` was copied, and a rewind may have made a replaced one the latest."""
+        step = self._life.place().step
+        standing = self._standing()
+        self.latest = None
+        if standing is not None:
+            self.latest = _Choice(self._series, standing.line["step"], standing.copy.score)
+        elif self.which == "best":
+            self.latest = self._saved.best
+        choice = None
+        if resumed is not None and (standing is None or standing.line["step"] < step):
+            choice = self.choose(step, next(iter(self._saved.scores), None) if verdict is None else verdict)
+        self._bars = [*self._saved.scores, *_scores_of(self._saved.best)]
+        if resumed is not None and choice is not None and choice.series == self._series:
+            self.keep(resumed, choice)
+            return
+        if standing is not None and standing.copy.is_gone(self._life.folder):
+            its_step = standing.line["step"]
+            source = resumed if its_step == step and resumed is not None else earlier(its_step)
+            self._restore(source, _Choice(self._series, its_step, standing.copy.score))
+        self._copies.remove_replaced(self._life.folder)
+
+    def state(self) -> str:
+        summary = Summary.load(self._life.folder)
+        step = self._life.recorder.clock.current
+        scores = [
+            monitor.score(summary.last_values(self._life.folder))
+            for monitor in _monitors(summary)
+            if summary.reach.run_steps.get(monitor.series) == step
+        ]
+        best = self.latest if self.latest is not None and self.latest.series == self._series else None
+        return TypeAdapter(_Saved).dump_json(_Saved(best, scores)).decode()
+
+    def _restore(self, source: Location | None, choice: _Choice) -> None:
+        if source is not None and (is_address(source) or os.path.exists(source)):
+            self.keep(source, choice)
+            return
+        self._life.notices.warn(
+            ("replaced", choice.step),
+            f"The checkpoint of step {choice.step:,} is the {self.which} again, but a later one had replaced it, and "
+            f"the trainer no longer has it. {self._series!r} is empty until the next is kept.",
+        )
+
+    def choose(self, step: int, verdict: Verdict) -> _Choice | None:
         choice: _Choice | None
-        if self._which != "best":
+        if self.which != "best":
             choice = _Choice(self._series, step)
         elif isinstance(verdict, bool):
             choice = _Choice(self._series, step) if verdict else None
         else:
             choice = self._judge(step, verdict)
-        if choice is None or choice == self._latest:  # such as last.ckpt, beside a file of the same step
+        if choice is None or choice == self.latest:  # such as last.ckpt, beside a file of the same step
             return None
-        self._latest = choice
+        self.latest = choice
         return choice
 
     def _judge(self, step: int, score: Score | None) -> _Choice | None:
@@ -193,23 +202,23 @@ class Checkpoints:
                     "Give best=, as in best={'val/acc': 'max'}, and evaluate on the steps that are saved."
                 )
                 self._life.notices.warn("no monitor", message)
-                return _Choice("checkpoints/last", step)
+                return None if self._has_last else _Choice("checkpoints/last", step)
             if summary.reach.run_steps.get(monitor.series) != step:
                 message = f"The checkpoint of step {step:,} has no {monitor.series!r}, so it cannot be the best."
                 self._life.notices.warn("not evaluated", f"{message} Evaluate on the steps that are saved.")
                 return None
             score = monitor.score(summary.last_values(self._life.folder))
-        to_beat = [*_scores_of(self._latest), *self._bars]
+        to_beat = [*_scores_of(self.latest), *self._bars]
         if not math.isfinite(score.loss) or any(
             one.series == score.series and one.loss <= score.loss for one in to_beat
         ):
             return None
         return _Choice(self._series, step, score)
 
-    def _keep(self, path: Location, choice: _Choice) -> None:
+    def keep(self, path: Location, choice: _Choice) -> None:
         life = self._life
         with life.notices.guard("Keeping a checkpoint"):
-            replaceable = self._which != "all"
+            replaceable = self.which != "all"
             staged = artifacts.stage(
                 choice.series, Artifact(path), life.folder, life.notices, replaceable, choice.score
             )
@@ -219,33 +228,13 @@ class Checkpoints:
             if choice.step != life.recorder.clock.current:
                 life.recorder.event(PassEnd)
             life.secure()
-            self._remove_replaced()
-
-    def _read_further(self) -> None:
-        if self._finder is None:
-            self._finder = Finder(self._life.folder)
-        self._logged += self._finder.further()
+            self._copies.remove_replaced(self._life.folder)
 
     def _standing(self) -> Logged | None:
         """The series' latest line that no rewind has taken back."""
-        rewinds = Summary.load(self._life.folder).rewinds
-        with self._lock:
-            self._read_further()
-            ours = [one for one in self._logged if one.line["name"] == self._series]
-        return next((one for one in reversed(ours) if Rewinds(rewinds).surviving(one.offset, one.line)), None)
-
-    def _remove_replaced(self) -> None:
-        """Remove each copy for which the journal has the line of one that replaces it."""
-        with self._lock:
-            self._read_further()
-            latest: dict[str, Logged] = {}
-            for logged in self._logged:
-                name = logged.line["name"]
-                if logged.copy.replaceable:
-                    if name in latest:
-                        artifacts.remove_replaced(latest[name].copy, self._life.folder)
-                    latest[name] = logged
-            self._logged = list(latest.values())
+        rewinds = Rewinds(Summary.load(self._life.folder).rewinds)
+        ours = [one for one in self._copies.logged(self._life.folder) if one.line["name"] == self._series]
+        return next((one for one in reversed(ours) if rewinds.surviving(one.offset, one.line)), None)
 
 
 @dataclass(frozen=True)

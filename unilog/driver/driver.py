@@ -311,7 +311,7 @@ class Driver:
             self._first_epoch = self.run.epoch - epoch
         self._just_begun = True
         life.begin_training(has_end)
-        if self.setup.checkpoints is not None and not options.disabled:
+        if self.setup.checkpoints and not options.disabled:
             self.checkpoints = Checkpoints(life, self.setup.checkpoints, saved.get(_BEST) if saved else None)
 
     def begin_again(self, state: State) -> None:

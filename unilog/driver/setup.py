@@ -19,7 +19,7 @@ class Setup:
     hparams: object
     watch: WatchSettings | None
     traces: Mapping[str, Trace]
-    checkpoints: Which | None = None
+    checkpoints: tuple[Which, ...] = ()
 
     @classmethod
     def of(

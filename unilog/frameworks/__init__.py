@@ -35,7 +35,7 @@ _FRAMEWORKS = (
     _Framework("transformers.trainer", "Trainer", "transformers", saves=True),
     _Framework("ignite.engine", "Engine", "ignite", ("optimizer", "model", "evaluator", "output")),
     _Framework("accelerate", "Accelerator", "accelerate"),
-    _Framework("stable_baselines3.common.base_class", "BaseAlgorithm", "stable_baselines3"),
+    _Framework("stable_baselines3.common.base_class", "BaseAlgorithm", "stable_baselines3", saves=True),
     _Framework("xgboost", "XGBModel", "xgboost"),
     _Framework("lightgbm", "LGBMModel", "lightgbm"),
     _Framework("torch.nn", "Module", "torch", ("optimizer",)),
@@ -67,7 +67,7 @@ def attach(
     spikes: bool | Mapping[str, Any] = False,
     watch: Any = False,
     traces: Mapping[str, Any] | None = None,
-    checkpoints: str | None = None,
+    checkpoints: str | Sequence[str] | None = None,
     **extras: Any,
 ) -> Run:
     """Start a run that logs a framework's training, as in ``unilog.attach(trainer, ["mlflow", "wandb"])``.
@@ -81,7 +81,7 @@ def attach(
             The default is ``UNILOG_BACKENDS``, or else CSV.
         watch: True logs histograms of the weights and gradients. A dict gives the arguments of `Run.watch`.
         traces: Maps names to a function for `Run.trace`, or to a pair of a function and its `every`.
-        checkpoints: Which checkpoints of Lightning, Hugging Face or Keras to keep: ``best``, ``last`` or ``all``.
+        checkpoints: Which of the framework's checkpoints to keep: ``best``, ``last``, ``all``, or a list of those.
         extras: A torch module takes ``optimizer=``. An Ignite Engine also takes ``model=``, ``evaluator=`` and
             ``output=``.
     """
@@ -94,7 +94,7 @@ def attach(
         reduce=reduce, best=best, timeout=timeout, per_rank=per_rank, val_batches=val_batches,
         capture=capture, stall=stall, on_alert=on_alert, axes=axes, spikes=spikes, checkpoints=checkpoints,
     )  # fmt: skip
-    if setup.checkpoints is not None and not framework.saves:
+    if setup.checkpoints and not framework.saves:
         raise TypeError(f"attach takes no checkpoints= for a {type(target).__name__}. Log a unilog.Artifact instead.")
     return _attach(framework, target, setup, extras)
 

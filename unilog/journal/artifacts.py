@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -230,6 +231,35 @@ class Finder:
                 self._offset += len(text)
                 if b'"artifact":' in text and (logged := _logged(offset, text)) is not None:
                     yield logged
+
+
+class LatestCopies:
+    """Keeps only the latest copy of each series whose copies are replaceable. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._finder: Finder | None = None
+        self._logged: list[Logged] = []
+        self._lock = threading.RLock()
+
+    def logged(self, folder: Path) -> list[Logged]:
+        """The artifacts of the run in `folder`, without those that `remove_replaced` is done with."""
+        with self._lock:
+            if self._finder is None or self._finder.folder != folder:
+                self._finder, self._logged = Finder(folder), []
+            self._logged += self._finder.further()
+            return list(self._logged)
+
+    def remove_replaced(self, folder: Path) -> None:
+        """Remove each copy for which the journal has the line of one that replaces it."""
+        with self._lock:
+            latest: dict[str, Logged] = {}
+            for logged in self.logged(folder):
+                name = logged.line["name"]
+                if logged.copy.replaceable:
+                    if name in latest:
+                        remove_replaced(latest[name].copy, folder)
+                    latest[name] = logged
+            self._logged = list(latest.values())
 
 
 def _logged(offset: int, text: bytes) -> Logged | None:

@@ -78,8 +78,10 @@ def follow(trainer: Trainer, driver: Driver) -> None:
     original = saving.original if isinstance(saving, _Saving) else saving
     driver.patch(trainer, "save_checkpoint", _Saving(trainer, driver, original))
     resumed = trainer.ckpt_path
-    best = _best_unless_newer(trainer, resumed) if driver.setup.checkpoints == "best" else None
-    driver.checkpoints.begin(resumed, None if resumed is None else _verdict(trainer, resumed), lambda step: best)
+    verdict = None if resumed is None else _verdict(trainer, resumed)
+    driver.checkpoints.begin(
+        resumed, verdict, lambda which, step: _best_unless_newer(trainer, resumed) if which == "best" else None
+    )
 
 
 def note_monitors(trainer: Trainer, driver: Driver) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 
 from unilog.compat import torch_media
-from unilog.driver import Driver, RunPerFit, Scope, callers_in, guarded, without
+from unilog.driver import Driver, RunPerFit, Scope, callers_in, guarded, score_of, without
 from unilog.loggables import Histogram
 from unilog.run.api import Run
 
@@ -23,6 +25,9 @@ _EACH = Scope(None, "step", repeats="kept")
 _COUNT = Scope(None, "step", "last")
 _EVALUATION = Scope("val", "point")
 _UPDATES = "train/n_updates"
+_REWARD = "val/mean_reward"
+_EPISODE = {"r": "return", "l": "length"}  # any other key but the time is one of a monitor's `info_keywords`
+_NUMBERS = (int, float, np.number, np.bool_, np.ndarray)
 _STATE = "unilog_state"  # plain data, which `save` writes as JSON and `load` sets again
 _HOOKS = ("learn", "save")
 _NO_SETTINGS = ("env", "policy", "verbose", "tensorboard_log", "device")
@@ -36,7 +41,7 @@ class Learner:
         self.driver = driver
         self._timesteps: int | None = None  # the model's count when the run last moved; None before `begin`
         self._logger: object = None
-        self._evaluators: list[object] = []
+        self._evaluators: list[Any] = []
 
     @guarded
     def begin(self, total_timesteps: int, callback: object) -> None:
@@ -49,10 +54,14 @@ class Learner:
             saved = getattr(model, _STATE, None)
             is_current = saved is not None and saved["timesteps"] == model.num_timesteps > 0
             driver.begin(0, saved if is_current else None, resumed_at=model.num_timesteps)
-            _keep_hooks_out_of_copies(model, driver, before_save=self._note_state)
+            _keep_hooks_out_of_copies(model, driver, self._note_state, self._saved)
         else:
             driver.begin(0)
         self._timesteps = model.num_timesteps
+        if driver.checkpoints is not None:
+            driver.checkpoints.begin(None, None, lambda which, step: None)
+        if self._evaluators:
+            driver.best(_REWARD, "max")
         driver.plan(total_timesteps - model.num_timesteps)
         self._watch()
         if model.logger is not self._logger:
@@ -66,7 +75,8 @@ class Learner:
         self._catch_up()
         for info in infos:
             if (episode := info.get("episode")) is not None:
-                self.driver.record({"episode/return": episode["r"], "episode/length": episode["l"]}, _EACH)
+                numbers = {key: one for key, one in episode.items() if key != "t" and isinstance(one, _NUMBERS)}
+                self.driver.record({f"episode/{_EPISODE.get(key, key)}": one for key, one in numbers.items()}, _EACH)
 
     def _watch(self) -> None:
         self.driver.watch(self.model.policy)
@@ -133,9 +143,18 @@ class Learner:
 
     def _evaluator_name(self) -> str | None:
         """None for the first `EvalCallback`. Each further one has an environment, and so series, of its own."""
-        callers = [variables.get("self") for variables in callers_in("stable_baselines3")]
+        callers = _callers()
         number = next((number for number, one in enumerate(self._evaluators) if one in callers), 0)
         return f"env{number + 1}" if number else None
+
+    @guarded
+    def _saved(self, path: object) -> None:
+        """The first `EvalCallback` saves only a model that is the best so far."""
+        if self.driver.checkpoints is None or not isinstance(path, str | os.PathLike):
+            return
+        judge = next((one for one in self._evaluators[:1] if one.best_model_save_path), None)
+        verdict = judge and (judge in _callers() and score_of(_REWARD, float(judge.last_mean_reward), False))
+        self.driver.checkpoints.saved(path if Path(path).suffix else f"{os.fspath(path)}.zip", verdict)
 
     @guarded
     def _note_state(self) -> None:
@@ -143,12 +162,20 @@ class Learner:
         setattr(self.model, _STATE, {**self.driver.state(), "timesteps": self.model.num_timesteps})
 
 
-def _keep_hooks_out_of_copies(model: Any, driver: Driver, before_save: Callable[[], None] = lambda: None) -> None:
+def _callers() -> list[object]:
+    return [variables.get("self") for variables in callers_in("stable_baselines3")]
+
+
+def _keep_hooks_out_of_copies(
+    model: Any, driver: Driver, before_save: Callable[[], None] = lambda: None,
+    after_save: Callable[[object], None] = lambda path: None,
+) -> None:  # fmt: skip
     """`save`, `pickle` and `deepcopy` take all attributes along. They get a twin that lacks ours."""
 
-    def save(*args: object, **kwargs: object) -> None:
+    def save(path: object, *args: object, **kwargs: object) -> None:
         before_save()
-        without(model, _HOOKS).save(*args, **kwargs)
+        without(model, _HOOKS).save(path, *args, **kwargs)
+        after_save(path)
 
     driver.patch(model, "save", save)
     driver.hide_in_copies(model, _HOOKS)

@@ -99,7 +99,7 @@ def hook(trainer: Trainer, driver: Driver) -> None:
     }
     for name, wrapper in wrappers.items():
         driver.wrap(trainer, name, wrapper)
-    if driver.setup.checkpoints is not None:
+    if driver.setup.checkpoints:
         checkpoints.follow(trainer, callback)
     driver.hide_in_copies(trainer, list(wrappers), functools.partial(_users_callbacks, trainer))
 

@@ -44,7 +44,7 @@ class Saves(TrainerCallback):  # type: ignore[misc]
         ahead = self.driver.run.step - state.global_step
         if self.driver.checkpoints is not None:
             self.driver.checkpoints.begin(
-                resumed, _verdict(args, state), lambda step: home / f"checkpoint-{step - ahead}"
+                resumed, _verdict(args, state), lambda which, step: home / f"checkpoint-{step - ahead}"
             )
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
