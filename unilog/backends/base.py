@@ -71,6 +71,8 @@ class RunInfo:
     """
     output: bool = False
     """The run captures what the script prints. Without this, none of that may reach a tracker."""
+    is_trial: bool = False
+    """It is one of the runs that a search or a cross-validation makes of one `attach`."""
 
 
 @dataclass(frozen=True, kw_only=True)

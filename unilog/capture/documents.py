@@ -15,9 +15,9 @@ from pathlib import Path
 from unilog.capture import environment, git
 from unilog.capture.printing import Tap
 from unilog.capture.transcript import Transcript
-from unilog.journal.locate import launch_folder
 from unilog.util.notices import Notices, describe
 from unilog.util.paths import ENVIRONMENT, attempt_file, write_whole
+from unilog.util.processes import launch_folder
 from unilog.util.threads import start_thread
 
 _OUTPUT = "output.txt"

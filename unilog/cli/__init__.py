@@ -4,15 +4,16 @@ import sys
 
 import typer
 
-from unilog.cli import diff, export, importing, ls, plot, report, rm, show, sync, tag, why
+from unilog.cli import diff, export, importing, ls, plot, report, rm, run, show, sync, tag, why
 from unilog.util.text import printable
 
 app = typer.Typer(
-    help="Look at unilog runs, compare them, and send them to trackers.",
+    help="Run scripts through unilog, look at their runs, compare them, and send them to trackers.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
 app.command("ls")(ls.ls)
 app.command("show")(show.show)
 app.command("why")(why.why)

@@ -1,13 +1,13 @@
-"""Stand-ins for other loggers: ``from unilog.compat import SummaryWriter``, or ``from unilog.compat import wandb``."""
+"""Stand-ins for other loggers: ``from unilog.compat import SummaryWriter``, or ``wandb``, or ``mlflow``."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from unilog.compat import wandb
+    from unilog.compat import mlflow, wandb
     from unilog.compat.summary_writer.writer import SummaryWriter
 
-__all__ = ["SummaryWriter", "wandb"]
+__all__ = ["SummaryWriter", "mlflow", "wandb"]
 
 
 def __getattr__(name: str) -> object:
@@ -15,6 +15,6 @@ def __getattr__(name: str) -> object:
         from unilog.compat.summary_writer.writer import SummaryWriter
 
         return SummaryWriter
-    if name == "wandb":
-        return importlib.import_module("unilog.compat.wandb")
-    raise AttributeError(f"unilog.compat has no {name!r}. It has SummaryWriter and wandb.")
+    if name in __all__:
+        return importlib.import_module(f"unilog.compat.{name}")
+    raise AttributeError(f"unilog.compat has no {name!r}. It has SummaryWriter, mlflow and wandb.")

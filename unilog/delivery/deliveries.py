@@ -37,6 +37,8 @@ class Deliveries:
         recorded: Mapping[str, StoredBackend],
     ) -> None:
         self._destinations = assign_keys([prepare(backend, project, name) for backend in backends], recorded)
+        self._project = project
+        self._name = name
         self._notices = notices
         self._info: RunInfo  # from `start` on
         self._workers: tuple[Worker, ...] = ()
@@ -58,6 +60,19 @@ class Deliveries:
         size = journal_size(info.dir)
         for destination in self._destinations:
             self._add(destination, size if destination.backend.traits.live_only else 0)
+
+    def admit(self, backend: Backend, flush: Callable[[], None]) -> list[StoredBackend]:
+        """After `start`, add a backend of a new type, which gets the whole run. Returns it as `targets` would."""
+        (destination,) = assign_keys([prepare(backend, self._project, self._name)], recorded={})
+        if isinstance(destination.backend, PerRun):
+            destination.backend.enter(self._info, flush)
+        self._destinations.append(destination)
+        self._add(destination, journal_size(self._info.dir) if backend.traits.live_only else 0)
+        return [] if backend.traits.live_only else [destination.target()]
+
+    def obstructed(self, size: int) -> list[Backend]:
+        """The backends that are known to be unable to take `size` bytes of the journal."""
+        return [worker.destination.backend for worker in self._workers if worker.health.obstacle(size)]
 
     def subscribe(self, backend: Backend, begin_at: int) -> None:
         """After `start`, add a live backend that gets the journal's lines from the offset `begin_at` on."""

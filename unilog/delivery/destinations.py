@@ -35,11 +35,15 @@ class Destination:
 
 def prepare(backend: Backend, project: str | None, name: str | None) -> Backend:
     """The backend to use for one run. Raises if its SDK is missing or its settings are wrong."""
+    check_sdk(backend)
+    return backend.for_run(project, name) if isinstance(backend, PerRun) else backend
+
+
+def check_sdk(backend: Backend) -> None:
     traits = backend.traits
     if traits.sdk and importlib.util.find_spec(traits.sdk) is None:
         package = traits.package or traits.sdk
         raise ImportError(f"The {type(backend).__name__} backend needs its SDK. Run: pip install {package}")
-    return backend.for_run(project, name) if isinstance(backend, PerRun) else backend
 
 
 def assign_keys(backends: Sequence[Backend], recorded: Mapping[str, StoredBackend]) -> list[Destination]:

@@ -1,6 +1,7 @@
 """All that a framework's adapter may touch: the `Driver`, the scopes that it records under, and some helpers."""
 
 from unilog.driver.checkpoints import Location, Verdict, score_of
+from unilog.driver.company import Member
 from unilog.driver.driver import Driver, State, without
 from unilog.driver.fits import RunPerFit
 from unilog.driver.folds import RunPerFold
@@ -27,6 +28,7 @@ __all__ = [
     "Driver",
     "Group",
     "Location",
+    "Member",
     "RunPerFit",
     "RunPerFold",
     "Scope",

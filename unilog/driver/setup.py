@@ -47,7 +47,7 @@ class Setup:
     def sibling(self, name: str, group: str) -> Setup:
         """For another run of the same search."""
         labelled = self.labelled(name, group)
-        return replace(labelled, options=replace(labelled.options, id=None))
+        return replace(labelled, options=replace(labelled.options, id=None, is_trial=True))
 
 
 def _watch_settings(watch: Any) -> WatchSettings | None:

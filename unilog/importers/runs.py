@@ -17,7 +17,6 @@ from unilog.journal.entries import FORMAT, Start, Status
 from unilog.journal.folder import IMPORT_STAMP, is_run, journal_size, remove_if_empty, remove_run
 from unilog.journal.identity import Identity
 from unilog.journal.lines import count_values
-from unilog.journal.locate import launch_folder
 from unilog.journal.reader import Reader
 from unilog.journal.rewinds import Rewinds
 from unilog.journal.summary import Summary
@@ -26,6 +25,7 @@ from unilog.loggables.hparams import Leaf, flatten
 from unilog.util import limits
 from unilog.util.notices import Notices
 from unilog.util.paths import inside, write_whole
+from unilog.util.processes import launch_folder
 from unilog.util.text import encodable, shorten
 
 _REPORT_EVERY = 2_000  # items

@@ -17,7 +17,7 @@ from unilog.journal.entries import Media, decode
 from unilog.journal.folder import ARTIFACTS, journal_path, remove_if_empty
 from unilog.journal.reader import first_start
 from unilog.loggables import Artifact, Model, Value
-from unilog.loggables.artifact import REPLACED
+from unilog.loggables.artifact import REPLACED, Filing
 from unilog.loggables.base import Fields
 from unilog.loggables.model import saver_of
 from unilog.util import remote, trees
@@ -54,6 +54,7 @@ class Copy(BaseModel):
     score: Score | None = None
     model: Registration | None = None
     """Given if it is a model."""
+    filing: Filing | None = None
 
     @property
     def location(self) -> str:
@@ -90,7 +91,7 @@ class Copy(BaseModel):
             if not self.is_replaced(folder) and not self.is_elsewhere(folder):
                 raise
         fields = {"path": path.absolute(), "name": self.name, "size": self.size, "replaceable": self.replaceable}
-        return fields if self.model is None else fields | asdict(self.model)
+        return {**fields, "filing": self.filing, **({} if self.model is None else asdict(self.model))}
 
 
 class Staged(Value):
@@ -117,8 +118,9 @@ class Staged(Value):
 
 
 def stage(
-    key: str, artifact: Artifact, folder: Path, notices: Notices, replaceable: bool = False, score: Score | None = None
-) -> Staged | None:
+    key: str, artifact: Artifact, folder: Path, notices: Notices, replaceable: bool = False, score: Score | None = None,
+    filing: Filing | None = None,
+) -> Staged | None:  # fmt: skip
     """Copy what is there now, for the run in `folder`. If that fails, it warns and leaves nothing."""
     scratch = None
     token = os.urandom(8).hex()
@@ -148,7 +150,13 @@ def stage(
         notices.warn(("left out", key), message)
     model = Registration(artifact.registered_as, artifact.alias) if isinstance(artifact, Model) else None
     described = Copy(
-        token=token, name=artifact.name, size=copied.size, replaceable=replaceable, score=score, model=model
+        token=token,
+        name=artifact.name,
+        size=copied.size,
+        replaceable=replaceable,
+        score=score,
+        model=model,
+        filing=filing,
     )
     return Staged(described=described, scratch=scratch)
 

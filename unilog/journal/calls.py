@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from unilog.journal.entries import Carried, Mode, Reduction, Repeats, Status
+from unilog.journal.entries import Carried, Mode, Reduction, Repeats, Status, StoredBackend
 from unilog.journal.identity import Parent
 from unilog.journal.incidents import Evidence, Incident
 from unilog.loggables import Counted, Value
@@ -186,6 +186,20 @@ class HParamsChange(Event):
 
     values: dict[str, Leaf]
     auto: bool
+
+
+@dataclass(slots=True)
+class TagsChange(Event):
+    """Tags are added or changed."""
+
+    tags: dict[str, str]
+
+
+@dataclass(slots=True)
+class BackendsChange(Event):
+    """The run has got further backends since it was opened."""
+
+    added: list[StoredBackend]
 
 
 @dataclass(slots=True)

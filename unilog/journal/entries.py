@@ -124,7 +124,8 @@ class HParamsLine(Line):
     t: Literal["hparams"]
     values: dict[str, Leaf]
     auto: NotRequired[bool]
-    tags: NotRequired[dict[str, str]]  # given from outside the run; the line then has no values
+    tags: NotRequired[dict[str, str]]  # added or changed; the line then has no values
+    backends: NotRequired[list[StoredBackend]]  # added since the attempt began; the line then has no values
     writer: NotRequired[str]  # these two as on a line of values
     offset: NotRequired[int]
 

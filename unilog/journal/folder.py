@@ -140,6 +140,12 @@ def remove_run(folder: Path, spared: Collection[str] = ()) -> None:
     remove_if_empty(folder)
 
 
+def users_files(folder: Path) -> list[Path]:
+    """The files and folders in a run's folder that unilog has not put there."""
+    ours = {*_OURS, "inbox"}
+    return sorted(path for path in folder.iterdir() if path.name not in ours and not path.name.startswith("."))
+
+
 def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()

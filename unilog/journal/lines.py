@@ -22,6 +22,7 @@ from unilog.journal.entries import (
     SeekLine,
     Series,
     Status,
+    StoredBackend,
     ValueLine,
 )
 from unilog.journal.incidents import Incident
@@ -130,6 +131,11 @@ def hparams(moment: Moment, values: dict[str, Leaf], auto: bool = False) -> HPar
 def tags(moment: Moment, values: dict[str, str]) -> HParamsLine:
     """Tags go on a line of hyperparameters, which no rewind takes back and no fork inherits."""
     return {**hparams(moment, {}), "tags": values}
+
+
+def backends(moment: Moment, added: list[StoredBackend]) -> HParamsLine:
+    """They go on a line of hyperparameters, as `tags` do."""
+    return {**hparams(moment, {}), "backends": added}
 
 
 def axes(moment: Moment, rules: dict[str, str]) -> AxesLine:
@@ -299,6 +305,11 @@ def stored_value(line: Media) -> dict[str, object]:
 def tags_of(line: Entry) -> Mapping[str, str]:
     """The tags that a line adds to the run's."""
     return line.get("tags", {}) if line["t"] == "hparams" or line["t"] == "flush" or line["t"] == "end" else {}
+
+
+def backends_of(line: Entry) -> list[StoredBackend]:
+    """The backends that a line adds to the run's."""
+    return line.get("backends", []) if line["t"] == "start" or line["t"] == "hparams" else []
 
 
 def count_values(line: Entry) -> int:

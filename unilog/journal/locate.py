@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,15 +13,8 @@ from unilog.journal.folder import find_runs, is_run
 from unilog.journal.reader import first_start
 from unilog.journal.summary import Summary
 from unilog.util.addresses import is_address, is_mirrored, path_of, shown
+from unilog.util.processes import launch_folder
 from unilog.util.text import nearest
-
-
-def launch_folder() -> Path:
-    """Where the program was started. Hydra and Ray Tune enter a folder of its own for each job of a sweep."""
-    hydra = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
-    if hydra is not None and hydra.initialized():
-        return Path(hydra.get().runtime.cwd)
-    return Path(os.environ.get("TUNE_ORIG_WORKING_DIR") or Path.cwd())
 
 
 def root_folder(given: str | os.PathLike[str] | None = None) -> Path:

@@ -25,7 +25,7 @@ def store(folder: Path, value: Value) -> dict[str, object]:
     if isinstance(value, Staged):
         value.move_into(folder)
         kind = "artifact" if value.described.model is None else "model"
-        return {"kind": kind, **value.described.model_dump(exclude_defaults=True)}
+        return {"kind": kind, **value.described.model_dump(mode="json", exclude_defaults=True)}
     if isinstance(value, Counted):
         data = value.tally().to_bytes()
         relative = f"media/{hashlib.sha256(data).hexdigest()[:32]}.npz"

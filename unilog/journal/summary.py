@@ -229,6 +229,7 @@ class Summary(BaseModel):
     def _fold_event(self, offset: int, entry: Entry) -> None:
         assert entry["t"] != "series"
         self.label.add_tags(lines.tags_of(entry))
+        self.backends.update({target["key"]: target for target in lines.backends_of(entry)})
         if entry["t"] == "start":
             self._fold_start(offset, entry)
         elif entry["t"] == "hparams":
@@ -259,7 +260,6 @@ class Summary(BaseModel):
 
     def _fold_start(self, offset: int, start: Start) -> None:
         self.attempts.append(AttemptSoFar.of(offset, start))
-        self.backends.update({target["key"]: target for target in start["backends"]})
         self.label.start = start
         self.label.tags = start["tags"]
         self.label.adopted |= start.get("adopted", False)
@@ -362,9 +362,8 @@ class Summary(BaseModel):
 
     def progress(self) -> Progress:
         ends = self.reach.ends_on_axis()
-        key_ends = {
-            one["key"]: ends[name] for name, one in self.series.items() if name in ends and one["role"] == "train"
-        }
+        rising = [one for one in self.series.values() if one["role"] == "train" or one.get("repeats") == "replaced"]
+        key_ends = {one["key"]: ends[one["name"]] for one in rising if one["name"] in ends}
         position = self.position
         return Progress(Place(self.step, self.epoch), position.val_batches, dict(position.epoch_ends), key_ends)
 

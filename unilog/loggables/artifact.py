@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from pydantic import BaseModel, ConfigDict, JsonValue, field_validator
+
 from unilog.loggables.base import Later, Value, settle
 from unilog.util import remote, trees
 from unilog.util.addresses import path_of
@@ -15,6 +17,29 @@ from unilog.util.text import encodable
 
 REPLACED = ".replaced"
 """The suffix of the file that stands in for a copy's folder, once a later checkpoint has replaced that."""
+
+
+class Filing(BaseModel):
+    """Where on a tracker an artifact goes, for code that was written for that tracker and looks for it there."""
+
+    model_config = ConfigDict(frozen=True)
+
+    place: str | None = None
+    """Its path among the run's files. A folder's contents may go to the top, whose path is empty."""
+    collection: str | None = None
+    """The name of which it is a version."""
+    type: str | None = None
+    description: str | None = None
+    aliases: tuple[str, ...] = ()
+    metadata: dict[str, JsonValue] = {}
+
+    @field_validator("place")
+    @classmethod
+    def _stays_inside(cls, place: str | None) -> str | None:
+        parts = [part for part in (place or "").replace("\\", "/").split("/") if part not in ("", ".")]
+        if ".." in parts or any(":" in part for part in parts[:1] if len(part) == 2):
+            raise ValueError(f"{place!r} leads out of the run's files")
+        return place and encodable("/".join(parts))
 
 
 class Artifact(Value):
@@ -31,6 +56,8 @@ class Artifact(Value):
     """Of the copy, in bytes."""
     replaceable: bool = False
     """It is a checkpoint, of which only the series' latest is kept."""
+    filing: Filing | None = None
+    """Given if a stand-in for another logger has logged it."""
 
     def __init__(self, path: object, **fields: object) -> None:
         if fields:

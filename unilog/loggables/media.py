@@ -8,6 +8,7 @@ import re
 import sys
 import wave
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,7 +16,7 @@ import numpy as np
 from pydantic import Field
 
 from unilog.loggables import device, pixels
-from unilog.loggables.base import NO_DATA, Blob, Fields, Later, V, Value, begun, fields_of, lazily
+from unilog.loggables.base import NO_DATA, Blob, Fields, Later, V, Value, begun, fields_of, lazily, pending
 from unilog.loggables.device import Array
 from unilog.loggables.overlays import Boxes, Mask, Overlays
 from unilog.util import limits
@@ -136,6 +137,19 @@ class File(Blob):
             Value.__init__(self, **fields, name=name)
         else:
             self._begin(lambda: _begin_named_file(source, name), fields)
+
+
+def annotated(picture: Image, caption: object, masks: object, boxes: object, classes: object) -> Image:
+    """The picture with a caption and overlays. If it is yet to be encoded, so is the result."""
+
+    def begin() -> Later:
+        later = pending(picture)
+        plain = (
+            Later(lambda: fields_of(picture)) if later is None else replace(later, finish=lambda: fields_of(picture))
+        )
+        return _annotated(plain, caption, masks, boxes, classes)
+
+    return begun(Image, begin)
 
 
 def is_picture(value: object) -> bool:

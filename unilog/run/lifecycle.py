@@ -15,7 +15,7 @@ from unilog.capture.printing import Tap
 from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
 from unilog.journal import destinations
-from unilog.journal.calls import End, HParamsChange
+from unilog.journal.calls import BackendsChange, End, HParamsChange, TagsChange
 from unilog.journal.entries import Carried
 from unilog.journal.folder import is_run, remove_if_empty
 from unilog.journal.identity import Identity, Parent, Place
@@ -104,6 +104,7 @@ class Lifecycle:
         self._provisional: Provisional | None = None
         self._hparams = kept or KeptHParams()
         self._cleanups = Cleanups(self.notices)
+        self._last_calls = Cleanups(self.notices)
         self._closer: threading.Thread | None = None
         self._has_resumed = False  # since training last began
 
@@ -119,6 +120,10 @@ class Lifecycle:
     @property
     def subscribers(self) -> list[Backend]:
         return list(self._opener.listeners)
+
+    @property
+    def checkpoints_loaded(self) -> int:
+        return self._opener.checkpoints
 
     @property
     def state(self) -> State:
@@ -403,6 +408,27 @@ class Lifecycle:
             if self._open_run is not None and self.is_open:
                 self._open_run.subscribe(listener)
 
+    def note_tags(self, tags: dict[str, str]) -> None:
+        """Add or change tags of the open run. They go with it, should a checkpoint make it another."""
+        if tags and self.open() is not None:
+            self._opener.options = replace(self.options, tags=self.options.tags | tags)
+            self.recorder.event(functools.partial(TagsChange, tags=tags))
+
+    def add_backend(self, backend: Backend) -> None:
+        """Send the whole run to one more backend, of a type that it does not have."""
+        with self._lock:
+            if isinstance(sink := self._sink, JournalSink) and self.is_open:
+                self.recorder.event(functools.partial(BackendsChange, added=sink.admit(backend)))
+            self._opener.options = replace(self.options, backends=[*self.options.backends, backend])
+
+    def obstructed(self) -> list[Backend]:
+        """The backends that are known to be down, or to refuse the run."""
+        return sink.obstructed() if isinstance(sink := self._sink, JournalSink) else []
+
+    def before_close(self, last_call: Callable[[], object]) -> None:
+        """`last_call` may still log. It is left out where a signal has made time short."""
+        self._last_calls.add(last_call)
+
     def on_close(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.add(cleanup)
 
@@ -495,6 +521,8 @@ class Lifecycle:
 
     def close(self, seen: Ending, at_most: float | None = None, deliberate: bool = True) -> None:
         """End the run, given what the closer has `seen` of errors. Unless `deliberate`, an unused run vanishes."""
+        if self.is_active and at_most is None:
+            self._last_calls.run()
         with self._lock:
             first = self.is_active
             if first:

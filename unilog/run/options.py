@@ -18,11 +18,12 @@ from pathlib import Path
 from unilog.backends import Backend
 from unilog.backends.registry import build
 from unilog.capture.settings import DEFAULT, Capture
-from unilog.journal.locate import launch_folder, root_folder
+from unilog.journal.locate import root_folder
 from unilog.loggables.hparams import flatten
 from unilog.recording.spikes.settings import SpikeSettings
 from unilog.util import limits
 from unilog.util.masking import mask_arguments
+from unilog.util.processes import launch_folder
 from unilog.util.text import encodable, shorten
 from unilog.writing.rules import Rules
 
@@ -46,6 +47,7 @@ class Options:
     val_batches: bool
     fork: bool | None = None
     merges_ranks: bool = True
+    is_trial: bool = False
     capture: Capture = field(default_factory=Capture)
     spikes: SpikeSettings | None = None
     strict: bool = False

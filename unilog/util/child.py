@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from unilog.util.processes import working_folder
+from unilog.util.processes import LAUNCHER, working_folder
 from unilog.util.threads import Background, no_fork, start_thread
 
 _LAUNCH = """import gc, sys
@@ -51,7 +51,7 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _LAUNCH.format(module=module), *arguments],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-                env={"OPENBLAS_NUM_THREADS": "1", **environment},
+                env={"OPENBLAS_NUM_THREADS": "1", **environment, LAUNCHER: ""},
                 cwd=sys.prefix,  # Python imports from where it starts, until the path is set
                 # Ctrl-C, and a signal to the trainer's group, must leave it to finish.
                 start_new_session=True, creationflags=_NEW_PROCESS_GROUP if sys.platform == "win32" else 0,

@@ -6,6 +6,10 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
+
+LAUNCHER = "UNILOG_LAUNCHER"
+"""The variable by which ``unilog run`` is known to its command. It names the launcher's folder."""
 
 
 def working_folder() -> str | None:
@@ -34,3 +38,11 @@ def command_line(*words: object, **variables: object) -> str:
         return f'cmd /c "{settings}{line}"' if variables else line  # which PowerShell takes too
     settings = "".join(f"{name}={shlex.quote(str(value))} " for name, value in variables.items())
     return settings + shlex.join(map(str, words))
+
+
+def launch_folder() -> Path:
+    """Where the program was started. Hydra and Ray Tune enter a folder of its own for each job of a sweep."""
+    hydra = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
+    if hydra is not None and hydra.initialized():
+        return Path(hydra.get().runtime.cwd)
+    return Path(os.environ.get("TUNE_ORIG_WORKING_DIR") or Path.cwd())

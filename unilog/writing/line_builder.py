@@ -12,6 +12,7 @@ from unilog.journal import lines
 from unilog.journal.calls import (
     Alert,
     AxesChange,
+    BackendsChange,
     Call,
     End,
     EpochEnd,
@@ -24,6 +25,7 @@ from unilog.journal.calls import (
     Plan,
     Scope,
     Seek,
+    TagsChange,
 )
 from unilog.journal.entries import Entry, Media, Scalars, ValueLine
 from unilog.journal.guests import Arrival
@@ -247,6 +249,10 @@ class LineBuilder:
             self._add_hparams(event)
         elif isinstance(event, Note):
             self._lines += self._notes.of(event)
+        elif isinstance(event, TagsChange):
+            self._lines.append(lines.tags(_moment(event), event.tags))
+        elif isinstance(event, BackendsChange):
+            self._lines.append(lines.backends(_moment(event), event.added))
         elif isinstance(event, Plan):
             self._lines.append(lines.plan(_moment(event), event.last_step))
         elif isinstance(event, AxesChange):

@@ -19,6 +19,7 @@ from unilog.backends.mlflow import files, runs, succession, target
 from unilog.backends.mlflow.calls import artifact_store, calling
 from unilog.backends.mlflow.curves import Labels
 from unilog.backends.mlflow.files import RunFiles
+from unilog.backends.mlflow.runs import NESTED_IN, NESTED_RUNS
 from unilog.backends.mlflow.writer import RunWriter, key
 from unilog.backends.replacing import Point, Replaceable, TakenBack
 from unilog.loggables import Record
@@ -43,7 +44,10 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     Args:
         tracking_uri: The server or store. The default is the one that MLflow itself would use.
         experiment: The default is the run's ``project=``, MLflow's own variables, or else the working folder's name.
-        run_id: An MLflow run to log into, which is left open. The default is your active one, or ``MLFLOW_RUN_ID``.
+        run_id: An MLflow run to log into, which is left open. The default is your active one, or ``MLFLOW_RUN_ID``,
+            for the first run in it. Later runs, trials and folds become its nested runs. With ``""`` there is none.
+        parent_run_id: An MLflow run to be nested in.
+        ends_run: Whether to set the status of the run that `run_id` names.
         workspace: The default is ``MLFLOW_WORKSPACE``.
         process: Whether to send from a helper process. False uses a thread, which slows training more.
         histogram_curves: Any of ``p05``, ``p25``, ``p50``, ``p75``, ``p95``, ``min``, ``max``, ``mean`` and ``std``.
@@ -55,6 +59,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     tracking_uri: str | Path | None = None
     experiment: str | None = None
     run_id: str | None = None
+    parent_run_id: str | None = None
+    ends_run: bool = False
     workspace: str | None = None
     process: bool = True
     histogram_curves: Labels = None
@@ -66,13 +72,16 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     _writer: RunWriter
     _was_adopted: bool = False
     _is_trusted: bool = True
+    _is_around: bool = False  # `run_id` was not given, and is the run that the user has open
 
     def for_run(self, project: str | None, name: str | None) -> Self:
         resolved = super().for_run(project, name)
         usual = target.absolute(target.configured_uri() or target.default_uri())
         uri = target.absolute(self.tracking_uri) if self.tracking_uri else usual
         resolved.tracking_uri = uri
-        resolved.run_id = self.run_id or (target.users_run() if uri == usual else os.environ.get("MLFLOW_RUN_ID"))
+        if self.run_id is None and self.parent_run_id is None:
+            resolved.run_id = target.users_run() if uri == usual else os.environ.get("MLFLOW_RUN_ID")
+            resolved._is_around = bool(resolved.run_id)  # noqa: SLF001 (a copy of itself)
         if self.workspace is None:
             resolved.workspace = os.environ.get("MLFLOW_WORKSPACE", "").strip()
         if not self.experiment:
@@ -85,6 +94,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         return resolved
 
     def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
+        if self._is_around and self.run_id and not target.claim(self.run_id, run_info):
+            self.parent_run_id, self.run_id = self.run_id, ""
         if not self.process:  # once the program is exiting, these can no longer be imported
             importlib.import_module("concurrent.futures.thread")
             importlib.import_module("concurrent.futures.process")
@@ -92,7 +103,8 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
 
     def destination(self) -> str:
         workspace = f", workspace {self.workspace}" if self.workspace else ""
-        return self._public_uri + workspace + (f", run {self.run_id}" if self.run_id else "")
+        run = self.run_id or self.parent_run_id
+        return self._public_uri + workspace + (f", run {run}" if run else "")
 
     @property
     def _public_uri(self) -> str:
@@ -112,7 +124,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
         if stored and not (named and configured) and not target.is_foreign(stored):
             return cls(**settings)
         usual = configured or target.absolute(target.default_uri())
-        moved = {**settings, "tracking_uri": usual, "run_id": None, "workspace": None}
+        moved = {**settings, "tracking_uri": usual, "run_id": None, "parent_run_id": None, "workspace": None}
         by_id = str(moved.get("experiment")).startswith(target.BY_ID)
         return cls.model_validate({**moved, "experiment": None} if by_id else moved)
 
@@ -130,7 +142,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     def _write_to(self, client: MlflowClient, run: Run) -> None:
         info = self._info
         self._run = run
-        self._writer = RunWriter(client, run, self.histogram_curves)
+        self._writer = RunWriter(client, run, self.histogram_curves, is_shared=bool(self.run_id))
         info.state["run_id"] = info.tracker_id = self._writer.run_id
         self._describe(info)
         info.link = target.link(self._public_uri, self.workspace, run.info.experiment_id, self._writer.run_id)
@@ -143,16 +155,28 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             return run
         if run_id := run_info.state.get("run_id"):
             return runs.known_run(client, run_id, run_info)
+        if self.parent_run_id:  # the web app shows nested runs only within one experiment
+            return runs.find_or_create(client, client.get_run(self.parent_run_id).info.experiment_id, run_info)
         experiment = runs.experiment_id(client, str(self.tracking_uri), self.experiment or run_info.project)
         return runs.find_or_create(client, experiment, run_info)
 
     def _describe(self, run_info: RunInfo) -> None:
         tags = {key(name): shorten(value, 5_000) for name, value in run_info.tags.items()}
         if not self.run_id:
-            tags |= runs.source_tags(run_info)
-            if run_info.status == "running":
-                self._writer.reopen()
+            tags = runs.source_tags(run_info) | self._parent_tag(run_info) | tags
+        if self._sets_status and run_info.status == "running":
+            self._writer.reopen()
         self._writer.set_tags(tags)
+
+    @property
+    def _sets_status(self) -> bool:
+        return self.ends_run or not self.run_id
+
+    def _parent_tag(self, run_info: RunInfo) -> dict[str, str]:
+        parent = self.parent_run_id
+        if parent is None and NESTED_IN in run_info.tags and not self._writer.has_tag(runs.PARENT):
+            parent = runs.outer_run(self._writer.client, self._run, run_info.tags[NESTED_IN])
+        return {runs.PARENT: parent} if parent else {}
 
     def update(self, run_info: RunInfo) -> None:
         with calling(self.workspace):
@@ -189,8 +213,10 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
             self._writer.probe()
 
     def close(self, status: str) -> None:
-        if not self.run_id:
-            with calling(self.workspace):
+        with calling(self.workspace):
+            if NESTED_RUNS in self._info.tags:
+                runs.gather_nested(self._writer.client, self._run, self._info)
+            if self._sets_status:
                 self._writer.end(status.upper(), self._info.end_time)
         # An artifact store that does not answer must not hold up the end of a run that has logged no file.
         if thread := start_thread("environments", self._upload_environments):

@@ -152,6 +152,11 @@ class RunFiles:
             self._client.set_tag(self._run_id, _TABLES, json.dumps(listed), synchronous=True)
 
     def _store_artifact(self, artifact: Artifact, folder: str, stem: str) -> None:
+        if artifact.filing is not None and artifact.filing.place is not None:
+            self._store_at(artifact.filing.place, artifact)
+            if artifact.filing.type == "table":
+                self._list_table(artifact.filing.place)
+            return
         with pinned(artifact) as path:
             if path.is_dir():
                 self._store_folder(f"{folder}/{stem}/{_allowed(folder_name(artifact.name))}", path)
@@ -159,6 +164,19 @@ class RunFiles:
                 self._store_missing(f"{folder}/{stem}", [path])
         if artifact.replaceable:
             self._remove_others(folder, stem)
+
+    def _store_at(self, place: str, artifact: Artifact) -> None:
+        """In place of whatever lies there."""
+        parts = [_allowed(part) for part in place.split("/") if part]
+        with pinned(artifact) as path:
+            if not path.is_dir():
+                self.store("/".join(parts[:-1]) or None, parts[-1], path)
+            elif all(_allowed(one.name) == one.name for one in path.rglob("*")):
+                self._client.log_artifacts(self._run_id, str(path), "/".join(parts) or None)
+            else:
+                for file in filter(Path.is_file, path.rglob("*")):
+                    *inner, name = map(_allowed, file.relative_to(path).parts)
+                    self.store("/".join([*parts, *inner]) or None, name, file)
 
     def _store_folder(self, folder: str, path: Path) -> None:
         """In one call, which some stores serve in parallel, unless a name must change or a part is there already."""

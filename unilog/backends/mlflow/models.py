@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import LoggedModel, Run
 
-_TOKEN = "unilog.token"
+TOKEN = "unilog.token"
 _ALIASED = "unilog.alias"
 _SOURCE_TYPES = {"s3": "s3", "http": "http", "https": "http"}
 
@@ -56,7 +56,7 @@ class RunModels:
         if not hasattr(self._client, "search_logged_models"):
             return None
         try:
-            found = self._client.search_logged_models([self._experiment_id], f"tags.`{_TOKEN}` = '{model.token}'")
+            found = self._client.search_logged_models([self._experiment_id], f"tags.`{TOKEN}` = '{model.token}'")
         except MlflowException as error:
             if error.error_code == "ENDPOINT_NOT_FOUND" or "error code 404" in str(error):
                 return None
@@ -65,7 +65,7 @@ class RunModels:
             if logged.source_run_id == self._run_id:
                 return logged
         name = rename(model.registered_as or name.removeprefix("train/").replace("/", "-"), r"[:.%\"']", 240)
-        return self._client.create_logged_model(self._experiment_id, name, self._run_id, {_TOKEN: model.token})
+        return self._client.create_logged_model(self._experiment_id, name, self._run_id, {TOKEN: model.token})
 
     def register(self, model: Model, model_id: str | None, path: str) -> None:
         """`path` is where the model lies among the run's artifacts if it has no id.
@@ -82,14 +82,14 @@ class RunModels:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        if versions := client.search_model_versions(f"name = '{entry}' and tags.`{_TOKEN}` = '{model.token}'"):
+        if versions := client.search_model_versions(f"name = '{entry}' and tags.`{TOKEN}` = '{model.token}'"):
             version = versions[0]
         elif model_id is None:
             source = f"{client.get_run(self._run_id).info.artifact_uri}/{path}"
-            version = client.create_model_version(entry, source, self._run_id, {_TOKEN: model.token})
+            version = client.create_model_version(entry, source, self._run_id, {TOKEN: model.token})
         else:
             source = f"models:/{model_id}"
-            version = client.create_model_version(entry, source, self._run_id, {_TOKEN: model.token}, model_id=model_id)
+            version = client.create_model_version(entry, source, self._run_id, {TOKEN: model.token}, model_id=model_id)
         if model.alias is not None and _ALIASED not in version.tags:
             client.set_registered_model_alias(entry, model.alias, version.version)
             client.set_model_version_tag(entry, version.version, _ALIASED, model.alias)

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
+NESTED_IN = "nested_in"
+"""A run's tag that holds the id of the unilog run around it."""
+NESTED_RUNS = "nested_runs"
+"""The tag of that run, which counts them."""
+PARENT = "mlflow.parentRunId"
 _ID_TAG = "unilog.id"
 _SOURCE_TYPE = "mlflow.source.type"
 _EARLY = 2_000  # ms by which unilog 0.1, which set no source, dated a run before its journal's first line
@@ -80,7 +85,7 @@ def find_or_create(client: MlflowClient, experiment_id: str, info: RunInfo) -> R
             latest = succession.current(client, succession.complete(client, run), info)
             if latest.info.lifecycle_stage == "active":
                 return latest
-    tags = {_ID_TAG: _marker(info), _SOURCE_TYPE: "LOCAL"}
+    tags = {_ID_TAG: _marked(info.id), _SOURCE_TYPE: "LOCAL"}
     with suppress(KeyError, OSError):
         tags["mlflow.user"] = getpass.getuser()
     return client.create_run(experiment_id, milliseconds(info.start_time), tags, shorten(info.name, 250))
@@ -88,7 +93,21 @@ def find_or_create(client: MlflowClient, experiment_id: str, info: RunInfo) -> R
 
 def namesakes(client: MlflowClient, experiment_id: str, info: RunInfo) -> list[Run]:
     """The runs that have this id, latest first."""
-    return list(client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{_marker(info)}'", max_results=100))
+    return list(client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{_marked(info.id)}'", max_results=100))
+
+
+def outer_run(client: MlflowClient, inner: Run, id: str) -> str | None:
+    """MLflow's id for the unilog run `id`, if that has arrived."""
+    found = client.search_runs([inner.info.experiment_id], f"tags.`{_ID_TAG}` = '{_marked(id)}'", max_results=1)
+    return str(found[0].info.run_id) if found else None
+
+
+def gather_nested(client: MlflowClient, outer: Run, info: RunInfo) -> None:
+    """Nest the runs that had arrived before the one around them."""
+    condition = f"tags.`{NESTED_IN}` = '{_marked(info.id)}'"
+    for inner in client.search_runs([outer.info.experiment_id], condition):
+        if inner.data.tags.get(PARENT) != outer.info.run_id:
+            client.set_tag(inner.info.run_id, PARENT, outer.info.run_id, synchronous=True)
 
 
 def began_with(run: Run, info: RunInfo) -> bool:
@@ -121,5 +140,5 @@ def experiment_id(client: MlflowClient, uri: str, name: str) -> str:
     return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
 
 
-def _marker(info: RunInfo) -> str:
-    return folder_name(info.id).replace("'", "_")
+def _marked(id: str) -> str:
+    return folder_name(id).replace("'", "_")

@@ -10,11 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
-from unilog.util.processes import command_line
+from unilog.backends.base import RunInfo
+from unilog.util.processes import command_line, launch_folder
 
 BY_ID = "id:"  # before an experiment that is given by its id
 _SQLITE = "sqlite:///"
 _CREDENTIALS = ("TOKEN", "USERNAME", "PASSWORD", "CLIENT_CERT_PATH", "AWS_SIGV4", "AUTH")
+_claims: dict[str, Path] = {}  # for each run of the user's, the folder of ours that logs into it
 
 
 def configured_uri() -> str | None:
@@ -22,10 +24,11 @@ def configured_uri() -> str | None:
 
 
 def default_uri() -> str:
-    """MLflow's own default: ``./mlruns`` if that holds experiments, else ``./mlflow.db``."""
-    if any(meta.parent.name.isdigit() for meta in Path("mlruns").glob("*/meta.yaml")):
-        return Path("mlruns").resolve().as_uri()
-    return _SQLITE + "mlflow.db"
+    """MLflow's own default, where the program was started: ``mlruns`` if that holds experiments, else ``mlflow.db``."""
+    folder = launch_folder()
+    if any(meta.parent.name.isdigit() for meta in folder.glob("mlruns/*/meta.yaml")):
+        return (folder / "mlruns").resolve().as_uri()
+    return _SQLITE + quote(str(folder / "mlflow.db"))
 
 
 def absolute(uri: str | Path) -> str:
@@ -105,6 +108,13 @@ def users_run() -> str | None:
     """The run that is active on this thread, or else the one that the environment names."""
     active = sys.modules["mlflow"].active_run() if "mlflow" in sys.modules else None
     return str(active.info.run_id) if active else os.environ.get("MLFLOW_RUN_ID") or None
+
+
+def claim(run_id: str, info: RunInfo) -> bool:
+    """Whether this run is the one that logs into the user's: the first, not counting any that was never used."""
+    if not info.is_trial and not _claims.setdefault(run_id, info.dir).exists():
+        _claims[run_id] = info.dir
+    return not info.is_trial and _claims[run_id] == info.dir
 
 
 def link(uri: str, workspace: str | None, experiment_id: str, run_id: str) -> str:

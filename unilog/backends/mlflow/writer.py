@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from unilog.backends.errors import QuotaError
@@ -45,7 +47,9 @@ def milliseconds(time: float) -> int:
 class RunWriter:
     """Writes to one run, and remembers which params and tags that has."""
 
-    def __init__(self, client: MlflowClient, run: Run, histogram_curves: Sequence[str] | None) -> None:
+    def __init__(self, client: MlflowClient, run: Run, histogram_curves: Sequence[str] | None, is_shared: bool) -> None:
+        """If the run `is_shared`, the user logs to it too."""
+        self._is_shared = is_shared
         self.client = client
         self.run_id: str = run.info.run_id
         self._status: str = run.info.status
@@ -108,6 +112,8 @@ class RunWriter:
         """A param can never change, so a later value goes to the tag ``hparams.<name>``."""
         self._note_originals(hparams.values, key)
         texts = {key(name): shorten(str(value), _PARAM_LENGTH) for name, value in hparams.values.items()}
+        if self._is_shared:
+            texts = {name: one if one == self._params.get(name) else _respelled(one) for name, one in texts.items()}
         new = {name: text for name, text in texts.items() if name not in self._params}
         refusal = self._log_what_fits(new, self._log_params)
         changed = {
@@ -126,6 +132,9 @@ class RunWriter:
 
         self.client.log_batch(self.run_id, params=[Param(*pair) for pair in params.items()], synchronous=True)
         self._params.update(params)
+
+    def has_tag(self, name: str) -> bool:
+        return name in self._tags
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
         """Tags that MLflow refuses hold back nothing else."""
@@ -185,6 +194,14 @@ class RunWriter:
             self.client.set_terminated(self.run_id, status, milliseconds(time))
             self._status = status
             self._end_time = milliseconds(time)
+
+
+def _respelled(text: str) -> str:
+    """A list as MLflow's own `log_params` spells it, which would take any other spelling for a change, and raise."""
+    with suppress(ValueError):
+        if text.startswith("["):
+            return shorten(str(json.loads(text)), _PARAM_LENGTH)
+    return text
 
 
 def _loss_copies(metrics: Sequence[Metric]) -> list[Metric]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unilog.backends.wandb.rows import Attachment, Parcel
 from unilog.loggables import Model
-from unilog.loggables.artifact import is_replaced, pinned
+from unilog.loggables.artifact import Filing, is_replaced, pinned
+from unilog.util import trees
 from unilog.util.notices import describe
 from unilog.util.text import folder_name, rename
 from unilog.util.threads import Background, start_thread
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     import wandb
 
 _CHECKPOINTS = "checkpoints/"
+_SDK_FILES = re.compile(r"config\.yaml|output\.log|requirements\.txt|diff\.patch|wandb-.*")  # it writes into those
 _AT_ONCE = 16  # with about 32, the SDK stops sending rows until one is done
 
 
@@ -29,7 +32,9 @@ class ArtifactUploads:
     yet be replaced waits for `finish`. One that was replaced while it waited is passed over.
     """
 
-    def __init__(self, run: wandb.Run) -> None:
+    def __init__(self, run: wandb.Run, save: Callable[[Path, Path], None]) -> None:
+        """`save` makes a file below a base one of the run's own files."""
+        self._save = save
         self.failure: str | None = None
         self.is_hashing = False
         self._run = run
@@ -84,7 +89,10 @@ class ArtifactUploads:
         try:
             if is_replaced(parcel.artifact):
                 return
-            if self._run.offline:
+            if (filing := parcel.artifact.filing) is not None and filing.place is not None:
+                with pinned(parcel.artifact) as path:
+                    self._put_among_files(path, filing.place)
+            elif self._run.offline:
                 self._log(parcel, parcel.artifact.path)
             else:
                 with pinned(parcel.artifact) as path:
@@ -93,6 +101,17 @@ class ArtifactUploads:
             if not is_replaced(parcel.artifact):
                 self.failure = f"{parcel.series!r} at step {parcel.step} ({describe(error)})"
 
+    def _put_among_files(self, source: Path, place: str) -> None:
+        base = Path(self._run.dir)
+        for file in filter(Path.is_file, source.rglob("*")) if source.is_dir() else [source]:
+            target = base / place / file.relative_to(source)
+            if target.parent == base and _SDK_FILES.fullmatch(target.name):
+                target = base / "files" / target.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            trees.share(file, target)
+            self._save(target, base)
+
     def _log(self, parcel: Parcel, path: Path) -> wandb.Artifact:
         import wandb
 
@@ -100,7 +119,9 @@ class ArtifactUploads:
         series = parcel.series.replace("/", "-") if is_checkpoint else parcel.series
         model = parcel.artifact if isinstance(parcel.artifact, Model) else None
         name = _allowed(model.registered_as) if model and model.registered_as else self._name(series)
-        artifact = wandb.Artifact(name, "model" if is_checkpoint or model else "artifact")
+        filing = parcel.artifact.filing or Filing()
+        kind = filing.type or ("model" if is_checkpoint or model else "artifact")
+        artifact = wandb.Artifact(_allowed(filing.collection or name), kind, filing.description, dict(filing.metadata))
         self.is_hashing = True
         try:
             if path.is_dir():
@@ -109,7 +130,7 @@ class ArtifactUploads:
                 artifact.add_file(str(path), folder_name(path.name), skip_cache=True, policy="immutable")
         finally:
             self.is_hashing = False
-        aliases = [f"step-{parcel.step}"]
+        aliases = list(filing.aliases) if filing.collection else [f"step-{parcel.step}"]
         if parcel.artifact.replaceable:
             aliases.append(parcel.series.removeprefix(_CHECKPOINTS))
         if model and model.alias:

@@ -88,11 +88,11 @@ class Session:
         self.log = CoreLog(Path(run.settings.log_internal))
         self._last_row = past.last_row or LastRow.of({key: run.summary.get(key) for key in _PLACE})
         self._reached = self._last_row
-        self.uploads = ArtifactUploads(run)
+        self.uploads = ArtifactUploads(run, self._save)
         self._shared = shared
         self._row_bytes = (run.settings.x_file_stream_max_line_bytes or _ROW_BYTES) * 9 // 10
         self._held: deque[_Held] = deque()
-        self._named: set[str] = set()
+        self._own_axes: dict[str, str] = {}
         self._has_files = False
         self._files_restored = bool(past.files) and all(folder.is_dir() for folder in past.files)
         run.define_metric(AXIS)
@@ -195,16 +195,19 @@ class Session:
         return parts
 
     def _define(self, names: Set[str], axis: str) -> None:
-        if self._axis is None:
+        """The first axis serves all names, in a run of our own. Any other name is given its axis."""
+        if self._axis is None and not self._shared:
             self._axis = axis
-            if axis != AXIS:
-                self.run.define_metric(axis)
-            if not self._shared:
-                self.run.define_metric("*", step_metric=axis)
-        if self._shared:
-            for name in names - self._named - {axis}:
+            self.run.define_metric(axis)
+            self.run.define_metric("*", step_metric=axis)
+        if axis == self._axis and not self._own_axes:
+            return
+        for name in sorted(names - {axis}):
+            if self._own_axes.get(name, self._axis) != axis:
+                if axis not in self._own_axes.values():
+                    self.run.define_metric(axis)
                 self.run.define_metric(name, step_metric=axis)
-            self._named.update(names)
+                self._own_axes[name] = axis
 
     def _convert(self, key: str, cell: Cell, row: Row) -> object:
         import wandb

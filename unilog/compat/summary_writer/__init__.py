@@ -1,5 +1,1 @@
-"""The stand-in for torch's `SummaryWriter`."""
-
-from unilog.compat.summary_writer.writer import SummaryWriter
-
-__all__ = ["SummaryWriter"]
+"""The stand-ins for torch's and tensorboardX's `SummaryWriter`. Each is imported on demand, with its library."""

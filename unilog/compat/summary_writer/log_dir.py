@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from unilog.backends import Backend, TensorBoard
 from unilog.backends.tensorboard import frame
-from unilog.driver import StandInDriver
+from unilog.driver import Member, StandInDriver
 from unilog.journal.locate import root_folder, runs_in
 from unilog.journal.reader import first_start
 from unilog.run.options import is_disabled
@@ -42,7 +42,7 @@ def start_run(
         options.update(_latest_run(folder, options))
     if purge_step is not None and options.get("id") is None and not is_disabled() and _has_events(folder):
         _hide_from(folder, purge_step)
-    driver = StandInDriver.start(backends, options, tags={_TAG: shown(folder)})
+    driver = StandInDriver.start(Member("tensorboard", folder=folder), backends, options, {_TAG: shown(folder)})
     if purge_step is not None and options.get("id") is not None:
         driver.withdraw_from(purge_step)
     return driver
@@ -91,6 +91,28 @@ class DirectEvents:
 
     def close(self) -> None:
         """Nothing is held open."""
+
+
+class PassingEvents(DirectEvents):
+    """Hands over the hyperparameters among the events, which Lightning writes so, and writes the others."""
+
+    def __init__(
+        self, folder: Path, on_hparams: Callable[[Mapping[str, object]], None], on_other: Callable[[], None]
+    ) -> None:
+        super().__init__(folder)
+        self._on_hparams = on_hparams
+        self._on_other = on_other
+
+    def add_event(self, event: Any) -> None:
+        from unilog.importers.tensorboard.values import HPARAMS_TAG, hparams_in
+
+        values = event.summary.value
+        for value in values:
+            if value.tag == HPARAMS_TAG:
+                self._on_hparams(hparams_in(value.metadata.plugin_data.content))
+        if not values or not all(value.tag.startswith("_hparams_/") for value in values):
+            self._on_other()
+            super().add_event(event)
 
 
 def _hide_from(folder: Path, step: int) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,12 @@ class Logged(Mapping[str, Any]):
     _items: dict[str, Any]
     _on_change: Callable[[Changes], None] | None
     _locked: Container[str]
+    _told: dict[str, object]  # the sections and lists, as they were when `on_change` last heard of them
 
     def __init__(
         self, items: dict[str, Any], on_change: Callable[[Changes], None] | None = None, locked: Container[str] = ()
     ) -> None:
-        vars(self).update(_items=items, _on_change=on_change, _locked=locked)
+        vars(self).update(_items=items, _on_change=on_change, _locked=locked, _told={})
 
     def __getitem__(self, key: str) -> Any:
         return self._items[key]
@@ -52,10 +55,22 @@ class Logged(Mapping[str, Any]):
 
     def update(self, d: object = None, allow_val_change: bool | None = None, **more: object) -> None:
         """Add or change values."""
-        changes = {key: value for key, value in (as_dict(d) | more).items() if key not in self._locked}
+        changes = {key: _copied(value) for key, value in (as_dict(d) | more).items() if key not in self._locked}
         self._items.update(changes)
-        if self._on_change is not None:
+        self._tell(changes)
+
+    def _tell(self, changes: Changes) -> None:
+        self._told.update({key: _copied(value) for key, value in changes.items() if type(value) in (dict, list)})
+        if self._on_change is not None and changes:
             self._on_change(changes)
+
+    def look_for_changes(self) -> None:
+        """Find what has been changed within a section. Those are plain dicts, which tell nobody."""
+        sections = {key: value for key, value in self._items.items() if type(value) in (dict, list)}
+        self._tell({key: one for key, one in sections.items() if key in self._told and _differ(one, self._told[key])})
+
+    def __delitem__(self, key: str) -> None:
+        del self._items[key]
 
     def setdefaults(self, d: object) -> None:
         """Add the values whose names are new."""
@@ -67,17 +82,55 @@ class Logged(Mapping[str, Any]):
 
     _as_dict = as_dict
 
+    def persist(self) -> None:
+        """Every change is kept anyway."""
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied(inner) for key, inner in value.items()}
+    return list(map(_copied, value)) if type(value) is list else value
+
+
+def _differ(one: object, other: object) -> bool:
+    with suppress(ValueError, RuntimeError):  # an array has taken another's place
+        return one != other
+    return True
+
 
 class Config(Logged):
     """The run's hyperparameters."""
 
 
 class Summary(Logged):
-    """Each name's last value, and those that were set here."""
+    """Each name's last value, and those that were set here. `figures` gives what `define_metric` has asked for."""
+
+    _figures: Callable[[str], dict[str, float] | None]
+
+    def __init__(
+        self, items: dict[str, Any], on_change: Callable[[Changes], None] | None = None,
+        figures: Callable[[str], dict[str, float] | None] = lambda name: None,
+    ) -> None:  # fmt: skip
+        super().__init__(items, on_change)
+        vars(self)["_figures"] = figures
 
     def __getitem__(self, key: str) -> Any:
-        value = self._items[key]
+        value = self._figures(key) or self._items[key]
         return device.to_numpy(value).item() if getattr(value, "shape", None) in ((), (1,)) else value
+
+
+def in_sections(hparams: Mapping[str, object]) -> dict[str, Any]:
+    """A config as it was before it was flattened."""
+    config: dict[str, Any] = {}
+    for name, value in hparams.items():
+        section = config
+        *outer, key = name.split(".")
+        while outer and isinstance(section.setdefault(outer[0], {}), dict):
+            section = section[outer.pop(0)]
+        with suppress(ValueError):
+            value = json.loads(value) if isinstance(value, str) and value.startswith(("[", "{}")) else value
+        section[".".join([*outer, key])] = value
+    return config
 
 
 def as_dict(config: object) -> dict[str, Any]:
@@ -87,7 +140,8 @@ def as_dict(config: object) -> dict[str, Any]:
     if isinstance(config, str | Path):
         import yaml
 
-        loaded = yaml.safe_load(Path(config).read_text(encoding="utf-8"))
+        loaded = yaml.safe_load(Path(config).read_text(encoding="utf-8-sig")) or {}
+        loaded.pop("wandb_version", None)
         return {key: one["value"] if isinstance(one, dict) and "value" in one else one for key, one in loaded.items()}
     if isinstance(config, Mapping):
         return dict(config)

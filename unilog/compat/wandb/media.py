@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import io
+import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from unilog import loggables
 from unilog.compat import torch_media
+from unilog.compat.wandb.overlays import Overlaid, unwrapped
 from unilog.loggables import Value, device
 from unilog.loggables.device import Array
 from unilog.loggables.histograms import binning
@@ -21,9 +24,11 @@ from unilog.loggables.media import derived
 from unilog.util import limits
 from unilog.util.notices import Notices
 
+_OVERLAYS = ("_masks", "_boxes")
+
 
 class Media:
-    """What the media classes share. A caption becomes the text series ``<name>/caption``."""
+    """What the media classes share. A caption that `value` cannot hold becomes the text series ``<name>/caption``."""
 
     def __init__(self, value: Value, caption: str | None = None, **unkept: object) -> None:
         self.value = value
@@ -31,19 +36,30 @@ class Media:
         self.unkept = [name for name, given in unkept.items() if given is not None]
 
 
+class Classes:
+    """The names of class numbers, as a list of dicts with an ``id`` and a ``name``."""
+
+    def __init__(self, class_set: Iterable[Mapping[str, Any]]) -> None:
+        self.names = {one["id"]: one["name"] for one in class_set}
+
+
 class Image(Media):
-    """A picture from an array, a tensor, a PIL image, a figure or a file."""
+    """A picture from an array, a tensor, a PIL image, a figure or a file, with masks and boxes in W&B's form."""
 
     def __init__(
         self, data_or_path: object, mode: str | None = None, caption: str | None = None, grouping: object = None,
-        classes: object = None, boxes: object = None, masks: object = None, file_type: str | None = None,
+        classes: Any = None, boxes: Any = None, masks: Any = None, file_type: str | None = None,
         normalize: bool = True,
     ) -> None:  # fmt: skip
-        super().__init__(_picture(data_or_path), caption, classes=classes, boxes=boxes, masks=masks)
+        picture = _picture(data_or_path)
+        if boxes or masks or caption:
+            overlays = Overlaid.of(masks, boxes, classes.names if isinstance(classes, Classes) else classes)
+            picture = overlays.over(picture, caption)
+        super().__init__(picture)
 
 
-def _picture(source: Any) -> Value:
-    if isinstance(source, Media):
+def _picture(source: Any) -> loggables.Image:
+    if isinstance(source, Media) and isinstance(source.value, loggables.Image):
         return source.value
     if not hasattr(source, "shape"):
         return loggables.Image(source.figure if hasattr(source, "get_figure") else source)
@@ -102,16 +118,51 @@ class Histogram(Media):
 
 
 class Html(Media):
-    """A page from text, an open file or the path of an ``.html`` file. It is kept as a file."""
+    """A page from text, an open file or the path of an ``.html`` file."""
 
     def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
         text = data.read() if hasattr(data, "read") else str(data)
         is_path = not data_is_not_path and text.endswith(".html") and os.path.isfile(text)
-        super().__init__(loggables.File(text) if is_path else loggables.File(text.encode(), "page.html"))
+        super().__init__(loggables.Html(Path(text) if is_path else text))
+
+
+class Plotly(Media):
+    """A Plotly or matplotlib figure."""
+
+    def __init__(self, val: Any) -> None:
+        super().__init__(loggables.Html(val) if hasattr(val, "to_plotly_json") else _picture(val))
+
+
+class Object3D(Media):
+    """A model or a molecule in a file, or an array of points. It is kept as a file."""
+
+    def __init__(self, data_or_path: Any, caption: str | None = None, file_type: str = "obj", **_: object) -> None:
+        if hasattr(data_or_path, "read"):
+            content = data_or_path.read()
+            value = loggables.File(content.encode() if isinstance(content, str) else content, f"object.{file_type}")
+        elif isinstance(data_or_path, str | os.PathLike):
+            value = loggables.File(data_or_path)
+        else:
+            text = json.dumps(data_or_path, default=lambda array: array.tolist())
+            value = loggables.File(text.encode(), "object.pts.json")
+        super().__init__(value, caption)
+
+
+Molecule = Object3D
+
+
+class Chart:
+    """What ``wandb.plot`` gives: values, by what each adds to the key."""
+
+    def __init__(self, parts: Mapping[str, object]) -> None:
+        self.parts = parts
 
 
 class Table:
     """Rows with named columns. It is logged as it stands at each ``log`` call."""
+
+    MAX_ROWS = 10_000  # scripts read and set these two
+    MAX_ARTIFACT_ROWS = 200_000
 
     def __init__(
         self, columns: Sequence[object] | None = None, data: Any = None, rows: Any = None, dataframe: Any = None,
@@ -135,18 +186,37 @@ class Table:
         self.data = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
         self.columns.append(name)
 
+    add_row = add_data
+
+    def get_column(self, name: str, convert_to: str | None = None) -> Any:
+        """A column's cells, as a list or with ``"numpy"`` as an array."""
+        cells = [row[self.columns.index(name)] for row in self.data]
+        return np.array(cells) if convert_to == "numpy" else cells
+
+    def iterrows(self) -> Iterator[tuple[int, list[object]]]:
+        """Each row, with its number."""
+        return enumerate(self.data)
+
+    def get_dataframe(self) -> Any:
+        """The table in pandas."""
+        import pandas as pd
+
+        return pd.DataFrame(self.data, columns=self.columns)
+
 
 def translate(data: Mapping[Any, object], notices: Notices, prefix: str = "", depth: int = 0) -> dict[str, object]:
     """Flat values for `Run.log`. As in W&B, a dot joins the keys of nested dicts."""
     values: dict[str, object] = {}
-    for key, value in data.items():
+    for key, given in data.items():
         name = f"{prefix}{key}"
-        if type(value) in (float, int):
-            values[name] = value
+        if type(given) in (float, int):
+            values[name] = given
+        elif isinstance(value := stand_in_for(given), Chart):
+            values |= translate({name + ending: part for ending, part in value.parts.items()}, notices)
         elif isinstance(value, Mapping) and depth < limits.NESTING:
             values |= translate(value, notices, f"{name}.", depth + 1)
         elif isinstance(value, Table):
-            values |= _table(name, value, notices)
+            values[name] = _table(value, notices)
         elif isinstance(value, Media):
             values |= {name: _kept(value, notices), f"{name}/caption": value.caption}
         elif isinstance(value, list | tuple) and value and all(isinstance(one, Media) for one in value):
@@ -164,19 +234,33 @@ def _kept(media: Media, notices: Notices) -> Value:
     return media.value
 
 
-def _table(name: str, table: Table, notices: Notices) -> dict[str, object]:
-    """Media in cells become series of their own, which the cells name."""
-    values: dict[str, object] = {}
-    rows = [list(row) for row in table.data]
-    for number, row in enumerate(rows):
-        for place, cell in enumerate(row[: len(table.columns)]):
-            if isinstance(cell, Media):
-                row[place] = f"{name}/{table.columns[place]}/{number}"
-                values[row[place]] = _kept(cell, notices)
-    return {name: loggables.Table(rows, list(map(str, table.columns))), **values}
+def _table(table: Table, notices: Notices) -> loggables.Table:
+    rows = [[_cell(stand_in_for(cell), notices) for cell in row] for row in table.data]
+    return loggables.Table(rows, list(map(str, table.columns)))
+
+
+def _cell(cell: object, notices: Notices) -> object:
+    """A cell shows one picture, sound or video. A page is its text."""
+    if isinstance(cell, list | tuple) and (not cell or isinstance(cell[0], Media)):
+        if len(cell) > 1:
+            notices.problem("cell", "A table's cell holds a list of media, of which only the first is kept.")
+        return _cell(cell[0], notices) if cell else cell
+    if not isinstance(cell, Media):
+        return cell
+    value = _kept(cell, notices)
+    if isinstance(value, loggables.Image | loggables.Audio | loggables.Video):
+        return value
+    if isinstance(value, loggables.Html):
+        return value.text
+    notices.problem(
+        ("cell", type(cell).__name__), f"A wandb.{type(cell).__name__} in a table is not kept. Log it by itself."
+    )
+    return None
 
 
 def _bare(value: Any) -> object:
+    if isinstance(value, ModuleType) and hasattr(value, "gcf"):  # as in {"chart": plt}
+        return loggables.Image(value.gcf())
     if hasattr(value, "savefig"):
         return loggables.Image(value)
     if hasattr(value, "itertuples"):
@@ -194,7 +278,9 @@ def stand_in_for(value: Any) -> object:
         return value
     kind = type(value).__name__
     if kind == "Table":
-        return Table(value.columns, stand_in_for(value.data))
+        return Table(value.columns, value.data)
+    if kind == "CustomChart":
+        return Chart({"_table": value.table})
     if kind == "Histogram":
         return Histogram(np_histogram=(value.histogram, value.bins))
     fields = vars(value)  # W&B has written each to a file, which has no public name
@@ -202,7 +288,10 @@ def stand_in_for(value: Any) -> object:
         return value
     caption = fields.get("_caption")
     if kind == "Image":
-        return Image(path, caption=caption, boxes=fields.get("_boxes"), masks=fields.get("_masks"))
+        masks, boxes = ({name: unwrapped(one) for name, one in (fields.get(key) or {}).items()} for key in _OVERLAYS)
+        return Image(path, caption=caption, boxes=boxes, masks=masks)
+    if kind == "Html":
+        return Html(path)
     if kind == "Video":
         return Video(path, caption=caption)
     if kind == "Audio":

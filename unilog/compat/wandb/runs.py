@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import enum
+import os
 import threading
-from collections.abc import Mapping
-from types import TracebackType
-from typing import Any, NoReturn
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace, TracebackType
+from typing import IO, Any, NoReturn
 
 from typing_extensions import Self
 
-from unilog.backends.registry import name_of
-from unilog.compat.wandb.dicts import Config, Summary
+from unilog.backends import WandB
+from unilog.compat.sdks import real
+from unilog.compat.wandb.dicts import Config, Summary, in_sections
+from unilog.compat.wandb.files import Artifact, Location, SavedFiles, code_in
 from unilog.compat.wandb.media import translate
+from unilog.compat.wandb.metrics import Metrics
 from unilog.driver import StandIn, StandInDriver, guarded
 from unilog.loggables import Value, device
 
-_FILES = "Log the file: wandb.log({'name': unilog.File(path)})."
-_SWEEPS = "Start the sweep with the real wandb package, and use this stand-in in the trials."
-_PLOTS = "Log a matplotlib figure or a wandb.Table."
-_READING = "Read runs with unilog.read."
-_INSTEAD = {
-    **dict.fromkeys(("save", "log_artifact", "log_model", "log_code", "Artifact", "Object3D", "Molecule"), _FILES),
-    **dict.fromkeys(("sweep", "agent", "controller"), _SWEEPS),
-    **dict.fromkeys(("plot", "plot_table", "Plotly", "sklearn"), _PLOTS),
-    **dict.fromkeys(("Api", "restore", "use_artifact", "use_model"), _READING),
-    "login": "Remove the call, and set WANDB_API_KEY or run `wandb login` if W&B is a backend.",
-    "Settings": "Give init a dict: settings={...}.",
-    "util": "For generate_id, leave id= out and keep the run's own: wandb.run.id.",
-}
-
-
-def missing(name: str) -> AttributeError:
-    advice = _INSTEAD.get(name, "Use init, log, config, summary, define_metric, watch, alert and finish.")
-    return AttributeError(f"unilog's stand-in for wandb has no {name!r}. {advice} For all else: import wandb")
+STANDS_IN_FOR = frozenset({"Run"})
 
 
 class Error(RuntimeError):
@@ -48,28 +38,55 @@ class AlertLevel(enum.Enum):
     ERROR = "ERROR"
 
 
+@dataclass
+class Given:
+    """What `init` was told of a run, or has found."""
+
+    config: dict[str, object] = field(default_factory=dict)
+    swept: dict[str, object] = field(default_factory=dict)
+    """What a sweep has chosen. It wins over the script's values."""
+    project: str | None = None
+    name: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    job_type: str | None = None
+    notes: str | None = None
+    tags: tuple[str, ...] = ()
+    mode: str = "online"
+    settings: dict[str, object] = field(default_factory=dict)
+    trial: tuple[str | None, ...] = ()
+    """The sweep's id, and what tells this trial from the next."""
+
+
 class Run(StandIn):
     """Stands in for a W&B run. `run` is unilog's own."""
 
-    def __init__(self, driver: StandInDriver, config: Mapping[str, object], swept: Mapping[str, object]) -> None:
+    def __init__(self, driver: StandInDriver, given: Given) -> None:
         past = driver.past()
         self.run = driver.run
-        self.resumed = past.continued
-        self.starting_step = past.next_step
-        self.step = past.next_step
-        """Where the next values land."""
-        self.is_finished = False
         self.driver = driver
+        self.given = given
+        self.resumed = past.continued or driver.checkpoints_loaded > 0
+        self.start_time = time.time()
         self._notices = driver.notices
         self._lock = threading.RLock()
+        self._step = past.next_step
+        self._loaded = 0
+        self._calls = 0
         self._last: dict[str, object] = dict(past.values)
         self._curves = set(past.curves)
-        self._axes: set[str] = set()
-        self.summary = Summary(self._last, self._summarise)
-        earlier = {key: value for key, value in past.hparams.items() if key.partition(".")[0] not in config}
-        self.config = Config({**earlier, **swept}, self.run.log_hparams, locked=swept)
-        self.config.update(config)
-        self.run.log_hparams(swept)
+        self._metrics = Metrics(driver)
+        self._files = SavedFiles(driver)
+        self._artifacts: dict[str, Artifact] = {}  # the latest of each name
+        self._has_ended = False
+        self.starting_step = self.step
+        self.summary = Summary(self._last, self._summarise, self._metrics.figures)
+        self._config = Config({**in_sections(past.hparams), **given.swept}, self.run.log_hparams, locked=given.swept)
+        self._config.update(given.config)
+        self.run.log_hparams(given.swept)
+        driver.before_close(self._end)
+
+    # What it tells of itself
 
     @property
     def id(self) -> str:
@@ -79,55 +96,145 @@ class Run(StandIn):
     @property
     def name(self) -> str:
         """The run's name."""
-        return self.driver.identity.name
+        return self.given.name or self.driver.identity.name
 
     @name.setter
     def name(self, name: str) -> None:
-        self._notices.problem("rename", f"The run keeps the name {self.name!r}. Give name={name!r} to wandb.init.")
+        self.given.name = name
+        self.driver.tag({"name": name, "mlflow.runName": name})
+        message = f"MLflow shows the run's new name. Elsewhere that is a tag of {self.driver.identity.name!r}."
+        self._notices.warn("rename", f"{message} To name it everywhere, give name= to wandb.init.")
 
     @property
     def project(self) -> str:
         """The run's project."""
-        return self.driver.identity.project
+        return self.given.project or self.driver.identity.project
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Assign to it to add some."""
+        return self.given.tags
+
+    @tags.setter
+    def tags(self, tags: Iterable[str]) -> None:
+        self.given.tags = tuple(tags)
+        self.driver.tag(dict.fromkeys(self.given.tags, ""))
+
+    @property
+    def notes(self) -> str | None:
+        """They are kept as a tag."""
+        return self.given.notes
+
+    @notes.setter
+    def notes(self, notes: str) -> None:
+        self.given.notes = notes
+        self.driver.tag({"notes": notes})
+
+    @property
+    def config(self) -> Config:
+        """The hyperparameters."""
+        return self._config
+
+    @config.setter
+    def config(self, config: object) -> None:
+        self._config.update(config)
+
+    @property
+    def step(self) -> int:
+        """Where the next values land. After a checkpoint has been loaded, that is the step after the checkpoint's."""
+        with self._lock:
+            if self._loaded != self.driver.checkpoints_loaded:
+                self._loaded = self.driver.checkpoints_loaded
+                self._step = self.driver.step + 1
+            return self._step
 
     @property
     def dir(self) -> str:
-        """The run's folder. Files that you save there stay there, and are sent nowhere."""
+        """The run's folder. Files that you save there are logged when the run ends."""
         return str(self.run.dir)
 
     @property
-    def url(self) -> None:
-        """None, as for an offline run. Each backend prints its own link."""
+    def url(self) -> str | None:
+        """The run's page on W&B, once that has opened it. None if W&B is no backend, or is offline."""
+        link = self.run.links.get("wandb") if any(isinstance(one, WandB) for one in self.driver.backends) else None
+        return link.url if link and link.url.startswith("http") else None
+
+    @property
+    def project_url(self) -> str | None:
+        """The project's page on W&B."""
+        return url.partition("/runs/")[0] if (url := self.url) else None
+
+    @property
+    def entity(self) -> str:
+        """The one that was given, or else the one that W&B has chosen."""
+        return self.given.entity or (url.split("/")[-2] if (url := self.project_url) else "")
+
+    @property
+    def path(self) -> str:
+        """``entity/project/id``."""
+        return "/".join(filter(None, (self.entity, self.project, self.id)))
+
+    @property
+    def settings(self) -> SimpleNamespace:
+        """The few that scripts read."""
+        known = {"mode": self.given.mode, "files_dir": self.dir, "run_id": self.id, "project": self.project}
+        return SimpleNamespace(**{**self.given.settings, **known, "_offline": self.offline, "_noop": self.disabled})
+
+    group = property(lambda self: self.given.group or "")
+    job_type = property(lambda self: self.given.job_type or "")
+    sweep_id = property(lambda self: next(iter(self.given.trial), None))
+    offline = property(lambda self: self.given.mode in ("offline", "dryrun"))
+    disabled = property(lambda self: self.driver.is_disabled)
+    is_finished = property(lambda self: self.driver.has_left)
+    config_static = property(lambda self: SimpleNamespace(**self.config))
+    _settings = settings  # W&B's own integrations read it
+
+    def get_url(self) -> str | None:
+        """As `url`."""
+        return self.url
+
+    def get_project_url(self) -> str | None:
+        """As `project_url`."""
+        return self.project_url
+
+    def project_name(self) -> str:
+        """As `project`."""
+        return self.project
+
+    # Values
 
     @guarded
-    def log(self, data: Mapping[str, object], step: int | None = None, commit: bool | None = None) -> None:
+    def log(
+        self, data: Mapping[str, object], step: int | None = None, commit: bool | None = None, sync: object = None
+    ) -> None:
         """Add `data` to the open step, where a name's later value replaces its earlier one.
 
         Without `step`, that ends the step unless ``commit=False``. With it, the step stays open unless ``commit=True``.
-        A step that has ended takes no more values.
+        Values for an earlier step are kept there.
         """
         if not isinstance(data, Mapping):
             raise TypeError(f"log takes a dict such as {{'loss': loss}}, not a {type(data).__name__}")
         values = translate(data, self._notices)
         with self._lock:
-            here = self.step if step is None else self.driver.whole_step(step)
-            if here < self.step:
-                what = f"Skipped step {here:,} of {', '.join(list(values)[:3])}, since the run is at {self.step:,}."
-                advice = "As in W&B, steps only rise. Give step= in every call to log, or in none."
-                self._notices.problem("earlier step", f"{what} {advice}")
-                return
-            ends = step is None if commit is None else commit
-            self.step = here + 1 if ends else here
+            open_step = self.step
+            here = open_step if step is None else self.driver.whole_step(step)
+            reached = self.driver.step
             self._record(values, here)
+            if here >= open_step or self.driver.step < reached:  # or a resumed run has gone back
+                self._step = here + (step is None if commit is None else commit)
+            self._calls += 1
+        if not self._calls & (self._calls - 1):  # ever more rarely: most such changes come at the beginning
+            self._config.look_for_changes()
 
     def _record(self, values: dict[str, Any], step: int) -> None:
         self._curves.update(values)
         for name, value in values.items():
             if value is not None and not isinstance(value, Value | list):
                 self._last[name] = value.detach() if device.is_torch(value) else value
-        if axes := {name: values.pop(name) for name in self._axes.intersection(values)}:
-            self.driver.record(axes, step, reduce="last")
+        axes = self._metrics.axes_among(values, self._last)
         self.driver.record(values, step)
+        if axes:
+            self.driver.record(axes, step, reduce="last")
 
     @guarded
     def _summarise(self, changes: Mapping[str, object]) -> None:
@@ -138,28 +245,12 @@ class Run(StandIn):
 
     @guarded
     def define_metric(
-        self, name: str, step_metric: str | None = None, step_sync: bool | None = None, hidden: bool | None = None,
+        self, name: str, step_metric: Any = None, step_sync: bool | None = None, hidden: bool | None = None,
         summary: str | None = None, goal: str | None = None, overwrite: bool | None = None,
     ) -> None:  # fmt: skip
-        """With ``summary="min"`` or ``"max"``, add the series ``best/<name>``. `name` may end in ``*``."""
-        wanted = (summary or "").lower().replace("best", goal[:3] if goal else "best").replace(",", " ").split()
-        best = next((word for word in wanted if word in ("min", "max")), None)
-        if best is not None:
-            self.driver.best(name, best)
-        for word in sorted(set(wanted) - {best, "last", "copy", "none"}):
-            self._notices.problem(("summary", word), f"summary={word!r} of {name!r} is not kept. One min or max is.")
-        if step_metric is not None:
-            self._draw_against(step_metric)
-
-    def _draw_against(self, axis: str) -> None:
-        """A backend has one x axis, which is chosen when the run starts."""
-        self._axes.add(axis)
-        if others := [backend for backend in self.driver.backends if backend.x != axis]:
-            example = {"type": name_of(type(others[0])), "x": axis}
-            advice = f"To draw every curve against it, give init backends=[{example}]."
-            self._notices.warn(
-                ("axis", axis), f"The step_metric {axis!r} is kept as a series, not as an axis. {advice}"
-            )
+        """Give `name`, which may end in ``*``, an x axis of its own, or figures such as ``"min"`` in the summary."""
+        with self._lock:
+            self._metrics.define(name, getattr(step_metric, "name", step_metric), step_sync, summary, goal)
 
     @guarded
     def watch(
@@ -178,16 +269,138 @@ class Run(StandIn):
         """Give a warning, a point in the text series ``alerts``, and W&B's own alert."""
         self.run.alert(f"{title}: {text}")
 
+    def _unheeded(self, *args: object, **kwargs: object) -> None:
+        """There is nothing to do: it is W&B's own bookkeeping, or it happens when the run ends."""
+
+    unwatch = mark_preempting = _label = _telemetry_callback = _unheeded
+
+    # Files
+
+    def save(
+        self, glob_str: Location | None = None, base_path: Location | None = None, policy: str = "live"
+    ) -> list[str]:
+        """Log the files that match. Unless the `policy` is ``"now"``, those that change are logged again at the end."""
+        with self._notices.guard("A call to save"):
+            return [] if glob_str is None else self._files.save(glob_str, base_path, policy)
+        return []
+
+    def log_artifact(
+        self, artifact_or_path: Any, name: str | None = None, type: str | None = None,
+        aliases: str | Iterable[str] | None = None, tags: object = None,
+    ) -> Any:  # fmt: skip
+        """Log an `Artifact`, a file or a folder as the series ``artifacts/<name>``. On W&B it is an artifact again."""
+        with self._notices.guard("A call to log_artifact"):
+            artifact = Artifact.of(artifact_or_path, name, type)
+            artifact.aliases = list(
+                dict.fromkeys([*([aliases] if isinstance(aliases, str) else aliases or ()), "latest"])
+            )
+            artifact.is_logged = True
+            self.driver.keep(artifact.folder, artifact.filing(artifact.aliases))
+            self._artifacts[f"{artifact.name}:latest"] = artifact
+            return artifact
+        return artifact_or_path
+
+    upsert_artifact = finish_artifact = log_artifact
+
+    def log_model(self, path: Location, name: str | None = None, aliases: Iterable[str] | None = None) -> None:
+        """As `log_artifact`, with the type ``model``."""
+        self.log_artifact(path, name or f"run-{self.id}-{Path(path).name}", "model", aliases)
+
+    def link_model(
+        self, path: Location, registered_model_name: str, name: str | None = None, aliases: Iterable[str] | None = None
+    ) -> None:
+        """As `log_model`, under the registry's name."""
+        self.log_model(path, name or registered_model_name, aliases)
+        self.link_artifact(None, registered_model_name)
+
+    def link_artifact(self, artifact: object, target_path: str, aliases: object = None) -> None:
+        """Only W&B can link, once it has the artifact."""
+        message = f"The artifact is logged, but is not linked to {target_path!r}. Link it afterwards, with wandb.Api()."
+        self._notices.problem(("link", target_path), message)
+
+    def log_code(
+        self, root: Location | None = ".", name: str | None = None, include_fn: Callable[..., bool] | None = None,
+        exclude_fn: Callable[..., bool] | None = None,
+    ) -> Artifact | None:  # fmt: skip
+        """Log the source files under `root`, as an artifact of the type ``code``."""
+        with self._notices.guard("A call to log_code"):
+            artifact = Artifact(name or f"source-{self.project}", "code")
+            for path in code_in(root or ".", include_fn, exclude_fn):
+                artifact.add_file(path, os.path.relpath(path, root or "."))
+            self.log_artifact(artifact)
+            return artifact
+        return None
+
+    def use_artifact(
+        self, artifact_or_name: Any, type: str | None = None, aliases: Any = None, use_as: object = None
+    ) -> Any:
+        """The latest that this run has logged under the name, or else W&B's. Its use is noted in a tag."""
+        if not isinstance(artifact_or_name, str):
+            is_new = isinstance(artifact_or_name, Artifact) and not artifact_or_name.is_logged
+            return self.log_artifact(artifact_or_name, aliases=aliases) if is_new else artifact_or_name
+        name = artifact_or_name if ":" in artifact_or_name else f"{artifact_or_name}:latest"
+        self.driver.tag({f"uses.{name.rpartition('/')[2].partition(':')[0]}": name})
+        if name in self._artifacts:
+            return self._artifacts[name]
+        scope = {"project": self.project, **({"entity": self.given.entity} if self.given.entity else {})}
+        return real("wandb", "use_artifact").Api(overrides=scope).artifact(name, type)
+
+    def use_model(self, name: str) -> str:
+        """The path of a model's file or folder, once it has been downloaded."""
+        folder = Path(self.use_artifact(name).download())
+        files = list(folder.iterdir())
+        return str(files[0] if len(files) == 1 else folder)
+
+    def restore(
+        self, name: str, run_path: str | None = None, replace: bool = False, root: str | None = None
+    ) -> IO[str] | None:
+        """One of a run's files: from this run's folder if it is there, and else from W&B."""
+        history = self.driver.history() if run_path is None else None
+        if history is not None and os.path.isfile(own := os.path.join(self.dir, name)):
+            return open(own)
+        if history is not None and f"files/{name}" in history.names:
+            saved: Any = history.media(f"files/{name}")[-1][1]
+            return open(saved.path)
+        restored: IO[str] | None = real("wandb", "restore").restore(
+            name, run_path or self.path, replace, root or self.dir
+        )
+        return restored
+
+    # The end
+
+    def _end(self) -> None:
+        if not self._has_ended and self.driver.is_active:
+            self._has_ended = True
+            with self._notices.guard("Logging what is left at the end"):
+                self._config.look_for_changes()
+                self.summary.look_for_changes()
+                self.driver.record(self._metrics.further_figures(self._curves), None, reduce="last")
+                self._files.finish()
+
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """End the run: as failed, if `exit_code` is not 0."""
-        self.is_finished = True
-        self.driver.close(failed=bool(exit_code))
+        self._end()
+        self.driver.close("failed" if exit_code else "finished")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.finish()
+        self._end()
+        self.driver.close(error=error)
+
+    def __deepcopy__(self, memo: object) -> Run:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy in another process or a checkpoint tells of the run, and logs nothing."""
+        return _copy, (self.run, self.given, dict(self.config))
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise missing(name)
+        raise AttributeError(f"unilog's stand-in for a W&B run has no {name!r}.")
+
+
+def _copy(run: Any, given: Given, config: dict[str, object]) -> Run:
+    copy = Run(StandInDriver(run), Given(**{**vars(given), "config": {}, "swept": {}}))
+    vars(copy)["_config"] = Config(config)
+    return copy

@@ -96,7 +96,8 @@ class UnilogCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 self.fit.begin(epoch, self.params or {}, not self._has_fitted, self.files.restored)
                 self._has_fitted = True
                 if self.driver.checkpoints is not None:
-                    self.driver.checkpoints.begin(None, None, lambda which, step: self.files.file_of(step))
+                    file_of = self.files.file_of
+                    self.driver.checkpoints.begin(None, None, lambda which, step: file_of(step))
             self.files.restored = None
             self.fit.begin_epoch()
 

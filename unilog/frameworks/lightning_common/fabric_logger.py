@@ -35,9 +35,15 @@ class LoggerBase(StandIn):
         reduce: dict[str, Any] | None = None,
         best: dict[str, str] | None = None,
         watch: Any = False,
+        log_model: bool | str = False,
         **options: Any,
     ) -> None:
-        """Takes the arguments of `unilog.attach`. `save_dir` is other loggers' word for `dir`."""
+        """Takes the arguments of `unilog.attach`. `save_dir` is other loggers' word for `dir`.
+
+        `log_model` is theirs for `checkpoints`: True keeps the best and the last, and ``"all"`` every one.
+        """
+        if log_model:
+            options.setdefault("checkpoints", "all" if log_model == "all" else ["best", "last"])
         setup = Setup.of(
             backends, hparams, watch, project=project, name=name, id=id, dir=dir or save_dir, tags=tags, group=group,
             fork=fork, reduce=reduce, best=best, **options,
@@ -64,8 +70,14 @@ class LoggerBase(StandIn):
         return self.driver.run
 
     @property
+    def run_id(self) -> str:
+        """The id of the run on MLflow, once that has opened it. Without MLflow, unilog's own."""
+        link = self.run.links.get("mlflow") if "mlflow" in self.driver.backend_names else None
+        return link.id if link and link.id else self.run.id
+
+    @property
     def experiment(self) -> Experiment:
-        """A `SummaryWriter` into the run, which also has the `log` and `config` of a W&B run."""
+        """A `SummaryWriter` into the run, which also has the usual calls of a W&B run and of MLflow's client."""
         from unilog.frameworks.lightning_common.experiment import Experiment  # it imports TensorBoard
 
         if self._writer is None or self._writer.run is not self.run:
@@ -109,8 +121,7 @@ class LoggerBase(StandIn):
 
     def _log(self, metrics: Mapping[str, object], step: int | None, phase: str) -> None:
         with self.driver.notices.guard("A call to log_metrics"):
-            values = {key: wandb_media.stand_in_for(value) for key, value in metrics.items()}
-            self.run.log(wandb_media.translate(values, self.driver.notices), step=step, phase=phase)
+            self.run.log(wandb_media.translate(metrics, self.driver.notices), step=step, phase=phase)
 
     @guarded
     def log_hyperparams(
@@ -149,7 +160,7 @@ class LoggerBase(StandIn):
         step: int | None = None,
     ) -> None:  # fmt: skip
         """Log a table, from `columns` and rows of `data`, or from a `dataframe`."""
-        self.log_metrics({key: wandb_media.Table(columns, wandb_media.stand_in_for(data), dataframe=dataframe)}, step)
+        self.log_metrics({key: wandb_media.Table(columns, data, dataframe=dataframe)}, step)
 
     log_text = log_table
 

@@ -48,7 +48,7 @@ class TrainerLoggerBase(LoggerBase):
 
     @property
     def experiment(self) -> Experiment:
-        """A `SummaryWriter` into the run, which also has the `log` and `config` of a W&B run."""
+        """A `SummaryWriter` into the run, which also has the usual calls of a W&B run and of MLflow's client."""
         if not self._callback.is_running:  # a logger is never given its trainer, which asks for this before any hook
             for variables in callers_in(*PACKAGES):
                 self._join(variables.get("trainer"))

@@ -40,6 +40,8 @@ class Callback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self.count_tokens: Callable[[], int] | None = None
+        """The tokens so far, for a trainer whose batches do not show them."""
         self._training = False
         self._beginning: State | None = None  # of the call of `train` that is in progress
         self._restored: State | None = None  # of the checkpoint whose weights the model holds
@@ -141,6 +143,8 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         self.driver.record({"loss": step.loss}, TRAIN, step.size or 1)
         if args.include_num_input_tokens_seen not in (False, "no"):  # on every step, so that tokens can be an axis
             self.driver.record({"num_input_tokens_seen": state.num_input_tokens_seen}, _COUNTED)
+        elif self.count_tokens is not None:
+            self.driver.record({"input_tokens_seen": self.count_tokens()}, _COUNTED)
         elif step.tokens:
             self.driver.record({"input_tokens_seen": step.tokens}, _TOKENS)
         self.driver.end_batch(step.size, 1, step.batch, step.outputs)

@@ -12,7 +12,7 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from unilog.driver import Driver, callers_in, guarded
 from unilog.frameworks import attach
-from unilog.frameworks.transformers import checkpoints, facts
+from unilog.frameworks.transformers import checkpoints, facts, trl
 from unilog.frameworks.transformers.adapter import Callback
 from unilog.run.api import Run
 
@@ -99,6 +99,7 @@ def hook(trainer: Trainer, driver: Driver) -> None:
     }
     for name, wrapper in wrappers.items():
         driver.wrap(trainer, name, wrapper)
+    trl.follow(trainer, callback)
     if driver.setup.checkpoints:
         checkpoints.follow(trainer, callback)
     driver.hide_in_copies(trainer, list(wrappers), functools.partial(_users_callbacks, trainer))
@@ -106,5 +107,7 @@ def hook(trainer: Trainer, driver: Driver) -> None:
 
 def _users_callbacks(trainer: Trainer) -> dict[str, object]:
     handler = copy.copy(trainer.callback_handler)
-    handler.callbacks = [one for one in handler.callbacks if not isinstance(one, Callback | checkpoints.Saves)]
+    handler.callbacks = [
+        one for one in handler.callbacks if not isinstance(one, Callback | checkpoints.Saves | trl.Extras)
+    ]
     return {"callback_handler": handler}

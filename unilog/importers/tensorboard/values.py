@@ -36,7 +36,7 @@ class EventValues:
         if payload == "simple_value":
             yield Numbers(event.step, event.wall_time, {name: value.simple_value})
         elif value.tag == HPARAMS_TAG:
-            yield Config(_hparams(value.metadata.plugin_data.content))
+            yield Config(hparams_in(value.metadata.plugin_data.content))
         elif value.tag.startswith("_hparams_/"):
             return
         elif payload == "image":
@@ -84,7 +84,7 @@ def _array(tensor: TensorProto) -> NDArray[np.generic]:
     return np.asarray(make_ndarray(tensor))
 
 
-def _hparams(content: bytes) -> dict[str, object]:
+def hparams_in(content: bytes) -> dict[str, object]:
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
     values = {}

@@ -225,7 +225,8 @@ def own_axis_of(rules: Mapping[str, str], name: str, declared: Mapping[str, Seri
     """
     name = declared[name].get("best_of", name) if name in declared else name.removeprefix(NONFINITE)
     key = declared[name]["key"] if name in declared else ""
-    fits = {word: found for word in rules if (found := fit(word, name, key)) is not None}
+    words = [word for word in rules if word == name or word not in declared]  # a series' name means no other
+    fits = {word: found for word in words if (found := fit(word, name, key)) is not None}
     word = min(fits, key=lambda word: (fits[word].is_glob, fits[word].in_other_case, -len(word)), default=None)
     return None if word is None else rules[word]
 

@@ -20,6 +20,7 @@ from unilog.journal.folder import remove_run
 from unilog.journal.identity import Identity, Parent
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
+from unilog.run.ending import launcher
 from unilog.run.options import Options, provenance
 from unilog.run.resume import Opening
 from unilog.run.sinks.attempt_files import AttemptFiles
@@ -40,6 +41,7 @@ class JournalSink:
         self.carried: Carried | None = None
         """The totals and best values at the last `take_stock`."""
         self._notices = notices
+        self._flush = flush
         with ExitStack() as undo:
             self._writer = Writer(folder, notices)
             summary = self._writer.summary
@@ -56,6 +58,7 @@ class JournalSink:
                 start["id"], start["name"], start["project"], folder, start["tags"],
                 start_time=summary.created or start["time"], timeout=options.timeout,
                 adopted=opening.adopted or summary.adopted, output="output" in options.capture.words,
+                is_trial=options.is_trial,
             )  # fmt: skip
             self._deliveries = Deliveries(
                 options.backends, notices, project=options.project, name=options.name, recorded=summary.backends
@@ -78,6 +81,7 @@ class JournalSink:
             self._deliveries.start(info)
             self._mirror = Mirror(folder, summary, notices, options.timeout) if needs_mirror(folder, summary) else None
             undo.pop_all()
+        launcher.note_open(folder)
 
     def _note_parent(self, parent: Parent) -> None:
         epoch = self.summary.epoch
@@ -132,6 +136,14 @@ class JournalSink:
     def subscribe(self, listener: Backend) -> None:
         self._deliveries.subscribe(listener, self.summary.offset)
 
+    def admit(self, backend: Backend) -> list[StoredBackend]:
+        """Deliver to one more backend. The journal must be told of what this returns."""
+        return self._deliveries.admit(backend, self._flush)
+
+    def obstructed(self) -> list[Backend]:
+        """The backends that are known to be down, or to refuse the run."""
+        return self._deliveries.obstructed(self.summary.offset)
+
     def deliver(self, at_most: float | None, patient: bool) -> None:
         """The bucket comes first, as time may be short, and again at the end, for the cursors."""
         if self._mirror is not None:
@@ -148,6 +160,7 @@ class JournalSink:
     def close(self, at_most: float | None, discard: bool = False) -> None:
         summary = self.summary
         mirror = self._mirror
+        launcher.note_closing(self._writer.folder)
         try:
             if mirror is not None and not discard:
                 mirror.collect_guests()

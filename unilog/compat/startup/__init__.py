@@ -1,0 +1,1 @@
+"""The folder that ``unilog run`` puts on Python's path."""
