@@ -1,7 +1,9 @@
 """W&B's real SDK against the stand-in: losses, exits, and which W&B run gets the rows."""
 
+import io
 import shutil
 import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -10,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import stores
+from support import processes, stores
 from support.processes import expect, only_run, script, started, until, write_script
 from support.servers import WandBStandIn
 
@@ -123,23 +125,21 @@ def test_a_token_in_the_git_remote_does_not_reach_the_sdk(monkeypatch, tmp_path)
     subprocess.run(["git", "init", "-q"], check=True)
     subprocess.run(["git", "remote", "add", "origin", "https://tok3n:x-oauth-basic@git.invalid/a.git"], check=True)
     monkeypatch.setattr(wandb, "init", lambda settings, **_: settings.git_remote_url)
-    assert init_run({"dir": tmp_path, "settings": wandb.Settings()}) == "https://git.invalid/a.git"
-    assert init_run({"dir": tmp_path, "settings": wandb.Settings(disable_git=True)}) is None
+    assert init_run({"dir": tmp_path, "settings": {}}) == "https://git.invalid/a.git"
+    assert init_run({"dir": tmp_path, "settings": {"disable_git": True}}) is None
 
 
 def test_printed_text_is_masked_by_whole_lines_without_its_colours(monkeypatch):
-    from wandb.sdk.lib import console_capture
-
-    writers = []
-    for name in ("capture_stdout", "capture_stderr"):
-        monkeypatch.setattr(console_capture, name, writers.append)
-    printed, (out, err) = Printed(), writers
+    out, err = io.StringIO(), io.StringIO()
+    monkeypatch.setattr(sys, "stdout", out)
+    monkeypatch.setattr(sys, "stderr", err)
+    printed = Printed()
     writes = [
-        (out, "{\x1b[32m'api_key'\x1b["), (err, "10%\r"), (err, b"20%\r30%\n"), (out, "0m: \x1b[32m'Zq81"),
+        (out, "{\x1b[32m'api_key'\x1b["), (err, "10%\r"), (err, "20%\r30%\n"), (out, "0m: \x1b[32m'Zq81"),
         (out, "mTw04'\x1b[0m}\n"), (out, "-----BEGIN PRIVATE KEY-----\n"), (out, "MIIEvQ\n"),
         (out, "-----END PRIVATE KEY-----\npassword="), (out, "hunter2"),
     ]  # fmt: skip
-    taken = "".join(write(text, 0) or printed.take() for write, text in writes) + printed.take(to_the_end=True)
+    taken = "".join(stream.write(text) and printed.take() for stream, text in writes) + printed.take(to_the_end=True)
     key = "-----BEGIN PRIVATE KEY-----***-----END PRIVATE KEY-----"
     assert taken.splitlines() == ["10%", "20%", "30%", "{'api_key': '***'}", key, "password=***"]
 
@@ -427,3 +427,32 @@ def test_rows_logged_after_the_journal_lost_its_tail_do_not_pass_for_sent():
     mark = LastRow.of({"_unilog": 900, "_timestamp": 40.0, "_unilog_time": 50.0})
     assert mark.covers(Row(1, 50.0, 800, {}))
     assert not mark.covers(Row(1, 60.0, 800, {})) and not mark.covers(Row(1, 45.0, 901, {}))
+
+
+def test_the_trainer_imports_no_sdk_and_finds_the_settings_that_the_sdk_would():
+    Path("wandb").mkdir()
+    Path("wandb/settings").write_text("[default]\nentity = team\nproject = from-file\n")
+    Path("netrc").write_text(f"machine 127.0.0.1:9 login user password {KEY}")
+    code = """
+        import sys, unilog
+        from unilog.backends.wandb.account import Account
+
+        with unilog.start(["wandb", "mlflow"], capture=["output"]) as run:
+            run.log({"loss": 1.0})
+        assert not {"wandb", "mlflow"} & set(sys.modules)
+
+        ours = Account.load({})
+        import wandb
+        theirs = wandb.setup().settings
+        for name in ("mode", "base_url", "entity", "project", "run_name", "run_tags"):
+            assert getattr(ours.settings, name) == getattr(theirs, name), name
+        print(ours.key)
+        """
+    variables = {
+        "WANDB_MODE": "offline",
+        "WANDB_PROJECT": "p",
+        "WANDB_NAME": "n",
+        "WANDB_TAGS": "a,b",
+        "NETRC": "netrc",
+    }
+    assert processes.script(code, env=variables).stdout.strip() == KEY

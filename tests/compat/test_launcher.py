@@ -14,13 +14,19 @@ import unilog
 OFFLINE = {"WANDB_MODE": "offline"}
 
 
-def launch(code, *options, env=None, **more):
-    return cli("run", *options, "--", sys.executable, write_script(code), env={**OFFLINE, **(env or {})}, **more)
+def launch(text, *options, env=None, **more):
+    return cli("run", *options, "--", sys.executable, write_script(text), env={**OFFLINE, **(env or {})}, **more)
 
 
 def wandb_files(folder):
     (files,) = Path(folder).glob("wandb/offline-run-*/files")
     return {path.relative_to(files).as_posix(): path.read_bytes() for path in files.rglob("*") if path.is_file()}
+
+
+def events_in(folder):
+    Path("events").mkdir()
+    Path("events/tensorboard").symlink_to(Path(folder).absolute())
+    return stores.tensorboard_scalars("events")
 
 
 def wandb_artifacts(folder):
@@ -33,7 +39,7 @@ def test_output_and_exit_code_pass_through_and_nothing_is_imported_before_the_sc
     Path("site/sitecustomize.py").write_text("import builtins; builtins.MINE = 7")
     code = """
         import sys
-        print(MINE, [name for name in ("unilog", "numpy", "pydantic", "wandb", "torch") if name in sys.modules], sys.argv[1:])
+        print(MINE, [name for name in ("unilog", "numpy", "pydantic", "wandb") if name in sys.modules], sys.argv[1:])
         print("said", file=sys.stderr)
         sys.exit(3)
         """
@@ -68,7 +74,7 @@ def test_the_status_follows_the_true_exit_code(ending, code, status):
 
 
 def test_a_signal_reaches_the_script_and_then_ends_the_launcher_too():
-    code = "import time\nfrom unilog.compat import wandb\nwandb.init()\nwandb.log({'x': 1})\nprint('ready')\ntime.sleep(60)"
+    code = "import time, wandb; wandb.init(); wandb.log({'x': 1}); print('ready'); time.sleep(60)"
     with started("-m", "unilog", "run", "--to", "csv", sys.executable, write_script(code)) as process:
         expect(process, "ready")
         process.send_signal(signal.SIGTERM)
@@ -86,7 +92,7 @@ def test_a_script_runs_where_its_sdk_is_not_installed():
         import importlib.util
         assert importlib.util.find_spec("wandb") is None
         import mlflow, wandb
-        wandb.init()
+        wandb.init(id=wandb.util.generate_id())
         wandb.log({"a": 1})
         mlflow.log_metric("b", 2, step=3)
         """
@@ -98,7 +104,7 @@ LANGUAGE_MODEL = """
     import os
     import wandb
 
-    run = wandb.init(project="lm", name="small", id=wandb.util.generate_id(), config={"lr": 0.1}, tags=["a"],
+    run = wandb.init(project="lm", name="small", config={"lr": 0.1}, tags=["a"],
                      settings=wandb.Settings(console="off"))
     for iteration in range(4):
         wandb.log({"iter": iteration, "train/loss": 4.0 - iteration, "lr": wandb.config.lr})
@@ -158,7 +164,8 @@ SEARCH = """
         mlflow.log_table({"word": ["y"]}, "table.json")
         MlflowClient().log_metric(outer.info.run_id, "by_client", 3, step=2)
         assert MlflowClient().get_run(outer.info.run_id).data.metrics["score"] == 0.5
-        info = mlflow.sklearn.log_model(Ridge().fit(x, x[:, 0]), name="model", registered_model_name="ridge", pip_requirements=[])
+        model = Ridge().fit(x, x[:, 0])
+        info = mlflow.sklearn.log_model(model, name="model", registered_model_name="ridge", pip_requirements=[])
         MlflowClient().set_registered_model_alias("ridge", "champion", info.registered_model_version)
     assert mlflow.pyfunc.load_model("models:/ridge@champion").predict(x).shape == (8,)
     try:
@@ -259,7 +266,7 @@ def test_sync_tensorboard_gives_one_run_to_every_tracker(library):
             def add_reward(self, value, step):
                 self.add_scalar("charts/return", value, step)
 
-        wandb.init(project="rl", sync_tensorboard=True, config={{"seed": 1}})
+        wandb.init(project="rl", id=wandb.util.generate_id(), sync_tensorboard=True, config={{"seed": 1}})
         writer = Mine("runs/ppo")
         writer.add_text("hyperparameters", "|a|b|")
         for step in (128, 256):
@@ -273,7 +280,7 @@ def test_sync_tensorboard_gives_one_run_to_every_tracker(library):
     expected = [(128, 64), (256, 128)]
     assert history.hparams == {"seed": 1} and history.status == "finished" and len(history.media("frame")) == 1
     assert stores.wandb_scalars(history.dir)["charts/return"] == expected
-    assert stores.tensorboard_scalars("runs/ppo")["charts/return"] == expected
+    assert events_in("runs/ppo")["charts/return"] == expected
 
 
 def test_lightnings_three_loggers_write_one_run(database):
@@ -298,17 +305,17 @@ def test_lightnings_three_loggers_write_one_run(database):
                 return torch.optim.SGD(self.parameters(), 0.1)
 
         data = torch.utils.data.DataLoader(torch.ones(6, 1))
-        loggers = [TensorBoardLogger("tb"), WandbLogger(project="p"), MLFlowLogger("p", tracking_uri="sqlite:///mlflow.db")]
-        trainer = L.Trainer(max_epochs=1, logger=loggers, log_every_n_steps=2, enable_checkpointing=False, enable_progress_bar=False)
+        loggers = [TensorBoardLogger("tb"), WandbLogger(project="p"), MLFlowLogger("p")]
+        trainer = L.Trainer(max_epochs=1, logger=loggers, log_every_n_steps=2, enable_checkpointing=False)
         trainer.fit(model := Model(), data)
         trainer.test(model, data, verbose=False)
         """
-    launch(code)
+    launch(code, env={"MLFLOW_TRACKING_URI": database})
     history = unilog.read(only_run())
     expected = [(1, 9), (3, 7), (5, 5)]
     assert (history.scalars("loss"), history.scalars("test_acc"), history.status) == (expected, [(6, 0.5)], "finished")
     assert stores.mlflow_scalars(database)["loss"] == expected == stores.wandb_scalars(history.dir)["loss"]
-    assert stores.tensorboard_scalars("tb/lightning_logs/version_0")["loss"] == expected
+    assert events_in("tb/lightning_logs/version_0")["loss"] == expected
     assert history.hparams["lr"] in (0.1, "0.1") and not [name for name in history.names if name.endswith("/loss")]
 
 

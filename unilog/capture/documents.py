@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unilog.capture import environment, git
-from unilog.capture.printing import Tap
 from unilog.capture.transcript import Transcript
 from unilog.util.notices import Notices, describe
 from unilog.util.paths import ENVIRONMENT, attempt_file, write_whole
+from unilog.util.printing import Tap
 from unilog.util.processes import launch_folder
 from unilog.util.threads import start_thread
 

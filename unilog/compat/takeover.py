@@ -22,6 +22,7 @@ _WRITERS = {
 _MODULES = {
     "wandb": "unilog.compat.wandb",
     "wandb.plot": "unilog.compat.wandb.plot",
+    "wandb.util": "unilog.compat.wandb.util",
     "wandb.sdk.wandb_run": "unilog.compat.wandb.runs",
     "mlflow": "unilog.compat.mlflow",
 }

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unilog.backends import Backend
-from unilog.capture.printing import Tap
 from unilog.distributed import launch
 from unilog.distributed.merger import GRACE
 from unilog.journal import destinations
@@ -33,6 +32,7 @@ from unilog.run.sinks.journal import JournalSink
 from unilog.run.sinks.provisional import Provisional
 from unilog.run.states import TRANSITIONS, Refusal, State
 from unilog.util.notices import Notices, SilentNotices
+from unilog.util.printing import Tap
 from unilog.util.threads import is_our_thread
 
 

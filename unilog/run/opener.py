@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from unilog.backends import Backend
-from unilog.capture.printing import Tap
 from unilog.delivery.deliveries import Deliveries
 from unilog.delivery.workers import warm_up
 from unilog.distributed import launch
@@ -28,6 +27,7 @@ from unilog.run.sinks.journal import JournalSink
 from unilog.util import remote
 from unilog.util.addresses import is_mirrored, shown
 from unilog.util.notices import Notices
+from unilog.util.printing import Tap
 
 
 class Opener:

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import base64
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-from pydantic import ValidationError
+from typing import Any
 
 from unilog.backends.errors import CredentialsError
 from unilog.backends.wandb.rows import START, LastRow
+from unilog.backends.wandb.settings import Found, Settings, find, stored_key
 from unilog.util.masking import without_credentials
-
-if TYPE_CHECKING:
-    import wandb
 
 LOGIN_ADVICE = "check WANDB_API_KEY, or run: wandb login --relogin"
 
@@ -59,24 +54,24 @@ class RemoteRun:
 
 @dataclass(frozen=True, repr=False)
 class Account:
-    """The SDK's settings for one backend, with the key that the SDK would use."""
+    """The settings for one backend, with the key that the SDK would use."""
 
-    settings: wandb.Settings
+    found: Found
     key: str | None
-    logged_in: bool
 
     @classmethod
     def load(cls, options: Mapping[str, Any]) -> Account:
         """The settings that `wandb.init(**options)` would have. Raises `ValueError` for any that it would refuse."""
-        from wandb.errors import AuthenticationError
-        from wandb.sdk.lib.wbauth import read_netrc_auth
+        found = find(options)
+        return cls(found, found.settings.api_key or stored_key(found.settings.base_url))
 
-        settings = _settings(options)
-        try:
-            key = settings.api_key or os.environ.get("WANDB_API_KEY") or read_netrc_auth(host=settings.base_url)
-        except AuthenticationError:  # a malformed key, which is reported when the run is opened
-            return cls(settings, None, logged_in=True)
-        return cls(settings, key, logged_in=bool(key or settings.identity_token_file))
+    @property
+    def settings(self) -> Settings:
+        return self.found.settings
+
+    @property
+    def logged_in(self) -> bool:
+        return bool(self.key or self.settings.identity_token_file)
 
     @property
     def lacks_key(self) -> bool:
@@ -133,7 +128,7 @@ class Account:
         headers = {
             "Content-Type": "application/json",
             "Authorization": f"Basic {base64.b64encode(f'api:{self.key}'.encode()).decode()}",
-            **(settings.x_extra_http_headers or {}),
+            **(extra if isinstance(extra := settings.x_extra_http_headers or {}, dict) else json.loads(extra)),
         }
         body = json.dumps({"query": query, "variables": variables}).encode()
         try:
@@ -155,19 +150,3 @@ class Account:
         if answer.get("errors"):
             raise CannotAskError
         return dict(answer.get("data") or {})
-
-
-def _settings(options: Mapping[str, Any]) -> wandb.Settings:
-    import wandb
-    from wandb.sdk import wandb_setup
-
-    given = options.get("settings") or {}
-    checked = {name: options[name] for name in ("mode", "resume", "fork_from", "resume_from") if options.get(name)}
-    try:
-        settings = wandb_setup.singleton().settings.model_copy()  # `wandb.setup()` would start the SDK's service
-        settings.update_from_settings(wandb.Settings(**given) if isinstance(given, Mapping) else given)
-        settings.update_from_settings(wandb.Settings(**checked))
-    except ValidationError as error:  # its own text quotes the values, keys among them
-        faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
-        raise ValueError(f"W&B refuses its settings. {'; '.join(faults)}") from None
-    return settings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import shutil
 import time
@@ -24,7 +23,8 @@ from unilog.backends.wandb.own_run import OwnRun
 from unilog.backends.wandb.printed import Printed
 from unilog.backends.wandb.rows import LastRow, Row, to_row
 from unilog.backends.wandb.run_starter import RunStarter, Setbacks
-from unilog.backends.wandb.shared_run import SharedRun, holds_parent
+from unilog.backends.wandb.settings import INIT_PARAMETERS
+from unilog.backends.wandb.shared_run import SharedRun, holds_parent, users_run
 from unilog.loggables import Record
 from unilog.util import notices
 from unilog.util.masking import without_credentials
@@ -72,11 +72,9 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         return self._entered or Account.load(self._options)
 
     def for_run(self, project: str | None, name: str | None) -> Self:
-        import wandb
-
-        check_options("WandB", self._options, [*type(self).model_fields, *inspect.signature(wandb.init).parameters])
+        check_options("WandB", self._options, [*type(self).model_fields, *INIT_PARAMETERS])
         settings = Account.load(self._options).settings
-        taken = wandb.run is not None and wandb.run.id == settings.run_id
+        taken = (theirs := users_run()) is not None and theirs.id == settings.run_id
         found = {
             "project": project or settings.project,
             "name": name or settings.run_name,
@@ -143,10 +141,8 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
         return Printed() if (run_info.output or self.output) and self._account.settings.console != "off" else None
 
     def _shared_run(self, run_info: RunInfo, flush: Callable[[], None]) -> SharedRun | None:
-        import wandb
-
         in_sweep = bool(os.environ.get("WANDB_SWEEP_ID"))
-        theirs = wandb.run
+        theirs = users_run()
         if holds_parent(run_info, theirs.id if theirs else os.environ.get("WANDB_RUN_ID"), theirs):
             return None
         if theirs is not None and (in_sweep if self.join is None else self.join):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+import sys
 
 from unilog.util.masking import mask_text
+from unilog.util.printing import Tap
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[()]?[0-~]?)|[\0-\x08\x0e-\x1a]")
 _LINE_LENGTH = 100_000
@@ -19,29 +17,20 @@ class Printed:
     """Listens to stdout and stderr. A secret can be written in pieces, so a line is held back until it is whole."""
 
     def __init__(self) -> None:
-        from wandb.sdk.lib import console_capture
-
-        self._lines: deque[str] = deque(maxlen=100_000)  # each entry is one or more
-        self._begun = {"stdout": "", "stderr": ""}
+        self._taps = [Tap(stream) for stream in {id(one): one for one in (sys.stdout, sys.stderr)}.values()]
+        self._begun = dict.fromkeys(self._taps, "")
         self._held = ""
-        self._hooks: list[Callable[[], None]] = []
-        with suppress(console_capture.CannotCaptureConsoleError):
-            self._hooks = [
-                console_capture.capture_stdout(functools.partial(self._add, "stdout")),
-                console_capture.capture_stderr(functools.partial(self._add, "stderr")),
-            ]
 
-    def _add(self, stream: str, data: bytes | str, written: int) -> None:
-        text = self._begun[stream] + (data.decode(errors="replace") if isinstance(data, bytes) else data)
+    def _whole_lines(self, stream: Tap) -> list[str]:
+        text = self._begun[stream] + stream.take()
         lines, ending, begun = text.rpartition("\n")
-        if ending:
-            self._lines.append(lines)
         begun = begun[begun.rfind("\r", 0, -1) + 1 :]  # of a progress bar, only the last state
         self._begun[stream] = begun[:_LINE_LENGTH]
+        return [lines] if ending else []
 
     def take(self, to_the_end: bool = False) -> str:
         """The lines since the last call. With `to_the_end`, also those that have only been begun."""
-        lines = [self._lines.popleft() for _ in range(len(self._lines))]
+        lines = [line for tap in self._taps for line in self._whole_lines(tap)]
         if to_the_end:
             lines += filter(None, self._begun.values())
             self._begun = dict.fromkeys(self._begun, "")
@@ -53,5 +42,5 @@ class Printed:
 
     def stop(self) -> None:
         """Listen no more."""
-        while self._hooks:
-            self._hooks.pop()()
+        for tap in self._taps:
+            tap.remove()

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import to_jsonable_python
+
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import NotReplaceable, PermanentError, Resend, StartOver
 from unilog.backends.wandb import host, succession, target
@@ -73,6 +75,8 @@ class RunStarter:
         self._other_tags = list(options.get("tags") or account.settings.run_tags or ())
         self._environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         self._environment["WANDB_BASE_URL"] = account.settings.base_url  # parts of the SDK ignore the run's own
+        if script := getattr(sys.modules.get("__main__"), "__file__", None):
+            self._environment.setdefault("WANDB_PROGRAM", script)
         self._cwd = os.getcwd()
         self._kept_apart = False  # from an older W&B run of the same id
         self._keeps_notes = False
@@ -103,14 +107,9 @@ class RunStarter:
 
     def open_trial(self) -> wandb.Run:
         """Open, in this process, the run that a sweep has named."""
-        import wandb
-
-        limits = {"finish_timeout": max(self.info.timeout, 5), "finish_timeout_raises": True}
-        settings = self._settings(
-            {name: value for name, value in limits.items() if name in wandb.Settings.model_fields}
-        )
+        settings = self._settings({"finish_timeout": max(self.info.timeout, 5), "finish_timeout_raises": True})
         arguments = {key: value for key, value in self._arguments().items() if key not in ("id", "project", "entity")}
-        unheard = settings.model_copy(update={"console": "off"})  # its own capture would mask nothing
+        unheard = {**settings, "console": "off"}  # its own capture would mask nothing
         return init_run({**arguments, "settings": unheard, "reinit": "default"})
 
     def open(self, info: RunInfo, run: OwnRun | SharedRun | None) -> None:
@@ -146,7 +145,7 @@ class RunStarter:
     def _open_online(self, run: OwnRun) -> None:
         info = self.info
         settings = self._account.settings
-        named = self._options.get("id") or (settings.resume_from and settings.resume_from.run)
+        named = self._options.get("id") or (settings.resume_from.run if settings.resume_from else None)
         if joined := info.state.get("joined"):
             if joined["id"] != named:
                 raise StartOver("it was sent to a run of the user's before")
@@ -232,8 +231,6 @@ class RunStarter:
 
     def _request(self, id: str, how: Mapping[str, object], past: Past, haste: bool = False) -> host.Open:
         """With `haste`, rows go more often: a successor takes over only once W&B is seen to have them."""
-        import wandb
-
         # The SDK would send rows every 15 s and the last ones after all files, and wait minutes between retries.
         pace = {
             "x_file_stream_transmit_interval": min(max(self.info.timeout / 3, 1), 2 if haste else 15),
@@ -242,21 +239,24 @@ class RunStarter:
             "x_graphql_retry_wait_min_seconds": 0.5,
             "x_graphql_retry_wait_max_seconds": 8,
         }
-        settings = self._settings(pace).model_copy(
-            update={**dict.fromkeys((*_ID_SETTINGS, "run_name", "run_notes")), **how, "api_key": self._account.key}
-        )
+        beginning = {name: one and str(one) for name, one in how.items()}
+        unset = dict.fromkeys((*_ID_SETTINGS, "run_name", "run_notes"))
+        settings = {
+            **self._settings({**pace, "x_stats_pid": os.getpid()}),
+            **unset,
+            **beginning,
+            "api_key": self._account.key,
+        }
         arguments = {**self._arguments(), "id": id, "settings": settings}
         if "config" in arguments:  # its class may be one that only the trainer can import
-            config = wandb.Config()
-            config.update(arguments["config"])
-            arguments["config"] = config.as_dict()
+            arguments["config"] = to_jsonable_python(arguments["config"], fallback=_fields_or_text)
         return host.Open(arguments, past, self.info.start_time, self._environment, self._cwd, mask_arguments(sys.argv))
 
-    def _settings(self, defaults: Mapping[str, object]) -> wandb.Settings:
-        """The account's settings, with `defaults` for those that the user has not set."""
-        settings = self._account.settings
-        unset = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
-        return settings.model_copy(update={"silent": True, **unset})
+    def _settings(self, defaults: Mapping[str, object]) -> dict[str, object]:
+        """The script's settings, with `defaults` for those that the user has not set anywhere."""
+        found = self._account.found
+        unset = {name: value for name, value in defaults.items() if name not in found.names}
+        return {**unset, **{name: one for name, one in found.given.items() if one is not None}, "silent": True}
 
     def _arguments(self) -> dict[str, Any]:
         info = self.info
@@ -276,3 +276,9 @@ class RunStarter:
 
     def _project(self) -> str:
         return rename(self._options.get("project") or self.info.project, r"[/\\#?%:]", 128)
+
+
+def _fields_or_text(value: Any) -> object:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else getattr(value, "__dict__", None) or str(value)

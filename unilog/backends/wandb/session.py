@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
+
 from unilog.backends.errors import Resend
 from unilog.backends.wandb import media
 from unilog.backends.wandb.artifact_uploads import ArtifactUploads
@@ -39,6 +41,8 @@ from unilog.util.text import shorten
 if TYPE_CHECKING:
     import wandb
 
+OPTIONAL = ("finish_timeout", "finish_timeout_raises")
+"""Settings that older SDKs lack."""
 _NEWS = 3_600.0  # seconds
 _TITLE_LENGTH = 63
 _PLACE = (POSITION, LATEST, AXIS, "_timestamp")
@@ -62,12 +66,30 @@ class _Held:
     cell: Cell
 
 
+def sdk_settings(given: Mapping[str, Any]) -> wandb.Settings:
+    """Those of this process, with what is `given`. None takes a setting away."""
+    import wandb
+    from wandb.sdk import wandb_setup
+
+    is_known = wandb.Settings.model_fields.__contains__
+    chosen = {name: one for name, one in given.items() if one is not None and (is_known(name) or name not in OPTIONAL)}
+    try:
+        settings = wandb_setup.singleton().settings.model_copy(
+            update=dict.fromkeys(filter(is_known, given.keys() - chosen.keys()))
+        )
+        settings.update_from_settings(wandb.Settings(**chosen))
+    except ValidationError as error:  # its own text quotes the values, keys among them
+        faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
+        raise ValueError(f"W&B refuses its settings. {'; '.join(faults)}") from None
+    return settings
+
+
 def init_run(arguments: Mapping[str, Any]) -> wandb.Run:
     """`wandb.init`, but without the user in the git remote. The SDK keeps that, and it may be a token."""
     import wandb
     from wandb.sdk.lib.gitlib import GitRepo
 
-    settings = arguments["settings"]
+    settings = sdk_settings(arguments["settings"])
     if settings.git_remote_url or not (settings.disable_git or settings.x_disable_machine_info):
         roots = (settings.git_root or str(arguments["dir"]), None)
         repositories = (GitRepo(root, settings.git_remote, remote_url=settings.git_remote_url) for root in roots)

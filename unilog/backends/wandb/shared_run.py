@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     import wandb
 
 _guests: defaultdict[str, set[str]] = defaultdict(set)  # for each W&B id, the runs of this process that wrote there
+
+
+def users_run() -> wandb.Run | None:
+    """The SDK's current run in this process. If the script has not imported the SDK, there is none."""
+    return vars(sys.modules["wandb"]).get("run") if sys.modules.get("wandb") else None
 
 
 def holds_parent(info: RunInfo, id: str | None, run: wandb.Run | None) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 
 from unilog.compat.sdks import real
 
+STANDS_IN_FOR = frozenset({"generate_id"})
+
 
 def generate_id(length: int = 8) -> str:
     """A new id for a run."""

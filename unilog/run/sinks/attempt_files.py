@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from unilog.capture import environment
 from unilog.capture.documents import Documents
-from unilog.capture.printing import Tap
 from unilog.capture.settings import Capture
 from unilog.journal.calls import Document, Event, Flush, HParamsChange, Item
 from unilog.journal.writer import Writer
 from unilog.loggables.hparams import Leaf
 from unilog.util.notices import Notices
+from unilog.util.printing import Tap
 
 
 class AttemptFiles:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
 from unilog.backends import Backend, RunInfo
-from unilog.capture.printing import Tap
 from unilog.delivery.connection import DISCARD, FinishOrder
 from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
@@ -26,6 +25,7 @@ from unilog.run.resume import Opening
 from unilog.run.sinks.attempt_files import AttemptFiles
 from unilog.util import trees
 from unilog.util.notices import Notices
+from unilog.util.printing import Tap
 from unilog.writing.appender import Appender
 
 _LAST_UPLOAD = 3.0  # seconds, beyond those for the trackers, where a signal has made time short

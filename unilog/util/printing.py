@@ -16,9 +16,10 @@ _KEPT = 200_000  # writes, where nobody takes them
 class Tap:
     """What has been printed since it was made."""
 
-    def __init__(self) -> None:
+    def __init__(self, *streams: TextIO) -> None:
+        """With no `streams`, it hears both."""
         self._texts: deque[str] = deque(maxlen=_KEPT)
-        self._streams = {id(stream): stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "__dict__")}
+        self._streams = {id(one): one for one in streams or (sys.stdout, sys.stderr) if hasattr(one, "__dict__")}
         self._writes: list[_Write] = []
         self._attach()
         ipython: Any = sys.modules.get("IPython")
@@ -46,6 +47,7 @@ class Tap:
     def remove(self) -> None:
         if self._shell is not None:
             self._shell.events.unregister("pre_run_cell", self._before_cell)
+            self._shell = None
         self._detach()
 
 
