@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 # The release that the figures in docs/ were measured with. Set TORCH=torch for the newest.
 TORCH ?= torch==2.13.0
-ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot,report,s3
+ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ignite,stable-baselines3,lightgbm,pandas,plot,report,s3,parquet
 # Trackio needs a newer huggingface-hub than the oldest Transformers allows, so test-oldest leaves it out.
 NEWEST := $(ALL),trackio
 PYTEST := $(BIN)/python -m pytest -q -n 3
@@ -32,6 +32,7 @@ test-chaos: $(VENV)/.test
 
 # The tests that take many seconds each.
 test-slow: $(VENV)/.test
+	$(UV) trl datasets
 	$(PYTEST) -m slow
 
 # The tutorial, in clean environments outside the checkout. FROM="wheel git" picks among clone, wheel and git.
@@ -47,9 +48,10 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
-# Several hosts, in network namespaces, and more than two ranks.
+# Several hosts and Ray, in network namespaces, and more than two ranks.
 test-cluster: $(VENV)/.test
-	$(BIN)/python -m pytest -q -rs -m cluster tests/scenarios/test_cluster.py tests/scenarios/test_distributed_shards.py
+	$(UV) -e ".[ray]"
+	$(BIN)/python -m pytest -q -rs -m cluster tests/scenarios tests/frameworks/test_ray.py
 
 # The oldest release of everything that pyproject.toml allows.
 test-oldest: $(VENV)/.base

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from unilog.reading.history import History, read
     from unilog.reading.runs import Runs, runs
     from unilog.run.api import Run, join, start
+    from unilog.run.sharing.sharer import Sharer
 
 # A loader's workers and the helper processes use none of these, and a trainer reads no runs.
 lazy.offer(
@@ -45,6 +46,7 @@ lazy.offer(
         "Link": "unilog.journal.destinations",
         "Run": "unilog.run.api",
         "Runs": "unilog.reading.runs",
+        "Sharer": "unilog.run.sharing.sharer",
         "attach": "unilog.frameworks",
         "join": "unilog.run.api",
         "read": "unilog.reading.history",
@@ -77,6 +79,7 @@ __all__ = [
     "RunInfo",
     "Runs",
     "Scalar",
+    "Sharer",
     "Table",
     "Text",
     "Video",

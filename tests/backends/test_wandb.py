@@ -56,11 +56,10 @@ def service():
 @pytest.fixture
 def synced(service, monkeypatch):
     """Runs `unilog sync` on a folder, in this process, and returns whether all was delivered."""
-    from wandb.sdk import wandb_setup
 
     def run(folder):
         with monkeypatch.context() as patch:
-            patch.setattr(wandb_setup.singleton().settings, "base_url", service.url)
+            patch.setenv("WANDB_BASE_URL", service.url)
             patch.setenv("WANDB_API_KEY", KEY)
             return sync([folder], [], None, 30)
 
@@ -125,8 +124,8 @@ def test_a_token_in_the_git_remote_does_not_reach_the_sdk(monkeypatch, tmp_path)
     subprocess.run(["git", "init", "-q"], check=True)
     subprocess.run(["git", "remote", "add", "origin", "https://tok3n:x-oauth-basic@git.invalid/a.git"], check=True)
     monkeypatch.setattr(wandb, "init", lambda settings, **_: settings.git_remote_url)
-    assert init_run({"dir": tmp_path, "settings": {}}) == "https://git.invalid/a.git"
-    assert init_run({"dir": tmp_path, "settings": {"disable_git": True}}) is None
+    assert init_run({"dir": tmp_path, "settings": {"x_disable_machine_info": False}}) == "https://git.invalid/a.git"
+    assert init_run({"dir": tmp_path, "settings": {"disable_git": True, "x_disable_machine_info": False}}) is None
 
 
 def test_printed_text_is_masked_by_whole_lines_without_its_colours(monkeypatch):

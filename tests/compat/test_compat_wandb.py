@@ -65,7 +65,7 @@ def test_names_steps_values_and_pixels_are_those_of_the_real_sdk(warnings):
         for name, value in row.items():
             if name[0] != "_" and name.split(".")[0] not in ("bytes", "tensor", "spread"):
                 theirs[name].append((row["_step"], value))
-    assert stores.csv_scalars(run.dir) == theirs and len(theirs["loss"]) == 5
+    assert stores.csv_scalars(run.dir) == {**theirs, "late": [(4, 9), (10, 11)]} and len(theirs["loss"]) == 5
     assert step == their_step
 
     for name in ("bytes", "tensor"):
@@ -81,8 +81,7 @@ def test_names_steps_values_and_pixels_are_those_of_the_real_sdk(warnings):
 
     assert history.hparams == {"lr": 0.1, "model.depth": 2, "batch": 4, "seed": 5}
     assert (history.name, history.dir.parent.name, history.status, history.step) == ("n", "p", "finished", 23)
-    (warning,) = warnings()
-    assert "Skipped step 4 of late" in warning
+    assert warnings() == []
 
 
 def test_by_default_the_run_goes_to_wandb_with_what_only_that_can_use():
@@ -102,7 +101,7 @@ def test_it_needs_no_wandb_package_for_other_backends(monkeypatch):
     assert stores.csv_scalars(run.dir)["other"] == [(10, 10)]
 
 
-def test_media_are_kept_with_their_captions_or_a_warning_says_what_is_not(warnings):
+def test_media_are_kept_with_their_captions(warnings):
     from matplotlib.figure import Figure
 
     table = wandb.Table(columns=["word", "picture"])
@@ -124,14 +123,122 @@ def test_media_are_kept_with_their_captions_or_a_warning_says_what_is_not(warnin
     history = unilog.read(run.dir)
     found = {name: history.media(name)[0][1] for name in history.names if not name.startswith("system/")}
     assert {name: value.kind for name, value in found.items()} == {
-        "many/0": "image", "many/1": "image", "many/caption": "text", "clip": "video", "clip/caption": "text",
-        "sound": "audio", "page": "file", "table": "table", "table/picture/0": "image", "figure": "image",
-        "array": "histogram", "words": "text",
+        "many/0": "image", "many/1": "image", "clip": "video", "clip/caption": "text", "sound": "audio",
+        "page": "html", "table": "table", "figure": "image", "array": "histogram", "words": "text",
     }  # fmt: skip
-    assert found["table"].rows == (("a", "table/picture/0", 0.5),)
-    assert found["many/caption"].text == "0: x\n1: y" and np.max(found["many/0"].to_pil()) > 100
-    (warning,) = warnings()
-    assert "boxes=" in warning
+    ((word, picture, score),) = found["table"].rows
+    assert (word, picture.width, score) == ("a", 2, 0.5)
+    assert found["many/1"].caption == "y" and np.max(found["many/0"].to_pil()) > 100
+    assert warnings() == []
+
+
+@pytest.mark.parametrize("is_real", [False, True])
+def test_masks_and_boxes_in_wandbs_form_become_overlays(is_real, warnings):
+    maker = pytest.importorskip("wandb") if is_real else wandb
+    mask = np.array([[0, 1, 1, 7]] * 2)
+    boxes = [
+        {"position": {"minX": 0.25, "minY": 0, "maxX": 0.75, "maxY": 0.5}, "class_id": 1, "scores": {"p": 0.5}},
+        {"position": {"middle": [2, 1], "width": 2, "height": 2}, "domain": "pixel", "class_id": 0, "scores": {"p": 1}},
+    ]
+    names = {0: "sky", 1: "cat"}
+    with wandb.init(backends=[]) as run:
+        overlays = {
+            "masks": {"guess": {"mask_data": mask, "class_labels": names}},
+            "boxes": {"found": {"box_data": boxes, "class_labels": names}},
+        }
+        wandb.log({"picture": maker.Image(np.full((2, 4, 3), 9, np.uint8), **overlays)})
+    ((_, picture),) = unilog.read(run.dir).media("picture")
+    np.testing.assert_array_equal(picture.masks["guess"].to_numpy(), mask)
+    assert picture.boxes["found"].boxes == ((1, 0, 3, 1), (1, 0, 3, 2)) and picture.boxes["found"].scores == (0.5, 1)
+    assert picture.classes[1] == "cat" and warnings() == []
+
+
+def test_plots_become_results_or_a_table_with_its_picture(warnings):
+    table = wandb.Table(["x", "y"], [[1, 2], [2, 4]])
+    with wandb.init(backends=[]) as run:
+        wandb.log(
+            {
+                "matrix": wandb.plot.confusion_matrix(y_true=[0, 1, 1], preds=[0, 1, 0], class_names=["a", "b"]),
+                "roc": wandb.plot.roc_curve(["no", "yes"], [[0.9, 0.1], [0.2, 0.8]]),
+                "line": wandb.plot.line(table, "x", "y", title="$5 or $6"),
+                "bars": wandb.plot.bar(table, "x", "y"),
+                "lines": wandb.plot.line_series([0, 1], [[1, 2], [3, 4]], keys=["p", "q"]),
+            }
+        )
+    history = unilog.read(run.dir)
+    found = {name: history.media(name)[0][1] for name in history.names if not name.startswith("system/")}
+    assert np.array(found["matrix"].counts).tolist() == [[1, 0], [1, 1]] and found["roc"].area == pytest.approx(1)
+    assert found["line_table"].rows == ((1, 2), (2, 4)) and len(found["lines_table"].rows) == 4
+    assert {found[name].kind for name in ("line", "bars", "lines")} == {"image"} and warnings() == []
+
+
+def test_a_saved_file_is_logged_again_once_it_has_changed_and_only_its_last_copy_stays():
+    with wandb.init(backends=[]) as run:
+        for text in ("first", "first", "second one"):
+            if not Path("model.pt").exists() or Path("model.pt").read_text() != text:
+                Path("model.pt").write_text(text)
+            wandb.save("model.pt")
+        Path("model.pt").write_text("the very last")
+        Path("train.py").write_text("pass")
+        run.log_code()
+        assert wandb.save("nothing*") == []
+    history = unilog.read(run.dir)
+    assert len(history.media("files/model.pt")) in (1, 3)
+    assert [path.read_text() for path in Path(run.dir).glob("artifacts/*/model.pt")] == ["the very last"]
+    (code,) = [name for name in history.names if name.startswith("artifacts/source")]
+    assert [path.name for path in history.media(code)[0][1].path.iterdir()] == ["train.py"]
+
+
+def test_resume_from_takes_steps_back_and_fork_from_leaves_them():
+    def train(**options):
+        with wandb.init(backends=[], **options) as run:
+            while run.step < 4:
+                wandb.log({"loss": len(options) * 10 + run.step})
+        return unilog.read(run.dir)
+
+    train(id="job")
+    fork = train(fork_from="job?_step=1", name="fork")
+    assert (fork.parent, fork.scalars("loss")) == (("job", 1), [(0, 10), (1, 11), (2, 22), (3, 23)])
+    assert train(resume_from="job?_step=2", notes="a", job_type="b").scalars("loss") == [
+        (0, 10),
+        (1, 11),
+        (2, 12),
+        (3, 33),
+    ]
+
+
+def test_the_wandb_variables_hold_on_every_backend(monkeypatch):
+    for name, value in {"PROJECT": "p", "NAME": "n", "RUN_GROUP": "g", "TAGS": "a, b", "JOB_TYPE": "eval"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    with wandb.init(backends=[]) as run:
+        run.tags += ("c",)
+    history = unilog.read("p/n")
+    assert history.tags.items() >= {"group": "g", "a": "", "b": "", "c": "", "job_type": "eval"}.items()
+    monkeypatch.setenv("WANDB_MODE", "Disabled")
+    assert wandb.init(backends="csv").disabled
+
+
+def test_changes_within_sections_are_kept_and_come_back_on_resume():
+    with wandb.init(backends=[], id="job", config={"data": {"size": 1, "crops": [1, 2]}}) as run:
+        run.config["data"]["size"] = 5
+        run.summary["best"] = {"acc": 0.5}
+        run.summary["best"]["acc"] = 0.75
+    assert unilog.read("job").scalars("best.acc") == [(0, 0.75)]
+    assert dict(wandb.init(backends=[], id="job", resume="must").config) == {"data": {"size": 5, "crops": [1, 2]}}
+
+
+def test_stand_ins_that_disagree_on_a_name_keep_both_curves(monkeypatch):
+    from unilog.compat import SummaryWriter, mlflow
+
+    monkeypatch.setenv("UNILOG_BACKENDS", "csv")
+    with wandb.init() as run, mlflow.start_run(), SummaryWriter("logs") as writer:
+        for step in (10, 20):
+            wandb.log({"loss": step})
+            mlflow.log_metric("loss", step, step=step)
+            writer.add_scalar("loss", -step, step)
+    curves = stores.csv_scalars(run.dir)
+    assert len(unilog.runs()) == 1 and "mlflow/loss" not in curves
+    assert (curves["loss"], curves["tensorboard/loss"]) == ([(0, 10), (1, 20)], [(10, -10), (20, -20)])
 
 
 def test_a_summary_is_logged_without_changing_a_curve_or_the_step():
@@ -148,18 +255,19 @@ def test_a_summary_is_logged_without_changing_a_curve_or_the_step():
     assert (history.scalars("summary/loss"), history.scalars("test_acc")) == ([(1, 3)], [(1, 0.75)])
 
 
-def test_define_metric_gives_best_values_and_tells_what_it_does_not_keep(warnings):
-    with wandb.init(backends=[CSV(every=2)]) as run:
+def test_define_metric_gives_axes_best_values_and_figures(warnings):
+    with wandb.init(backends=[CSV(every=1)]) as run:
         wandb.define_metric("val/*", step_metric="tokens", summary="max")
-        wandb.define_metric("loss", step_metric="tokens", summary="mean")
-        for number, value in enumerate([1, 3, 2]):
-            wandb.log({"val/acc": value, "tokens": 100 * number})
+        wandb.define_metric("acc", step_metric="step", summary="min,mean")
+        for number, value in enumerate([1, 4, 1]):
+            wandb.log({"tokens": 100 * number, "step": 7 * number, "other/acc": 0})
+            wandb.log({"val/acc": value, "acc": value})
+        assert run.summary["acc"] == {"min": 1, "mean": 2}
     history = unilog.read(run.dir)
-    assert history.scalars("best/val/acc")[-1][1] == 3
-    assert history.scalars("val/acc", x="tokens") == [(0, 1), (100, 3), (200, 2)]
-    assert stores.csv_scalars(run.dir)["tokens"] == [(0, 0), (2, 200)]
-    axis, mean = warnings()
-    assert "'x': 'tokens'" in axis and "summary='mean'" in mean
+    assert history.scalars("best/val/acc")[-1][1] == 4 and history.scalars("summary/acc.mean")[-1][1] == 2
+    assert history.scalars("val/acc") == [(0, 1), (100, 4), (200, 1)]
+    assert history.scalars("acc") == [(0, 1), (7, 4), (14, 1)]
+    assert history.scalars("other/acc") == [(0, 0), (2, 0), (4, 0)] and warnings() == []
 
 
 def test_watch_and_alert_are_logged_on_the_runs_steps(warnings):
@@ -233,10 +341,12 @@ def test_a_disabled_run_takes_every_call_and_leaves_nothing(warnings):
     assert list(Path().iterdir()) == [] and warnings() == []
 
 
-def test_what_is_missing_raises_an_error_that_names_what_to_use():
+def test_what_the_stand_in_lacks_is_the_real_sdks_or_says_that_it_needs_that(monkeypatch):
+    import wandb as real
+
+    assert wandb.Api is real.Api
     with pytest.raises(wandb.Error, match=r"wandb\.init"):
         wandb.log({"loss": 1})
-    with pytest.raises(AttributeError, match=r"unilog\.File"):
-        wandb.Artifact("model", "model")
-    with wandb.init(backends=[]) as run, pytest.raises(AttributeError, match="import wandb"):
-        run.mark_preempting()
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(AttributeError, match="pip install wandb"):
+        wandb.agent("sweep")

@@ -56,7 +56,7 @@ def test_every_method_has_torchs_signature():
         return [(one.name, one.default) for one in inspect.signature(method).parameters.values()]
 
     names = [name for name in vars(TorchWriter) if not name.startswith("_")]
-    assert set(names) <= set(vars(SummaryWriter))
+    assert set(names) <= {*vars(SummaryWriter), *vars(SummaryWriter.__mro__[1])}
     assert {name: plain(getattr(SummaryWriter, name)) for name in names} == {
         name: plain(getattr(TorchWriter, name)) for name in names
     }

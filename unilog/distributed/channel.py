@@ -13,6 +13,7 @@ from unilog.distributed.stores import Store
 from unilog.journal.calls import Alert, Sample, Scope, Testimony
 
 _UNREAD = 8  # reports that one rank may have in the Store
+_LONGEST = 2**21  # bytes; the stores refuse a value of a few times this
 _scope = functools.cache(Scope)
 
 
@@ -48,7 +49,7 @@ class Channel:
         index = self._next.get(rank, 0)
         if not force and index >= _UNREAD and self._store.check([self._key(rank, index - _UNREAD)]):
             return False
-        self._store.set(self._key(rank, index), to_json(report, inf_nan_mode="constants"))
+        self._put(self._key(rank, index), to_json(report, inf_nan_mode="constants"))
         self._next[rank] = index + 1
         return True
 
@@ -57,10 +58,36 @@ class Channel:
             key = self._key(rank, self._next.get(rank, 0))
             if not self._store.check([key]):
                 return
-            report = _decode(self._store.get(key))
-            self._store.delete_key(key)
+            report = _decode(self._take(key))
             self._next[rank] = self._next.get(rank, 0) + 1
             yield report
+
+    def _put(self, key: str, data: bytes) -> None:
+        """What is too long for one value goes in parts, and the key itself holds their number."""
+        if len(data) > _LONGEST:
+            parts = range(0, len(data), _LONGEST)
+            for number, start in enumerate(parts):
+                self._store.set(f"{key}.{number}", data[start : start + _LONGEST])
+            data = str(len(parts)).encode()
+        self._store.set(key, data)
+
+    def _take(self, key: str) -> bytes:
+        data = self._store.get(key)
+        self._store.delete_key(key)
+        if not data.isdigit():
+            return data
+        parts = [self._store.get(f"{key}.{number}") for number in range(int(data))]
+        for number in range(len(parts)):
+            self._store.delete_key(f"{key}.{number}")
+        return b"".join(parts)
+
+    def refuse(self, owners: dict[str, int]) -> None:
+        """Say which names' media are wanted from one rank only."""
+        self._store.set(f"{self._number}/refused", to_json(owners))
+
+    def refused(self) -> dict[str, int]:
+        key = f"{self._number}/refused"
+        return dict(from_json(self._store.get(key))) if self._store.check([key]) else {}
 
     def ask(self, checkpoint: int) -> None:
         """Have the ranks send all that they have, for rank 0's checkpoint of this number."""

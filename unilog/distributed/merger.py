@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from unilog.distributed.media import Owners
 from unilog.distributed.messages import END, START, Position, Report, advance
 from unilog.distributed.pool import Pool
 from unilog.distributed.track import Course, Head, Jump, Track
@@ -71,8 +72,10 @@ class Merger:
     """Holds each position back until every rank has reached it, or has been waited for long enough."""
 
     def __init__(
-        self, size: int, start: int, timeout: float, pool: Pool, warn: Callable[[Hashable, str], None]
-    ) -> None:
+        self, size: int, start: int, timeout: float, pool: Pool, warn: Callable[[Hashable, str], None],
+        per_rank: bool = False,
+    ) -> None:  # fmt: skip
+        self.owners = Owners(per_rank, warn)
         self.checkpoints = 0
         """How many rank 0 has saved. For each, the ranks are asked to send what they have."""
         self._course = Course(start)
@@ -267,9 +270,12 @@ class Merger:
     def _merged(self, stop: _Stop, heads: list[Head | None], now: float) -> Iterator[Call]:
         written = self._written
         completing = []
+        media: list[Call] = []
         for number, call in self._calls_at(stop, heads, now):
             if call.numbers or counted_of(call):
                 self._pool.add(number, call, now)
+            if call.pending is not None:
+                media += self.owners.kept(number, call)
             if call.samples is not None:
                 completing.append(call.samples)
             if number == 0:
@@ -277,6 +283,7 @@ class Merger:
                 written.own_step = written.own_step if call.samples is None else call
         is_late = stop.position < written.position
         yield from self._pool.take_here(0 if is_late else written.epoch)
+        yield from media
         if completing and not is_late and (own := written.own_step) is not None:
             scope = TRAIN._replace(explicit=own.scope.explicit)
             yield Call(written.step, written.step, own.epoch, own.time, scope, 1.0, {}, samples=sum(completing))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
+from unilog.distributed.media import received_medium
 from unilog.journal.calls import Alert, Call, End, EpochEnd, Flush, Item, PendingValues, Sample, Scope, Seek, Testimony
 from unilog.journal.entries import Status
 from unilog.journal.identity import Identity, Parent, Place, Progress
@@ -81,6 +82,8 @@ class SentCall(NamedTuple):
     shares: Mapping[str, Share] | None
     counted: dict[str, tuple[str, str]] | None = None
     """Each matrix's or curve's kind, and its tally in base64."""
+    media: dict[str, tuple[str, str]] | None = None
+    """Each medium's kind, and its fields as JSON."""
 
     @classmethod
     def of(cls, call: Call, position: Position) -> SentCall:
@@ -94,6 +97,10 @@ class SentCall(NamedTuple):
     def position(self) -> Position:
         return Position(self.leg, self.at, self.mark)
 
+    @property
+    def media_bytes(self) -> int:
+        return sum(len(fields) for _, fields in self.media.values()) if self.media else 0
+
     def call(self) -> Call:
         pending = None
         if self.shares:
@@ -101,6 +108,9 @@ class SentCall(NamedTuple):
         if self.counted:
             pending = pending or PendingValues()
             pending.objects = {key: _received(*sent) for key, sent in self.counted.items()}
+        if self.media:
+            pending = pending or PendingValues()
+            pending.objects |= {key: received_medium(*sent) for key, sent in self.media.items()}
         return Call(
             self.step, self.at, self.epoch, self.time, self.scope, self.weight, self.numbers, pending, self.samples,
             self.pass_number,

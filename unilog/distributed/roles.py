@@ -10,17 +10,20 @@ from dataclasses import replace
 
 from unilog.distributed.channel import Channel, period
 from unilog.distributed.launch import Group
+from unilog.distributed.media import media_of, name_of_medium, sendable_medium
 from unilog.distributed.merger import Merger
 from unilog.distributed.messages import START, Hello, Report, SentCall, Wish, advance, sendable
 from unilog.distributed.stores import Store, connect
 from unilog.journal.calls import Alert, Barrier, Call, End, Event, Flush, Item, Sample, Seek, Testimony, counted_of
 from unilog.journal.entries import Status
 from unilog.journal.identity import Progress
+from unilog.util import limits
 from unilog.util.notices import Notices, describe
 
 _VALUES_PER_REPORT = 20_000
 _HURRY = 5  # how much more often rank 0 looks for reports while its trainer waits
 _BACKLOG = 200_000  # calls that a rank keeps while rank 0 reads nothing
+_MEDIA_BACKLOG = 2**28
 _NOTES = 100
 
 
@@ -32,6 +35,7 @@ class Leader:
         self._channel: Channel | None = None
         self._notices = notices
         self._polled = 0.0
+        self._refused: dict[str, int] = {}
         self._asked = 0
 
     @property
@@ -77,6 +81,9 @@ class Leader:
         if self._asked < self._merger.checkpoints:
             self._asked = self._merger.checkpoints
             channel.ask(self._asked)
+        if self._refused != self._merger.owners.refused:
+            self._refused = dict(self._merger.owners.refused)
+            channel.refuse(self._refused)
         for rank in range(1, self._merger.size):
             for report in channel.collect(rank):
                 self._merger.add_report(rank, report, now)
@@ -121,6 +128,8 @@ class Follower:
         self._answered = 0
         self._news = True
         self._posted = 0.0
+        self._refused: dict[str, int] = {}
+        self._media_bytes = 0  # since `_calls` was last empty
 
     def write(self, items: list[Item]) -> None:
         barriers = []
@@ -168,18 +177,39 @@ class Follower:
 
     def _keep(self, call: Call) -> None:
         counted = counted_of(call)
-        if call.scope.shared or (not call.numbers and not counted and call.samples is None):
+        media = {} if call.scope.shared or call.pending is None else self._sendable_media(call)
+        if call.scope.shared or (not call.numbers and not counted and not media and call.samples is None):
             return
         if len(self._calls) == _BACKLOG:
             message = f"Rank 0 reads nothing, so rank {self._group.rank} drops its oldest values."
             self._notices.problem("backlog", message)
-        sent = SentCall.of(call, self._position)
+        sent = SentCall.of(call, self._position)._replace(media=media or None)
+        self._media_bytes += sent.media_bytes
         for key, value in counted.items():
             try:
                 sent = sent._replace(counted={**(sent.counted or {}), key: sendable(value)})
             except Exception as error:
                 self._notices.skipped(key, error)
         self._calls.append(sent)
+
+    def _sendable_media(self, call: Call) -> dict[str, tuple[str, str]]:
+        """Those that rank 0 has not said that it leaves out."""
+        media = media_of(call)
+        if not media or self._given_up:
+            return {}
+        if not self._calls:
+            self._media_bytes = 0
+        with suppress(RuntimeError):  # `write` says that rank 0 is lost
+            self._refused = self.channel.refused()
+        sent = {}
+        for key, value in media.items():
+            try:
+                if self._refused.get(name_of_medium(call, key), self._group.rank) == self._group.rank:
+                    limits.check(self._media_bytes, _MEDIA_BACKLOG, "bytes of media before it that rank 0 has not read")
+                    sent[key] = sendable_medium(value)
+            except Exception as error:
+                self._notices.skipped(key, error)
+        return sent
 
     def _post(self, force: bool) -> None:
         self._posted = time.monotonic()
@@ -191,6 +221,7 @@ class Follower:
             size = 0
             while self._calls and size < _VALUES_PER_REPORT:
                 calls.append(self._calls.popleft())
+                size += calls[-1].media_bytes // 200
                 size += (
                     len(calls[-1].numbers) + 5 + sum(len(one[1]) // 20 for one in (calls[-1].counted or {}).values())
                 )

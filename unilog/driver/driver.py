@@ -195,6 +195,18 @@ class Driver:
 
         self.patch(target, "__reduce_ex__", reduce)
 
+    def close(self, error: BaseException | None = None) -> None:
+        """End the run, as `error` says."""
+        self._life.close(Ending.of(error))
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        """Those of the open run, with what earlier attempts have given it."""
+        return Summary.load(self._life.folder).tags if is_run(self._life.folder) else {}
+
+    def tag(self, tags: dict[str, str]) -> None:
+        self._life.note_tags(tags)
+
     def abandon(self, error: BaseException | None = None) -> None:
         """Close the run. If it was never used, that leaves nothing."""
         self._life.close(Ending.of(error), deliberate=False)

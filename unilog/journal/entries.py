@@ -84,6 +84,7 @@ class ValueLine(Line):
     evaluation: NotRequired[int]  # the number of its pass; values of different passes do not merge
     writer: NotRequired[str]  # who added it: a guest, or "" for the run's own evaluation of a named step
     offset: NotRequired[int]  # how much of that writer's file has been copied with this line
+    shared: NotRequired[bool]  # a sharer's: it merges with the other sharers' values on its step
 
 
 class Scalars(ValueLine):
@@ -91,6 +92,7 @@ class Scalars(ValueLine):
     values: dict[str, float]
     weight: NotRequired[float]
     done: NotRequired[bool]  # what `writer` has added so far is complete
+    steps: NotRequired[list[int]]  # with `done`: only these steps are
 
 
 class NamesLine(TypedDict):

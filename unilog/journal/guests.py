@@ -21,6 +21,7 @@ from unilog.journal.entries import encode
 from unilog.util.paths import inside
 
 _FOLDER = "inbox"
+_SHARED = "shared-"
 _BATCH_BYTES = 2**20
 
 
@@ -42,6 +43,12 @@ class GuestCall:
     """For the run. A line with tags holds nothing else."""
     grew: bool = False
     """As on the journal's line of a matrix or a curve."""
+    sharer: str | None = None
+    """Which sharer it is from. All sharers' values on one step merge, and one of theirs with no values says goodbye."""
+
+    @classmethod
+    def farewell(cls, time: float) -> GuestCall:
+        return cls(time, Scope(None, "point"))
 
 
 @dataclass(frozen=True)
@@ -61,20 +68,33 @@ def file_of(folder: Path, writer: str) -> Path:
     return inside(folder, f"{_FOLDER}/{writer}.jsonl")
 
 
-class GuestFile:
-    """A guest's own file. It is created with the first call."""
+def sharing_mark(folder: Path, token: str) -> Path:
+    """The file that is there while the run takes its sharers' values."""
+    return inside(folder, f"{_FOLDER}/{token}.open")
 
-    def __init__(self, folder: Path) -> None:
-        self.writer = secrets.token_hex(6)
+
+class GuestFile:
+    """A guest's own file. It is created with the first call. If it `shares`, the run removes it."""
+
+    def __init__(self, folder: Path, shares: bool = False) -> None:
+        self.writer = _SHARED * shares + secrets.token_hex(6)
         self.size = 0
         self._path = file_of(folder, self.writer)
 
+    @staticmethod
+    def encoded(calls: Sequence[GuestCall]) -> bytes:
+        return b"".join(map(encode, calls))
+
     def append(self, calls: Sequence[GuestCall]) -> None:
-        self._path.parent.mkdir(exist_ok=True)
-        with self._path.open("ab") as file:
-            file.truncate(self.size)  # a full disk may have torn the last line
-            written = file.write(b"".join(map(encode, calls)))
-        self.size += written
+        self.append_encoded(self.encoded(calls))
+
+    def append_encoded(self, lines: bytes) -> None:
+        if lines:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("ab") as file:
+                file.truncate(self.size)  # a full disk may have torn the last line
+                written = file.write(lines)
+            self.size += written
 
     def remove(self) -> None:
         with suppress(OSError):
@@ -96,6 +116,14 @@ def waiting(folder: Path, copied: Mapping[str, int]) -> list[Path]:
             if path.suffix == ".jsonl" and path.stat().st_size > copied.get(path.stem, 0):
                 found.append(path)
     return found
+
+
+def remove_shared(folder: Path, copied: Mapping[str, int]) -> None:
+    """Once the run has ended: remove the sharers' files of which the journal has all."""
+    for writer, offset in copied.items():
+        with suppress(OSError):
+            if writer.startswith(_SHARED) and file_of(folder, writer).stat().st_size <= offset:
+                file_of(folder, writer).unlink()
 
 
 def arrivals(folder: Path, copied: Mapping[str, int]) -> Iterator[Arrival]:

@@ -35,6 +35,8 @@ ASIDE = "aside"
 """The run's values on any other step. The next step of the axis completes them too."""
 EVALUATION = ""
 """The run's own evaluation of a named step."""
+SHARED = "sharers"
+"""All sharers' values. They come in any order, so a step is complete only once a line says so."""
 BESIDE = "unilog"
 """What is recorded beside the training: system metrics, alerts, stacks, the diff and the output. It has no steps to
 complete, and says nothing of where the run stands."""
@@ -103,6 +105,15 @@ def done(moment: Moment, at: int, stream: str) -> Scalars:
     put_off_axis(line, at, stream)
     line["done"] = True
     return line
+
+
+def put_among_shared(line: ValueLine) -> None:
+    line["shared"] = True
+
+
+def shared_done(moment: Moment, steps: list[int]) -> Scalars:
+    """The sharers have added all to these steps. No rewind takes it back, as it may be of earlier ones."""
+    return {**done(moment, 0, SHARED), "steps": steps}
 
 
 def point_series(name: str) -> Series:
@@ -223,7 +234,9 @@ def moment_of(line: Line) -> Moment:
 
 
 def stream_of(line: Scalars | Media) -> str:
-    return line.get("writer", ASIDE) if "at" in line else AXIS
+    if "at" not in line:
+        return AXIS
+    return SHARED if "shared" in line else line.get("writer", ASIDE)
 
 
 def run_step(line: Scalars | Media) -> int:
@@ -256,6 +269,11 @@ def is_runs_own(line: Entry) -> bool:
 
 def is_done(line: Entry) -> bool:
     return "done" in line
+
+
+def steps_done(line: Entry) -> list[int] | None:
+    """The steps that a line completes, where that is not all of its stream."""
+    return line.get("steps") if line["t"] == "scalars" else None
 
 
 def is_pause(line: Entry) -> bool:

@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -29,6 +28,7 @@ from unilog.run.ending.outcome import Ending
 from unilog.run.options import Options
 from unilog.run.parts import Parts
 from unilog.run.resume import Checkpoint, Opening
+from unilog.run.sharing.sharer import Sharer
 from unilog.util.notices import Notices, describe
 from unilog.writing.series import evaluation_name, scope_of
 
@@ -212,6 +212,13 @@ class Run:
         settings = {"fn": fn, "notices": self._notices, "every": every, "span": span}
         self._life.subscribe(_Subscriber.model_validate(settings))
 
+    def share(self) -> Sharer:
+        """Something to hand to actors, tasks or worker processes, with a `log` that adds to this run.
+
+        Under Ray it needs no shared disk. Call this after `load_state_dict`, and close the run after the workers.
+        """
+        return Sharer(self._life.share())
+
     def state_dict(self) -> dict[str, Any]:
         """Which run this is and where it stands, as plain data. Save it in your checkpoint, for `load_state_dict`.
 
@@ -361,7 +368,7 @@ def join(run: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None)
         run: The run's folder, id or name.
         dir: Where to look for an id or a name. The default is ``UNILOG_DIR``, or else ``runs``.
     """
-    options = replace(Options.parse((), dir=dir, capture=(), stall=0), merges_ranks=False)
+    options = Options.of_guest(dir)
     opening = None
     with suppress(OSError, ValueError) if options.disabled else nullcontext():  # its trainer may be disabled too
         folder = locate(run, dir)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,12 +22,14 @@ from unilog.journal.identity import Identity, Parent, Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
 from unilog.recording.recorder import Recorder
+from unilog.run import ray_workers
 from unilog.run.ending import exits
 from unilog.run.ending.outcome import Ending, Outcome
 from unilog.run.open_run import OpenRun
 from unilog.run.opener import Opener, fresh
 from unilog.run.options import Options
 from unilog.run.resume import Checkpoint, Intent, Opening
+from unilog.run.sharing.ways import Address, Reception
 from unilog.run.sinks import Sink
 from unilog.run.sinks.journal import JournalSink
 from unilog.run.sinks.provisional import Provisional
@@ -105,7 +108,9 @@ class Lifecycle:
         self._hparams = kept or KeptHParams()
         self._cleanups = Cleanups(self.notices)
         self._last_calls = Cleanups(self.notices)
+        self._reception: Reception | None = None
         self._closer: threading.Thread | None = None
+        self._has_left_out = False  # an artifact, on the last rank, which says so for all
         self._has_resumed = False  # since training last began
 
     @property
@@ -169,7 +174,9 @@ class Lifecycle:
 
     def accepts(self) -> bool:
         if not self.is_active:
-            self.notices.warn("refused", self._refusal.value)
+            (self.notices.problem if self._refusal is Refusal.COPY else self.notices.warn)(
+                "refused", self._refusal.value
+            )
             return False
         if (open_run := self._open_run) is not None and not open_run.router.notice_group():
             self.attention = False
@@ -194,6 +201,9 @@ class Lifecycle:
 
     def folder_for_copies(self) -> Path | None:
         follows = self._sink is None and launch.current_rank() > 0
+        if follows and not self._has_left_out and (group := launch.current_group()) and group.rank == group.size - 1:
+            self._has_left_out = True
+            self.notices.emit(logging.INFO, "Only rank 0's artifacts and models are kept. Other ranks' are left out.")
         return None if follows or self.options.disabled else self.folder
 
     def make_room(self, has_media: bool) -> bool:
@@ -206,6 +216,8 @@ class Lifecycle:
         """Raise now for what would keep the run from opening later."""
         self._opener.check()
         exits.register(self)
+        if self._opener.opening.shares is None:
+            ray_workers.end_with_function(self)
 
     def capture_output(self) -> None:
         """Keep what is printed from now on, if the options ask for it."""
@@ -308,6 +320,7 @@ class Lifecycle:
     def save(self) -> Checkpoint:
         """The `checkpoint` with the totals and best values, once all that it covers is stored."""
         checkpoint = self.checkpoint()
+        self._collect_shared()
         if (open_run := self._open_run) is not None:
             return replace(checkpoint, carried=open_run.save())
         self.secure()
@@ -421,6 +434,26 @@ class Lifecycle:
                 self.recorder.event(functools.partial(BackendsChange, added=sink.admit(backend)))
             self._opener.options = replace(self.options, backends=[*self.options.backends, backend])
 
+    def share(self) -> Address:
+        """Open the run to sharers."""
+        with self._lock:
+            self.open()
+            identity = self.checkpoint().identity
+            if self._reception is None or self._reception.address.identity != identity:
+                if self.options.disabled or not self.is_active:
+                    return Address(
+                        identity, self.folder, "closed", 0, self.options.timeout, False, self.options.disabled
+                    )
+                self.secure()
+                self._reception = Reception(identity, self.folder, self.options.timeout, self.notices)
+                self.before_close(self._reception.await_stragglers)
+                self.on_close(self._reception.close)
+            return self._reception.address
+
+    def _collect_shared(self) -> None:
+        if self._reception is not None:
+            self._reception.collect()
+
     def obstructed(self) -> list[Backend]:
         """The backends that are known to be down, or to refuse the run."""
         return sink.obstructed() if isinstance(sink := self._sink, JournalSink) else []
@@ -435,6 +468,7 @@ class Lifecycle:
     def flush(self, at_most: float | None = None, patient: bool = False) -> None:
         """Deliver all so far. Unless `patient`, it does not wait for a backend that is known to be down."""
         if (open_run := self.open()) is not None:
+            self._collect_shared()
             clock = self.recorder.clock
             marked = self.outcome.marked(clock.place, clock.epoch_has_steps)
             open_run.flush(None if marked is None else marked.status, at_most, patient)

@@ -21,6 +21,7 @@ from unilog.run.options import Options
 from unilog.run.router import Router
 from unilog.run.sinks.guest import GuestSink
 from unilog.run.sinks.journal import JournalSink
+from unilog.run.sinks.sharer import SharerSink
 from unilog.util.notices import Notices
 
 
@@ -40,7 +41,7 @@ class OpenRun:
 
     def _notes(self) -> list[Note]:
         sink = self.router.sink
-        if isinstance(sink, GuestSink) or self.router.is_paused:
+        if isinstance(sink, GuestSink | SharerSink) or self.router.is_paused:
             return []
         return self._observer.notes(leads=sink is not None)
 

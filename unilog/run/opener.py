@@ -24,6 +24,7 @@ from unilog.run.sinks import Sink
 from unilog.run.sinks.disabled import DisabledSink
 from unilog.run.sinks.guest import GuestSink
 from unilog.run.sinks.journal import JournalSink
+from unilog.run.sinks.sharer import SharerSink
 from unilog.util import remote
 from unilog.util.addresses import is_mirrored, shown
 from unilog.util.notices import Notices
@@ -163,6 +164,8 @@ class Opener:
             with suppress(OSError, ValueError, ImportError):
                 self._fetch()
             return DisabledSink(opening, self.options.root)
+        if opening.shares is not None:
+            return SharerSink(opening.shares, self._notices)
         if opening.joins is not None:
             return GuestSink(opening.joins, opening.identity, self.options, self._notices)
         self._fetch()

@@ -21,6 +21,7 @@ from unilog.capture.settings import DEFAULT, Capture
 from unilog.journal.locate import root_folder
 from unilog.loggables.hparams import flatten
 from unilog.recording.spikes.settings import SpikeSettings
+from unilog.run import ray_workers
 from unilog.util import limits
 from unilog.util.masking import mask_arguments
 from unilog.util.processes import launch_folder
@@ -79,16 +80,17 @@ class Options:
     ) -> Options:
         if fork not in (None, True, False):
             raise ValueError(f"fork is True, False or None, not {fork!r}.")
-        group = _label("group", group)
+        on_ray = ray_workers.usual()
+        group = _label("group", group) or on_ray.group
         if not isinstance(timeout, numbers.Real) or not timeout >= 0:
             raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
         captured = Capture.parse(capture, stall, on_alert)
         options = cls(
             backends=chosen_backends(backends, default="csv"),
             project=_label("project", project),
-            name=_label("name", name),
-            id=_label("id", id),
-            root=root_folder(dir),
+            name=_label("name", name) or on_ray.name,
+            id=_label("id", id) or on_ray.id,
+            root=root_folder(dir or on_ray.dir),
             tags=_tags(tags) | ({"group": group} if group else {}),
             rules=Rules(reduce, best, axes),
             spikes=SpikeSettings.parse(spikes),
@@ -100,6 +102,11 @@ class Options:
             strict=_switched_on("UNILOG_STRICT"),
         )
         return options.turned_off() if is_disabled() else options
+
+    @classmethod
+    def of_guest(cls, dir: str | os.PathLike[str] | None) -> Options:
+        """For a process that only adds values to a run."""
+        return replace(cls.parse((), dir=dir, capture=(), stall=0), merges_ranks=False)
 
     def turned_off(self) -> Options:
         return replace(self, disabled=True, backends=[], capture=Capture(), spikes=None)
@@ -154,8 +161,11 @@ def _tags(tags: Mapping[str, object] | Iterable[str] | None) -> dict[str, str]:
 
 def provenance() -> dict[str, str]:
     """Tags that say how the run was started."""
-    tags = {"command": shorten(encodable(shlex.join(mask_arguments(sys.argv))), 5_000)}
+    is_rays = sys.argv[:1] and sys.argv[0].endswith("default_worker.py")
+    tags = {} if is_rays else {"command": shorten(encodable(shlex.join(mask_arguments(sys.argv))), 5_000)}
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-        tags["git_commit"] = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=2).strip()
+        tags["git_commit"] = subprocess.check_output(
+            command, cwd=launch_folder(), stderr=subprocess.DEVNULL, text=True, timeout=2
+        ).strip()
     return tags

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from unilog.backends import Backend
 from unilog.distributed import launch
@@ -82,7 +83,7 @@ class Parts:
         life = self.life
         ticket = life.ticket() if self._travels else None
         if ticket is None:
-            return _inert_copy, (Options.parse((), dir=life.options.root), life.checkpoint())
+            return _inert_copy, (life.options.root, life.checkpoint())
         listeners = [one for one in life.subscribers if travels("A subscriber", one, life.notices)]
         on_alert = None if self._listener is None else self._listener.function
         if on_alert is not None and not travels("on_alert", on_alert, life.notices):
@@ -107,8 +108,8 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
     return call_if_alive
 
 
-def _inert_copy(options: Options, checkpoint: Checkpoint) -> Parts:
-    life = Lifecycle(options, Opening(checkpoint.identity))
+def _inert_copy(root: Path, checkpoint: Checkpoint) -> Parts:
+    life = Lifecycle(Options.of_guest(root), Opening(checkpoint.identity))
     life.recorder.clock.seek(checkpoint.place, time=0)
     life.disown()
     return Parts(life)

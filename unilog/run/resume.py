@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from unilog.journal.entries import Carried
 from unilog.journal.identity import Identity, Parent, Place
+from unilog.run.sharing.ways import Address
 
 STATE_FORMAT = 1
 
@@ -87,7 +88,8 @@ class Opening:
     borrowed: bool = False
     """Only a checkpoint has named this run, and it has not been trained here yet."""
     joins: Path | None = None
-    """For a guest: the run's folder."""
+    """For a guest: the run's folder. For a sharer: where its media go."""
+    shares: Address | None = None
 
     def folder(self, root: Path) -> Path:
         return self.joins or self.identity.folder(root)

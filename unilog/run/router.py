@@ -162,7 +162,7 @@ class Router:
         options = self._options
         start = sink.summary.progress()
         pool = Pool(options.per_rank or options.spikes is not None, options.rules.reducer)
-        merger = Merger(size, start.place.step, options.timeout, pool, self._notices.warn)
+        merger = Merger(size, start.place.step, options.timeout, pool, self._notices.warn, options.per_rank)
         self._leader = Leader(merger, start, self._notices)
         return self._leader
 

@@ -20,7 +20,7 @@ class Refusal(enum.Enum):
     """What a run that takes no calls says of one."""
 
     CLOSED = "The run is closed, so nothing more is logged to it."
-    COPY = "This is a copy of the run, in a worker process or a pickle. Log from the process that started it."
+    COPY = "This is a copy of the run, in a worker process or a pickle. To log from there, pass run.share()."
     UNOPENED = "The run could not be opened, so nothing is logged to it."
 
 

@@ -21,20 +21,33 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from unilog.util.processes import LAUNCHER, working_folder
-from unilog.util.threads import Background, no_fork, start_thread
+from unilog.util.threads import Background, is_our_thread, no_fork, start_thread
 
 _LAUNCH = """import gc, sys
 gc.disable()
 sys.path[:] = sys.argv[4:]
-from unilog.util.child import Parent
+{shield}from unilog.util.child import Parent
 parent = Parent(int(sys.argv[1]), sys.argv[2], sys.argv[3])
 from {module} import main
 main(parent)"""
+# A direct child that only passes on the hang-up and the exit code. Ray's workers kill their direct children as they go.
+_SHIELD = """import os, signal
+if child := os.fork():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, lambda *_: os.kill(child, signal.SIGHUP))
+    os.closerange(0, 2)
+    os._exit(abs(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+"""
 _GREETING = b"unilog's child process\n"  # whatever a site hook has printed comes before it
 _PING = "ping"
 _PING_PATIENCE = 2.0
 _NEW_PROCESS_GROUP = 0x200  # on Windows, which has no sessions
 _NICENESS = 5
+
+
+def _may_be_cut_off() -> bool:
+    """Whether the run is on a thread that its process does not wait for, as a trial of Ray's is."""
+    return hasattr(os, "fork") and threading.current_thread().daemon and not is_our_thread()
 
 
 class Child:
@@ -49,7 +62,7 @@ class Child:
         arguments = [str(self._owner), working_folder() or "", sdk, *path]
         with no_fork():
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _LAUNCH.format(module=module), *arguments],
+                [sys.executable, "-c", _LAUNCH.format(module=module, shield=_SHIELD * _may_be_cut_off()), *arguments],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
                 env={"OPENBLAS_NUM_THREADS": "1", **environment, LAUNCHER: ""},
                 cwd=sys.prefix,  # Python imports from where it starts, until the path is set
@@ -191,7 +204,15 @@ class Parent:
     @property
     def has_died(self) -> bool:
         """Its forked workers can hold the pipe open, so `receive` may never tell."""
-        return sys.platform != "win32" and os.getppid() != self._pid
+        if sys.platform == "win32" or os.getppid() == self._pid:
+            return False
+        if os.getsid(0) == os.getpid():  # it is no child of a shield
+            return True
+        try:
+            os.kill(self._pid, 0)
+        except OSError:
+            return True
+        return False
 
     def import_sdk(self) -> None:
         """Then turn on the garbage collector, which was off since the launch: nearly all that imports make stays."""

@@ -6,7 +6,9 @@ import os
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 LAUNCHER = "UNILOG_LAUNCHER"
 """The variable by which ``unilog run`` is known to its command. It names the launcher's folder."""
@@ -41,8 +43,17 @@ def command_line(*words: object, **variables: object) -> str:
 
 
 def launch_folder() -> Path:
-    """Where the program was started. Hydra and Ray Tune enter a folder of its own for each job of a sweep."""
+    """Where the program was started. Hydra and Ray enter a folder of its own for each job."""
     hydra = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
     if hydra is not None and hydra.initialized():
         return Path(hydra.get().runtime.cwd)
-    return Path(os.environ.get("TUNE_ORIG_WORKING_DIR") or Path.cwd())
+    return Path(os.environ.get("TUNE_ORIG_WORKING_DIR") or _folder_of_rays_driver() or Path.cwd())
+
+
+def _folder_of_rays_driver() -> str | None:
+    """Ray gives its workers that folder only as a place to import from, and has no public name for it."""
+    worker: Any = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    with suppress(AttributeError):
+        if worker.mode == sys.modules["ray"].WORKER_MODE:
+            return next(filter(os.path.isdir, worker.core_worker.get_job_config().py_driver_sys_path[-1:]), None)
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -128,10 +129,15 @@ class Appender:
             else:
                 self._pass(first)
 
-    def take_in_guests(self) -> None:
-        """Copy what guests have added since the last time."""
+    def take_in_guests(self, flushing: bool = False, patience: float = math.inf) -> None:
+        """Copy what guests and sharers have added since the last time, for up to `patience` seconds."""
+        self._copy_arrivals(time.monotonic() + patience)
+        self._builder.complete_shared_steps(flushing)
+        self._builder.commit()
+
+    def _copy_arrivals(self, deadline: float) -> None:
         writer = self._writer
-        while arrivals := list(guests.arrivals(writer.folder, writer.summary.guests)):
+        while time.monotonic() < deadline and (arrivals := list(guests.arrivals(writer.folder, writer.summary.guests))):
             copied = dict(writer.summary.guests)
             self._builder.commit()
             for arrival in arrivals:

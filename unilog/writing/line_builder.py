@@ -39,6 +39,7 @@ from unilog.writing.notes import NoteLines
 from unilog.writing.replacements import Replacements
 from unilog.writing.rules import Rules
 from unilog.writing.series import Names
+from unilog.writing.shared_steps import SharedSteps
 from unilog.writing.speed import QuietWatch, Speedometer
 
 
@@ -62,6 +63,7 @@ class LineBuilder:
         self._shapes: dict[tuple[Scope, tuple[str, ...]], _Shape] = {}
         self._speed = Speedometer()
         self._quiet = QuietWatch()
+        self._shared_steps = SharedSteps()
         self._replacements = Replacements(writer.summary)
         self._notes = NoteLines(writer, notices)
         self._loss_was_finite = True
@@ -169,12 +171,26 @@ class LineBuilder:
             values = self._named(self._shape(call.scope, tuple(call.numbers)), call)
             added.append(lines.scalars(_moment(call), values, call.weight))
         added += filter(None, (self._media_line(call, key, stored, guest.grew) for key, stored in guest.media.items()))
+        if guest.sharer is not None:
+            self._note_sharer(guest.sharer, step, added)
         added = added or [lines.done(_moment(call), call.at, arrival.writer)]
         for line in added:
             lines.put_off_axis(line, call.at, arrival.writer)
             lines.put_in_pass(line, guest.pass_number)
         lines.note_copied(added[-1], arrival.writer, arrival.offset)
         self._lines += added
+
+    def _note_sharer(self, sharer: str, step: int, added: list[Scalars | Media]) -> None:
+        for line in added:
+            lines.put_among_shared(line)
+        if added:
+            self._shared_steps.note(sharer, step, time.monotonic())
+        else:
+            self._shared_steps.part(sharer)
+
+    def complete_shared_steps(self, flushing: bool) -> None:
+        if steps := self._shared_steps.take_complete(time.monotonic(), flushing):
+            self._lines.append(lines.shared_done(self._writer.now(), steps))
 
     def _shape(self, scope: Scope, keys: tuple[str, ...]) -> _Shape:
         if (shape := self._shapes.get((scope, keys))) is not None:

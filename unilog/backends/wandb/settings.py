@@ -113,7 +113,7 @@ def find(options: Mapping[str, Any]) -> Found:
     script = options.get("settings") or {}
     given = dict(script) if isinstance(script, Mapping) else script.model_dump(include=script.model_fields_set)
     around = _in_environment()
-    given = {**{name: one for name, one in _set_up().items() if name not in around}, **given}
+    given = _set_up() | given
     chosen = {name: options[name] for name in _FROM_OPTIONS if options.get(name)}
     everything = {**_in_files(), **around, **{name: one for name, one in given.items() if one is not None}, **chosen}
     try:
@@ -149,8 +149,12 @@ def _set_up() -> dict[str, object]:
     if (settings := getattr(setup, "_settings", None)) is None:
         return {}
     read = getattr(setup, "_settings_environ", None) or {}
-    names = (name for name in _FROM_SETUP if name in settings.model_fields_set)
-    return {name: getattr(settings, name) for name in names if f"WANDB_{name.upper()}" not in read}
+    found = {}
+    for name in settings.model_fields_set.intersection(_FROM_SETUP):
+        then, now = (variables.get(f"WANDB_{name.upper()}") for variables in (read, os.environ))
+        if getattr(settings, name) != then and now in (None, then):  # a variable that was set since wins
+            found[name] = getattr(settings, name)
+    return found
 
 
 @functools.cache

@@ -17,7 +17,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _WATCHED = (
     "wandb",
-    "wandb.plot", "wandb.util",
+    "wandb.plot",
+    "wandb.util",
     "wandb.sdk.wandb_run",
     "mlflow",
     "torch.utils.tensorboard.writer",

@@ -10,7 +10,7 @@ from unilog.journal.blocks import Block
 from unilog.journal.curves.accumulator import Accumulator
 from unilog.journal.curves.running import Bests, Total, added_up, added_up_block
 from unilog.journal.entries import Entry, EpochLine, Media, Repeats, Role, Scalars, Series, is_total
-from unilog.journal.lines import ASIDE, AXIS, BESIDE, Moment
+from unilog.journal.lines import ASIDE, AXIS, BESIDE, SHARED, Moment
 from unilog.journal.names import EPOCH, NONFINITE, epoch_name_of
 
 _AT_ONCE = 0.5  # seconds, within which values count as logged together
@@ -135,6 +135,8 @@ class _OpenStep:
     """By rising numbers."""
     latest_media: dict[str, int] = field(default_factory=dict)
     """The number of each series' last."""
+    amounts: dict[str, float] = field(default_factory=dict)
+    """What sharers have added to each total."""
     has_come: bool = False
     """Whether a pause has given it to the receiver already."""
 
@@ -214,7 +216,8 @@ class StepAssembler:
             steps = self.open[stream] = {}
         number = line["step"]
         if (step := steps.get(number)) is None:
-            self._complete(stream, receiver, before=number)
+            if stream != SHARED:
+                self._complete(stream, receiver, before=number)
             step = steps[number] = _OpenStep(Moment(number, line["epoch"], line["time"]))
         return step
 
@@ -224,6 +227,19 @@ class StepAssembler:
             receiver.add_beside(line)
             return
         step = self._step_of(line, stream, receiver)
+        if stream == SHARED and not self.totals.keys().isdisjoint(line["values"]):
+            line = self._without_amounts(step, line)
+        self._add_values(step, line, receiver)
+
+    def _without_amounts(self, step: _OpenStep, line: Scalars) -> Scalars:
+        """What sharers add to totals waits until its step is complete, so that the steps are added up in order."""
+        values = dict(line["values"])
+        for name in self.totals.keys() & values.keys():
+            amount = values.pop(name)
+            step.amounts[name] = step.amounts.get(name, 0.0) + (amount if math.isfinite(amount) else 0.0)
+        return {**line, "values": values}
+
+    def _add_values(self, step: _OpenStep, line: Scalars, receiver: Receiver) -> None:
         values = added_up(self.totals, line) if self.totals else line["values"]
         if not self.table.plain.issuperset(values):
             values = self._without_others(step, line, values, receiver)
@@ -284,6 +300,10 @@ class StepAssembler:
 
     def _complete_by(self, event: Entry, receiver: Receiver) -> None:
         for stream in [stream for stream in self.open if lines.completes(event, stream)]:
+            if (steps := lines.steps_done(event)) is not None:
+                for number in filter(self.open[stream].__contains__, steps):
+                    self._send_step(self.open[stream].pop(number), stream, receiver)
+                continue
             self._complete(stream, receiver)
             if stream not in (AXIS, ASIDE):
                 del self.open[stream]
@@ -295,11 +315,15 @@ class StepAssembler:
         for number in sorted(steps):
             if number >= before:
                 return
-            step = steps.pop(number)
-            self._send_training(step, stream, receiver)
-            for one in step.passes.values():
-                self._send_points(one.moment, one.values.result(self.table.reducers), receiver)
-            self._send_media(step, stream, receiver)
+            self._send_step(steps.pop(number), stream, receiver)
+
+    def _send_step(self, step: _OpenStep, stream: str, receiver: Receiver) -> None:
+        if step.amounts:
+            self._add_values(step, lines.scalars(step.moment, step.amounts), receiver)
+        self._send_training(step, stream, receiver)
+        for one in step.passes.values():
+            self._send_points(one.moment, one.values.result(self.table.reducers), receiver)
+        self._send_media(step, stream, receiver)
 
     def _pause(self, last_step: int, receiver: Receiver) -> None:
         """Training has gone quiet after a step. An evaluation may be under way, so points and sums stay."""
@@ -320,7 +344,7 @@ class StepAssembler:
                     self._send_given(_Given(total.heard._replace(step=step), {name: value}), receiver)
 
     def _steps_with_values(self) -> list[int]:
-        waiting = (step for steps in self.open.values() for step in steps.values())
+        waiting = (step for stream, steps in self.open.items() if stream != SHARED for step in steps.values())
         return [step.moment.step for step in waiting if step.training or step.given or step.passes]
 
     def _send_training(self, step: _OpenStep, stream: str, receiver: Receiver) -> None:

@@ -28,8 +28,12 @@ class _Exit:
 
     def fatal(self) -> SystemExit | None:
         """The last call's exception, unless a caller has caught it, which shows in that caller having returned."""
-        last_steps = (dis.opname[frame.f_code.co_code[frame.f_lasti]] for frame in self._callers)
-        return None if any(step.startswith("RETURN") for step in last_steps) else self._raised
+        return None if any(map(has_returned, self._callers)) else self._raised
+
+
+def has_returned(frame: FrameType) -> bool:
+    """Whether a call is over, and has not ended in an exception."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 _exit: _Exit | None = None

@@ -117,7 +117,7 @@ def _dropped(run: Living) -> None:
 
 def _close_in_background(run: Living) -> None:
     """The garbage collector may have interrupted any thread, holding any lock."""
-    start_thread("closer", functools.partial(_close_quietly, run, Ending(), None))
+    start_thread("closer", functools.partial(close_quietly, run, Ending(), None))
 
 
 def resting_in(folder: Path) -> list[Living]:
@@ -135,7 +135,7 @@ def close_dropped(folder: Path) -> None:
     """A run that nobody holds any more must not keep its folder from the next."""
     for run, entry in list(_runs.items()):
         if entry.dropped and not run.is_guest and run.folder == folder:
-            _close_quietly(run, Ending(), None)
+            close_quietly(run, Ending(), None)
 
 
 # The end of the process
@@ -159,7 +159,7 @@ def _errors() -> tuple[BaseException | None, ...]:
 def close_all(at_most: float | None = None) -> None:
     for run in list(_runs):
         try:
-            _close_quietly(run, ending_now(run, exiting=True), at_most)
+            close_quietly(run, ending_now(run, exiting=True), at_most)
         except KeyboardInterrupt:
             at_most = 0.5
 
@@ -176,7 +176,7 @@ def _at_exit() -> None:
             exec("raise KeyboardInterrupt")
 
 
-def _close_quietly(run: Living, seen: Ending, at_most: float | None) -> None:
+def close_quietly(run: Living, seen: Ending, at_most: float | None) -> None:
     try:
         run.close(seen, at_most, deliberate=False)
     except Exception as error:  # there is nobody to raise to

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -35,30 +35,17 @@ from unilog.writing.sums import Sum, Sums
 _POLL = 0.05
 
 
-class GuestSink:
-    """Appends to a file of its own. Whoever holds the journal copies from that; if nobody does, the guest itself."""
+class GuestCalls:
+    """Turns items into the lines of a guest's file, which it gives to `send`. Their media go into `folder`."""
 
-    is_new = False
-    backlog = 0
-
-    def __init__(self, folder: Path, identity: Identity, options: Options, notices: Notices) -> None:
-        self.identity = identity
+    def __init__(self, folder: Path, notices: Notices, send: Callable[[Sequence[GuestCall]], None]) -> None:
         self._folder = folder
-        self._options = options
         self._notices = notices
-        self._file = GuestFile(folder)
+        self._send = send
         self._sums = Sums(notices)
-        self._copied = 0  # how much of the file is known to be in the journal
-        self._delivered = 0
         self._complete = True  # no value has come since the guest last said that all is complete
-        self.found = self.summary.progress()
-        self._courier = Courier(folder, self._file, options.timeout) if is_mirrored(folder) else None
 
-    @property
-    def summary(self) -> Summary:
-        return Summary.load(self._folder)
-
-    def write(self, items: Sequence[Item]) -> bool:
+    def write(self, items: Sequence[Item]) -> None:
         lines: list[GuestCall] = []
         for item in self._sums.among(items):
             if isinstance(item, Call):
@@ -74,12 +61,6 @@ class GuestSink:
             elif isinstance(item, HParamsChange) and not item.auto:
                 self._refuse_hparams()
         self._append(lines)
-        if self._courier is None:  # else only a look at the bucket tells whether the journal is free
-            self._copy_if_free()
-        for item in items:
-            if isinstance(item, Barrier):
-                item.reached()
-        return False
 
     def _add_call(self, call: Call, lines: list[GuestCall]) -> None:
         step = call.step if call.scope.explicit else None
@@ -104,15 +85,50 @@ class GuestSink:
             self._notices.skipped(key, encoding.disk_error)
 
     def _refuse_hparams(self) -> None:
-        self._notices.problem("joined", "A guest (from unilog.join) adds values only, not hyperparameters.")
+        self._notices.problem("joined", "A guest or a sharer adds values only, not hyperparameters.")
 
     def _append(self, lines: list[GuestCall]) -> None:
+        if lines:
+            self._send(lines)
+        lines.clear()
+
+
+class GuestSink:
+    """Appends to a file of its own. Whoever holds the journal copies from that; if nobody does, the guest itself."""
+
+    is_new = False
+    backlog = 0
+
+    def __init__(self, folder: Path, identity: Identity, options: Options, notices: Notices) -> None:
+        self.identity = identity
+        self._folder = folder
+        self._options = options
+        self._notices = notices
+        self._file = GuestFile(folder)
+        self._calls = GuestCalls(folder, notices, self._append)
+        self._copied = 0  # how much of the file is known to be in the journal
+        self._delivered = 0
+        self.found = self.summary.progress()
+        self._courier = Courier(folder, self._file, options.timeout) if is_mirrored(folder) else None
+
+    @property
+    def summary(self) -> Summary:
+        return Summary.load(self._folder)
+
+    def write(self, items: Sequence[Item]) -> bool:
+        self._calls.write(items)
+        if self._courier is None:  # else only a look at the bucket tells whether the journal is free
+            self._copy_if_free()
+        for item in items:
+            if isinstance(item, Barrier):
+                item.reached()
+        return False
+
+    def _append(self, lines: Sequence[GuestCall]) -> None:
         try:
-            if lines:
-                self._file.append(lines)
+            self._file.append(lines)
         except OSError as error:
             self._notices.problem("disk", f"Cannot write to {self._folder}: {error}. Values are lost until that works.")
-        lines.clear()
 
     def _copy_if_free(self) -> None:
         if self._copied < self._file.size and (summary := _take_in_guests(self._folder, self._notices)) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -12,8 +13,8 @@ from unilog.delivery.connection import DISCARD, FinishOrder
 from unilog.delivery.cursor import pull_back
 from unilog.delivery.deliveries import Deliveries
 from unilog.delivery.mirror import Mirror, needs_mirror
-from unilog.journal import fork
-from unilog.journal.calls import End, Item, Seek
+from unilog.journal import fork, guests
+from unilog.journal.calls import End, Flush, Item, Seek
 from unilog.journal.entries import FORMAT, Carried, Start, StoredBackend
 from unilog.journal.folder import remove_run
 from unilog.journal.identity import Identity, Parent
@@ -28,6 +29,7 @@ from unilog.util.notices import Notices
 from unilog.util.printing import Tap
 from unilog.writing.appender import Appender
 
+_GUESTS_TURN = 1.0  # seconds: sharers that write faster than they are copied must not hold up the run's own values
 _LAST_UPLOAD = 3.0  # seconds, beyond those for the trackers, where a signal has made time short
 
 
@@ -103,8 +105,11 @@ class JournalSink:
         before = self._appender.progress
         if not self.summary.ended:
             ending = next((index for index, item in enumerate(items) if isinstance(item, End)), len(items))
-            self._appender.write(items[:ending])
-            self._appender.take_in_guests()
+            if flush := next((index + 1 for index, item in enumerate(items[:ending]) if isinstance(item, Flush)), 0):
+                self._appender.write(items[: flush - 1])
+                self._appender.take_in_guests(flushing=True, patience=10 * _GUESTS_TURN)
+            self._appender.write(items[max(flush - 1, 0) : ending])
+            self._appender.take_in_guests(patience=_GUESTS_TURN if ending == len(items) else math.inf)
             if additions := self._attempt_files.additions(items[:ending], ending < len(items)):
                 self._appender.write(additions)
             items = items[ending:]
@@ -167,6 +172,7 @@ class JournalSink:
                 self._appender.take_in_guests()
                 self._look_after()
             self._appender.close()
+            guests.remove_shared(self._writer.folder, summary.guests)
         finally:
             self._attempt_files.close()
             self._writer.close()

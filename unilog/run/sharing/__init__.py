@@ -1,0 +1,1 @@
+"""`Run.share`: many workers, in any process, add to one run's curves."""
