@@ -108,7 +108,7 @@ def test_pictures_and_tables_arrive_by_tensorboards_calls_and_by_wandbs(warnings
         (step, (0, 127, 255)) for step in (0, 1)
     ]
     assert [step for step, _ in history.media("pair/1")] == [3, 6]
-    assert "right" in history.media("pair/caption")[0][1].text
+    assert history.media("pair/1")[0][1].caption == "right"
     assert history.media("words")[0][1].to_csv().split() == ["word,count", "a,1"]
     assert history.media("theirs")[0][1].to_pil().getpixel((0, 0)) == (7, 7, 7)
     assert_curves(curves(logger.run.dir), known.expected())
@@ -224,7 +224,7 @@ def test_log_with_gives_the_steps_of_accelerates_own_tracker_and_saved_state_con
         accelerator.end_training()
     history = unilog.read(only_run())
     theirs = [(event.step, event.value) for event in EventAccumulator("theirs/birds").Reload().Scalars("loss")]
-    assert history.scalars("loss") == theirs and len(theirs) == 4
+    assert history.scalars("loss") == sorted(theirs) and len(theirs) == 4
     assert (history.dir.parent.name, history.name, history.status) == ("birds", "tracked", "finished")
     assert history.hparams["width"] == 8 and len(history.media("samples/0")) == 2 and warnings() == []
 

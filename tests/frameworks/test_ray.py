@@ -179,7 +179,8 @@ settings = ray.train.RunConfig(
     "job", os.path.abspath("storage"), failure_config=ray.train.FailureConfig(max_failures=1),
     callbacks=[] if OWN else [UnilogCallback("csv")],
 )
-TorchTrainer(work, train_loop_config={"own": OWN}, scaling_config=ray.train.ScalingConfig(2), run_config=settings).fit()
+two = ray.train.ScalingConfig(num_workers=2)
+TorchTrainer(work, train_loop_config={"own": OWN}, scaling_config=two, run_config=settings).fit()
 """
 
 

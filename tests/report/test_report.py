@@ -14,10 +14,10 @@ from support.reports import write_report
 
 import unilog
 from unilog.reading.query.selection import histories_of
+from unilog.reading.thinning import LEAST_LIMIT, coarse_to_fine, means, thin
 from unilog.report.document import document_of
 from unilog.report.gather import Choices
 from unilog.report.room import Price, share
-from unilog.report.thinning import LEAST_LIMIT, coarse_to_fine, means, thin
 
 ODD = st.sampled_from([math.nan, math.inf, -math.inf])
 VALUES = st.lists(st.floats(-1e6, 1e6) | ODD, min_size=1, max_size=300).map(np.array)

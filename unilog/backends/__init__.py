@@ -6,6 +6,7 @@ from unilog.backends.csv import CSV
 from unilog.backends.errors import CredentialsError, NotReplaceable, PermanentError, QuotaError, Resend, StartOver
 from unilog.backends.mixins import (
     Addressed,
+    Checkable,
     Discardable,
     Monitored,
     PerRun,
@@ -27,6 +28,7 @@ __all__ = [
     "CSV",
     "Addressed",
     "Backend",
+    "Checkable",
     "Console",
     "CredentialsError",
     "Discardable",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -95,6 +95,8 @@ class Traits:
     """It shows the present: no cursor, no catching up, no `unilog sync`."""
     windows_only: bool = False
     """It gets only the records on which a window of training steps ends."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """The tracker's own environment variable for each setting that has one. It wins over a config file."""
 
 
 class Backend(BaseModel):

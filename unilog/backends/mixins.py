@@ -92,6 +92,14 @@ class Monitored:
         """Called between writes. Raise for an outage that `write` would not notice."""
 
 
+class Checkable(ABC):
+    """Can tell `unilog check` whether a run would get through."""
+
+    @abstractmethod
+    def check(self, project: str) -> str | None:
+        """Raise unless a run of `project` would, and leave nothing on the tracker. It may return a remark."""
+
+
 class Discardable(ABC):
     """Can remove a run that turned out not to be needed. Any other backend closes it as ``finished``."""
 

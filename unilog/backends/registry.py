@@ -53,11 +53,16 @@ def is_named(kind: type[Backend]) -> bool:
 
 def build(given: object) -> list[Backend]:
     """Backends from instances, classes, names or dicts with a ``type``; one of them or a list."""
+    return [_build_one(item) for item in listed(given)]
+
+
+def listed(given: object) -> list[object]:
+    """What `build` takes, with an item for each backend."""
     if isinstance(given, str):
-        return [_build_one(name) for name in re.findall(r"[^,\s]+", given)]
+        return list(re.findall(r"[^,\s]+", given))
     if isinstance(given, Backend | Mapping | type) or not isinstance(given, Iterable):
-        return [_build_one(given)]
-    return [_build_one(item) for item in given]
+        return [given]
+    return list(given)
 
 
 def _build_one(given: object) -> Backend:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from unilog.cli import diff, export, importing, ls, plot, report, rm, run, show, sync, tag, why
+from unilog.cli import check, diff, export, importing, ls, plot, report, rm, run, show, sync, tag, why
 from unilog.util.text import printable
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
+app.command("check")(check.check)
 app.command("ls")(ls.ls)
 app.command("show")(show.show)
 app.command("why")(why.why)

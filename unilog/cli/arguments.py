@@ -1,5 +1,7 @@
 """The arguments and options that several commands take."""
 
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,3 +21,14 @@ Where = Annotated[
     list[str] | None,
     typer.Option("--where", "-w", help="Only runs that match, such as 'lr<0.01' or status=finished; may be repeated."),
 ]
+
+
+def prepare_output(output: Path) -> None:
+    """Make the folder of an ``--output``. An error names that, and not a temporary file beside it."""
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if output.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        tempfile.TemporaryFile(dir=output.parent).close()
+    except OSError as error:
+        raise type(error)(f"Cannot write {output}: {error.strerror}.") from None

@@ -14,7 +14,7 @@ from unilog.reading.history import History
 from unilog.reading.query.columns import Row, project_of
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_in
-from unilog.util.addresses import shown
+from unilog.util.addresses import is_mirrored, shown
 
 Facts = dict[str, Any]
 
@@ -46,13 +46,9 @@ def _of(row: Row) -> Facts:
         "hparams": summary.hparams,
         "backends": list(map(dataclasses.asdict, backends)),
         "unsent": [one.type for one in backends if one.is_behind],
+        "size": None if is_mirrored(history.dir) else row.size,  # a bucket would take a request for each run
         "lost": summary.lost,
     }
-
-
-def unsent(history: History) -> list[str]:
-    """The types of the run's backends that `unilog sync` would still send something."""
-    return destinations.unsent(history.dir, history.contents.summary, history.status)
 
 
 def in_detail(history: History, chosen: Collection[str] | None = None) -> Facts:

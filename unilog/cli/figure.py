@@ -12,10 +12,10 @@ import numpy as np
 
 from unilog.journal.names import BEST, EPOCH, is_bookkeeping
 from unilog.loggables.device import Array
+from unilog.reading import thinning
 from unilog.reading.bands import Band, Floats
 from unilog.reading.history import History
 from unilog.reading.names import choose_series
-from unilog.report import thinning
 from unilog.util.text import printable
 
 if TYPE_CHECKING:

@@ -9,12 +9,26 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.filesize import decimal
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from unilog.cli import facts, terminal
+from unilog.cli import terminal
 from unilog.loggables.hparams import Leaf
-from unilog.reading.query.columns import AGE, CREATED, DURATION, GROUP, NAME, STATUS, STEP, Column, Row, project_of
+from unilog.reading.query.columns import (
+    AGE,
+    CREATED,
+    DURATION,
+    GROUP,
+    NAME,
+    SIZE,
+    STATUS,
+    STEP,
+    UNSENT,
+    Column,
+    Row,
+    project_of,
+)
 from unilog.reading.query.conditions import Query
 from unilog.reading.runs import differing, labels
 
@@ -50,7 +64,7 @@ def print_runs(query: Query, chosen: Sequence[Column]) -> None:
     settings = [Column("hparams", name) for name in differing([row.history.hparams for row in rows])]
     optional = [Column("metrics", name) for name in _main_metrics(rows)] + settings[:_MAX_HPARAMS]
     first = [_cells(query, column) for column in always]
-    last = _unsent(rows)
+    last = [_cells(query, UNSENT)] if UNSENT not in always and any(row.unsent for row in rows) else []
     room = console.width + _GAP - sum(cells.width for cells in (*first, *last))
     fitting = list(_fitting((_cells(query, column) for column in optional if column not in always), room))
     _print_grid(console, [*first, *fitting, *last])
@@ -92,6 +106,12 @@ def _cells(query: Query, column: Column) -> _Cells:
         return _Cells(header, _names(rows))
     if column == _PARENT:
         return _Cells(header, _parents(query))
+    if column == UNSENT:
+        return _Cells(
+            header, [terminal.plain(",".join(row.unsent)) for row in rows], [terminal.colour_of("unsent")] * len(rows)
+        )
+    if column == SIZE:
+        return _Cells(header, [decimal(row.size) for row in rows])
     if column == STATUS:
         statuses = [row.history.status for row in rows]
         return _Cells(header, statuses, list(map(terminal.colour_of, statuses)))
@@ -130,11 +150,6 @@ def _cell(column: Column, value: Leaf, digits: int) -> str:
     if column.kind == "tags" and not value:
         return "yes"
     return terminal.plain(str(value), 2_000 if column.kind == "fields" else 40)
-
-
-def _unsent(rows: Sequence[Row]) -> list[_Cells]:
-    cells = [terminal.plain(",".join(facts.unsent(row.history))) for row in rows]
-    return [_Cells("unsent", cells, [terminal.colour_of("unsent")] * len(cells))] if any(cells) else []
 
 
 def _fitting(columns: Iterable[_Cells], room: int) -> Iterator[_Cells]:

@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from unilog.cli import facts
 from unilog.cli.arguments import Root, Where
 from unilog.delivery.servers import sync_command
 from unilog.journal import removal
 from unilog.journal.folder import is_run
 from unilog.journal.locate import runs_in
 from unilog.reading.history import History
+from unilog.reading.query.columns import Row
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_of
 from unilog.util.addresses import is_address, path_of, shown
@@ -40,7 +40,7 @@ def rm(
         return
     for history in histories:
         removal.check_removable(history.dir)
-        if not force and (unsent := facts.unsent(history)):
+        if not force and (unsent := Row(history).unsent):
             command = sync_command(history.dir, history.contents.summary.backends.values())
             raise ValueError(
                 f"{history.name} has values that have not reached {', '.join(unsent)}, so nothing is deleted. "
@@ -62,7 +62,7 @@ def _refuse_folder_of_runs(run: str) -> None:
 
 
 def _describe(history: History) -> str:
-    unsent = facts.unsent(history)
+    unsent = Row(history).unsent
     warning = f", not yet sent to {', '.join(unsent)}" if unsent else ""
     size = decimal(removal.size_of(history.dir))
     return f"{history.name}: {history.status} at step {history.step:,}{warning}; {size} in {shown(history.dir)}"

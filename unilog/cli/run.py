@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from unilog.backends.registry import build
+from unilog.backends.configured import chosen_backends
 from unilog.cli.arguments import Root
 from unilog.delivery import sync
 from unilog.delivery.destinations import check_sdk
@@ -26,6 +26,7 @@ from unilog.journal.locate import root_folder
 from unilog.journal.summary import Summary
 from unilog.journal.writer import Writer
 from unilog.run.ending.launcher import Left, left_in
+from unilog.util import config
 from unilog.util.addresses import shown
 from unilog.util.notices import Notices, show
 from unilog.util.processes import LAUNCHER
@@ -44,7 +45,7 @@ def run(
     root: Root = None,
 ) -> None:
     """Run a script that was written for W&B, MLflow or TensorBoard, and log through unilog."""
-    for backend in build(",".join(to or ())):
+    for backend in chosen_backends(",".join(to) if to else None, default="csv"):
         check_sdk(backend)
     with tempfile.TemporaryDirectory(prefix="unilog-run-") as notes:
         environment = {
@@ -52,6 +53,7 @@ def run(
             LAUNCHER: notes,
             "PYTHONPATH": os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH")))),
             "UNILOG_DIR": shown(root_folder(root).absolute()),
+            **({"UNILOG_CONFIG": str(path)} if (path := config.load().path) else {}),  # the script may change folder
             **({"UNILOG_BACKENDS": ",".join(to)} if to else {}),
         }
         process = _start(command, environment)

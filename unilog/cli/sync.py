@@ -6,14 +6,18 @@ from typing import Annotated
 
 import typer
 
+from unilog.backends import Backend
+from unilog.backends.configured import configured_backends
 from unilog.backends.registry import find
 from unilog.cli.arguments import Every, Root, Runs
 from unilog.delivery import sync as syncing
 from unilog.delivery.mirror import fetching, visiting
+from unilog.delivery.servers import servers_of
 from unilog.journal.folder import is_run
 from unilog.journal.locate import locate
 from unilog.reading.query.selection import folders_of
 from unilog.run.sinks.guest import take_in_leftovers
+from unilog.util import config
 from unilog.util.addresses import is_address, is_mirrored, path_of, shown
 from unilog.util.cadences import cadence
 from unilog.util.notices import show
@@ -34,21 +38,31 @@ def sync(
         find(name)
     step = cadence(every) if every else None
     _refuse_received_settings(runs)
+    teams = _teams_backends(runs)
+    trust = [*(trust or ()), *(server for backend in teams for server in servers_of(backend))]
+    request = syncing.Request(timeout, names, every=step, trusted=trust, usual=teams)
     delivered = True
     if follow:
         roots = [path_of(run) if is_address(run) or Path(run).is_dir() else locate(run, root) for run in runs]
-        request = syncing.Request(timeout, names, every=step, trusted=trust or ())
         with fetching([one for one in roots if is_mirrored(one)]):
             delivered = syncing.follow(roots, request, forever=not all(map(is_run, roots)))
     for folder in filter(is_mirrored, roots) if follow else folders_of(runs, root):
         with visiting(folder, timeout) as visit:
             if not visit.is_elsewhere:
                 take_in_leftovers(folder)
-            delivered &= is_run(folder) and syncing.sync([folder], names, step, timeout, trust or ())
+            delivered &= is_run(folder) and syncing.send(folder, request)
         delivered &= visit.is_stored
         if is_mirrored(folder) and visit.is_stored and not visit.is_elsewhere:
             show(f"{shown(folder)} is up to date.")
     raise typer.Exit(0 if delivered else 1)
+
+
+def _teams_backends(runs: list[str]) -> list[Backend]:
+    """Those of the config file, unless that may have come with the runs."""
+    path = config.load().path
+    if path is None or any(path.resolve().is_relative_to(Path(run).resolve()) for run in runs):
+        return []
+    return configured_backends()
 
 
 def _refuse_received_settings(runs: list[str]) -> None:

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from unilog.cli import facts
 from unilog.cli.arguments import Root, Run
 from unilog.delivery.servers import sync_command
 from unilog.journal.locate import locate
 from unilog.reading.history import History
+from unilog.reading.query.columns import Row
 from unilog.run.sinks.guest import add_tags
 from unilog.util import limits
 from unilog.util.text import for_stdout
@@ -34,7 +34,7 @@ def tag(
         )
     print(for_stdout(f"Tagged {history.name}."))
     history = History(history.dir)
-    if history.status != "running" and (unsent := facts.unsent(history)):
+    if history.status != "running" and (unsent := Row(history).unsent):
         print(for_stdout(f"To send the tags to {', '.join(unsent)}, run: {command}"))
 
 

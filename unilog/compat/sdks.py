@@ -8,8 +8,8 @@ import sys
 from types import ModuleType
 
 from unilog.backends import Backend
+from unilog.backends.configured import chosen_backends
 from unilog.run.ending.launcher import is_launched
-from unilog.run.options import chosen_backends
 
 
 def loaded(sdk: str) -> ModuleType | None:

@@ -26,13 +26,16 @@ def check_servers(backend: Backend, trusted: Collection[str]) -> None:
     named = [*trusted, *os.environ.values()]
     # The folder's address is compared whole: what looks like its user and password may be another host.
     known = {address.rstrip("/") for address in [*named, *map(without_credentials, named)]}
-    settings = backend.model_dump(mode="json", exclude_defaults=True, fallback=str, warnings=False)
-    unknown = [server for server in _servers_in(settings) if server not in known]
+    unknown = [server for server in servers_of(backend) if server not in known]
     if unknown and not (isinstance(backend, Restorable) and backend.do_without_credentials()):
         raise ValueError(
             f"Only the run's folder names {' and '.join(unknown)}, and {type(backend).__name__} would send your "
             f"credentials there. If you trust it, add: {command_line(*_options(unknown))}"
         )
+
+
+def servers_of(backend: Backend) -> list[str]:
+    return list(_servers_in(backend.model_dump(mode="json", exclude_defaults=True, fallback=str, warnings=False)))
 
 
 def sync_command(folder: Path, backends: Iterable[StoredBackend]) -> str:

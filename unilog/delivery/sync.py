@@ -40,6 +40,8 @@ class Request:
     every: int | str | None = None
     trusted: Sequence[str] = ()
     """Servers that may get the user's credentials, besides those that the environment names."""
+    usual: Sequence[Backend] = ()
+    """The team's. One of `to` that the run has never used gets its settings from these."""
     following: bool = False
     as_guest: bool = False
     """From a user's process: say only what goes wrong, and use helper processes as a run does."""
@@ -95,12 +97,17 @@ class Job:
         return destinations
 
     def _restore(self, kind: type[Backend], target: StoredBackend | None) -> Destination:
-        settings = dict(target["settings"]) if target else {}
+        teams = next((one.model_dump(exclude_unset=True) for one in self._request.usual if type(one) is kind), {})
+        settings = dict(target["settings"]) if target else teams
         if self._request.every:
             settings["every"] = self._request.every
         elif target is None and is_imported(self.folder):  # its tracker has thinned it already
             settings["every"] = 1
-        backend = kind.restore(settings, bool(self._request.to)) if issubclass(kind, Restorable) else kind(**settings)
+        backend = (
+            kind.restore(settings, bool(self._request.to))
+            if issubclass(kind, Restorable) and (target or not teams)
+            else kind(**settings)
+        )
         check_servers(backend, self._request.trusted)
         backend = prepare(backend, None, None)
         if target is None or isinstance(backend, Addressed):  # the environment may have given it another address
@@ -179,8 +186,13 @@ def sync(
     folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float, trusted: Sequence[str] = ()
 ) -> bool:
     """Whether every run was delivered. One that cannot be read does not keep the others from it."""
-    delivered = [_finish(_begin(folder, Request(timeout, to, every=every, trusted=trusted))) for folder in folders]
+    delivered = [send(folder, Request(timeout, to, every=every, trusted=trusted)) for folder in folders]
     return all(delivered)
+
+
+def send(folder: Path, request: Request) -> bool:
+    """Whether the run was delivered."""
+    return _finish(_begin(folder, request))
 
 
 def deliver(folder: Path, timeout: float) -> bool:
@@ -188,7 +200,7 @@ def deliver(folder: Path, timeout: float) -> bool:
 
     Any number of processes may call it at once: they take turns. A backend that a live run serves is left to that.
     """
-    return _finish(_begin(folder, Request(timeout, as_guest=True)))
+    return send(folder, Request(timeout, as_guest=True))
 
 
 def _begin(folder: Path, request: Request) -> Job | None:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unilog.capture.settings import DEFAULT
 from unilog.driver import Driver, Setup
 from unilog.run.api import Run
 
@@ -57,14 +56,14 @@ def attach(
     fork: bool | None = None,
     reduce: Mapping[str, str | Sequence[str]] | None = None,
     best: Mapping[str, str] | None = None,
-    timeout: float = 30,
-    per_rank: bool = False,
-    val_batches: bool = False,
-    capture: Iterable[str] = DEFAULT,
+    timeout: float | None = None,
+    per_rank: bool | None = None,
+    val_batches: bool | None = None,
+    capture: Iterable[str] | None = None,
     stall: float | None = None,
     on_alert: Callable[[str], object] | None = None,
     axes: Mapping[str, str] | None = None,
-    spikes: bool | Mapping[str, Any] = False,
+    spikes: bool | Mapping[str, Any] | None = None,
     watch: Any = False,
     traces: Mapping[str, Any] | None = None,
     checkpoints: str | Sequence[str] | None = None,
@@ -78,7 +77,7 @@ def attach(
         target: A Lightning or Hugging Face Trainer, a Keras model, an Ignite Engine, an Accelerator, a torch module,
             a Stable-Baselines3 algorithm, or an XGBoost or LightGBM estimator.
         backends: One backend or a list. Each is a name such as ``"wandb"``, a dict with a ``type``, or a `Backend`.
-            The default is ``UNILOG_BACKENDS``, or else CSV.
+            The default is ``UNILOG_BACKENDS``, the config file's, or else CSV.
         watch: True logs histograms of the weights and gradients. A dict gives the arguments of `Run.watch`.
         traces: Maps names to a function for `Run.trace`, or to a pair of a function and its `every`.
         checkpoints: Which of the framework's checkpoints to keep: ``best``, ``last``, ``all``, or a list of those.

@@ -154,7 +154,7 @@ class UnilogCallback(Callback, ControllerCallback, ReportCallback):  # type: ign
     def on_experiment_end(self, trials: object, **_: object) -> None:
         """Trials that are still open were interrupted, and a restored sweep continues their runs."""
         for trial in list(self._open):
-            self._close(trial, error=None if trial.status == "TERMINATED" else KeyboardInterrupt())
+            self._close(trial, error=KeyboardInterrupt())
         self._closers.finish()
         self._closing = None
 

@@ -15,8 +15,8 @@ import filelock
 from unilog.util.addresses import LOCAL_DIR, is_mirrored
 from unilog.util.notices import describe
 from unilog.util.paths import ATTEMPTS, inside
+from unilog.util.paths import JOURNAL as JOURNAL
 
-JOURNAL = "journal.jsonl"
 SUMMARY = "summary.json"
 ARTIFACTS = "artifacts"
 IMPORT_STAMP = "import.stamp"

@@ -247,7 +247,8 @@ def run_step(line: Scalars | Media) -> int:
 def judged_step(line: Entry) -> int:
     """The step by which a rewind judges any line: -1 for those that none takes back."""
     if line["t"] == "scalars" or line["t"] == "media":
-        return line.get("at", line["step"])
+        at = line.get("at", line["step"])
+        return at + ("shared" in line and line["step"] == at + 1)  # sharers work on the coming step
     if line["t"] == "series" or line["t"] in ("hparams", "axes", "rewind", "lost"):
         return -1
     return line["step"]

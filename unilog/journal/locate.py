@@ -12,6 +12,7 @@ from unilog.journal.bucket.listing import Listed, runs_at
 from unilog.journal.folder import find_runs, is_run
 from unilog.journal.reader import first_start
 from unilog.journal.summary import Summary
+from unilog.util import config
 from unilog.util.addresses import is_address, is_mirrored, path_of, shown
 from unilog.util.processes import launch_folder
 from unilog.util.text import nearest
@@ -19,7 +20,7 @@ from unilog.util.text import nearest
 
 def root_folder(given: str | os.PathLike[str] | None = None) -> Path:
     """The folder that holds the projects. For an address, that is its stand-in on this machine."""
-    return path_of(given or os.environ.get("UNILOG_DIR") or launch_folder() / "runs")
+    return path_of(given or config.load().setting("dir") or launch_folder() / "runs")
 
 
 def runs_in(root: Path) -> dict[Path, Listed | None]:

@@ -21,6 +21,8 @@ class Position:
     """The furthest step with anything on it."""
     floor: int = 0
     """How far the series go that a rewind of others has left alone."""
+    shared_reach: int = 0
+    """The furthest step that a rewind would take a sharer's values back from."""
     carried_at: int = 0
     """The step of the last checkpoint whose earlier steps the journal lacks."""
     val_batches: int = 0

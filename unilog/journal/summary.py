@@ -31,7 +31,7 @@ from unilog.journal.entries import (
 )
 from unilog.journal.folder import SUMMARY, Stamp, is_locked, is_run, last_heard
 from unilog.journal.identity import Parent, Place, Progress
-from unilog.journal.lines import AXIS
+from unilog.journal.lines import AXIS, SHARED
 from unilog.journal.marks import tail
 from unilog.journal.names import VAL_BATCH
 from unilog.journal.packing import Located
@@ -209,6 +209,8 @@ class Summary(BaseModel):
         if step > position.reach:
             position.reach = step
             position.step = step if on_axis else max(position.step, step)
+        if not on_axis and lines.stream_of(line) == SHARED:
+            position.shared_reach = max(position.shared_reach, lines.judged_step(line))
         self.reach.add(line)
         if line["t"] == "media":
             return
@@ -253,6 +255,7 @@ class Summary(BaseModel):
             self.reach.take_back(rewind)
             self.incidents = {at: step for at, step in self.incidents.items() if not rewind.takes_step(step)}
             self.position.take_back(rewind, self.reach.furthest())
+            self.position.shared_reach = min(self.position.shared_reach, rewind.step)
         if lines.moves_run(entry):
             self._go_to(Place(entry["step"], entry["epoch"]))
         if entry["t"] == "seek" and "parent" in entry:

@@ -21,7 +21,7 @@ from unilog.journal.names import mode_of
 from unilog.journal.reader import Reader
 from unilog.journal.summary import Summary
 from unilog.loggables import Loggable
-from unilog.reading import tables
+from unilog.reading import notebook, tables
 from unilog.reading.contents import Contents
 from unilog.util import remote
 from unilog.util.paths import ENVIRONMENT, attempt_file
@@ -63,6 +63,10 @@ class History:
 
     def __repr__(self) -> str:
         return f"<unilog.History of {self.name}: {self.status} at step {self.step}>"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the main curves."""
+        return notebook.curves(self, notebook.results_of(self.contents.curves()))
 
     @property
     def environment(self) -> dict[str, Any]:

@@ -13,9 +13,10 @@ import numpy as np
 
 from unilog.journal.locate import root_folder
 from unilog.journal.names import mode_of
+from unilog.reading import notebook
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names, with_axis
-from unilog.reading.query.columns import Catalogue, Row, project_of
+from unilog.reading.query.columns import NAME, STATUS, STEP, Catalogue, Column, Row, project_of
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_in
 from unilog.util.addresses import shown
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NAMED_IN_REPR = 5
+_ROWS_SHOWN = 60
+_COLUMNS_SHOWN = 6
 
 
 class Runs(Sequence[History]):
@@ -52,6 +55,23 @@ class Runs(Sequence[History]):
     def __repr__(self) -> str:
         names = [history.name for history in self[:_NAMED_IN_REPR]] + ["..."] * (len(self) > _NAMED_IN_REPR)
         return f"<unilog.Runs of {len(self):,}: {', '.join(names) or 'none'}>"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the last runs, with what tells them apart and their main results."""
+        rows = self._rows[-_ROWS_SHOWN:]
+        settings = differing([row.history.hparams for row in rows])[:_COLUMNS_SHOWN]
+        results = notebook.results_of({name for row in rows for name in row.metrics})[:_COLUMNS_SHOWN]
+        columns = [
+            NAME,
+            STATUS,
+            STEP,
+            *(Column("hparams", one) for one in settings),
+            *(Column("metrics", one) for one in results),
+        ]
+        caption = f"{len(self):,} runs" + f", of which these are the last {len(rows)}" * (len(rows) < len(self))
+        return notebook.table(
+            [one.key for one in columns], ([row.get(one) for one in columns] for row in rows), caption
+        )
 
     def where(self, *conditions: str) -> Runs:
         """Those that match all conditions, such as ``"lr<0.01"``, ``"status=finished"`` or ``"name=trial-*"``.

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from unilog.reading.thinning import Floats, means, thin
 from unilog.report.data import Line, NotFinite, Points
 from unilog.report.pools import BASE64, Pools
 from unilog.report.room import Price
-from unilog.report.thinning import Floats, means, thin
 
 # Deflated, a value takes up to 7.5 bytes and a step about 2. On another axis a position takes as much as a value.
 ON_STEPS = Price(series=170, item=9.5 * BASE64, least=60, most=12_000)

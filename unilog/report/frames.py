@@ -10,9 +10,9 @@ from itertools import islice, zip_longest
 from typing import Generic, TypeVar
 
 from unilog.loggables import Image, Text
+from unilog.reading.thinning import coarse_to_fine
 from unilog.report.data import Passage, Picture
 from unilog.report.pools import BASE64, Files
-from unilog.report.thinning import coarse_to_fine
 from unilog.util.text import shorten
 
 Logged = TypeVar("Logged")

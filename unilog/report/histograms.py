@@ -9,10 +9,10 @@ from itertools import chain
 import numpy as np
 
 from unilog.loggables import Histogram
+from unilog.reading.thinning import coarse_to_fine
 from unilog.report.data import Histograms
 from unilog.report.pools import BASE64, Pools
 from unilog.report.room import Price
-from unilog.report.thinning import coarse_to_fine
 
 PRICE = Price(series=160, item=130 * BASE64, least=8, most=400)  # for 64 even bins
 _COUNT_BYTES = 1.7 * BASE64

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from unilog.report.thinning import Floats
+from unilog.reading.thinning import Floats
 
 BASE64 = 4 / 3
 """Bytes in the file for each byte in a pool."""

@@ -13,7 +13,6 @@ from typing import Any
 from typing_extensions import Self
 
 from unilog.backends import Backend, Traits
-from unilog.capture.settings import DEFAULT
 from unilog.journal.destinations import Link
 from unilog.journal.identity import Identity
 from unilog.journal.locate import locate
@@ -25,6 +24,7 @@ from unilog.recording.probes.traces import Context, Trace
 from unilog.recording.probes.watch import WHAT, WatchSettings
 from unilog.run.ending import exits
 from unilog.run.ending.outcome import Ending
+from unilog.run.notebooks import LiveCurves
 from unilog.run.options import Options
 from unilog.run.parts import Parts
 from unilog.run.resume import Checkpoint, Opening
@@ -212,6 +212,10 @@ class Run:
         settings = {"fn": fn, "notices": self._notices, "every": every, "span": span}
         self._life.subscribe(_Subscriber.model_validate(settings))
 
+    def show(self, *names: str) -> None:
+        """In a notebook, draw the run's curves, and keep them up to date. `names` are series or globs to choose."""
+        LiveCurves(self._life, names)
+
     def share(self) -> Sharer:
         """Something to hand to actors, tasks or worker processes, with a `log` that adds to this run.
 
@@ -312,22 +316,23 @@ def start(
     fork: bool | None = None,
     reduce: Mapping[str, str | Sequence[str]] | None = None,
     best: Mapping[str, str] | None = None,
-    timeout: float = 30,
-    per_rank: bool = False,
-    val_batches: bool = False,
-    capture: Iterable[str] = DEFAULT,
+    timeout: float | None = None,
+    per_rank: bool | None = None,
+    val_batches: bool | None = None,
+    capture: Iterable[str] | None = None,
     stall: float | None = None,
     on_alert: Callable[[str], object] | None = None,
     axes: Mapping[str, str] | None = None,
-    spikes: bool | Mapping[str, Any] = False,
+    spikes: bool | Mapping[str, Any] | None = None,
 ) -> Run:
     """Start a run for a plain loop, as in ``with unilog.start("mlflow") as run: run.log({"loss": loss})``.
 
-    A mistake in the arguments raises here. Later problems are only warnings, and never end training.
+    A mistake in the arguments raises here. Later problems are only warnings, and never end training. An option that
+    is not given is taken from ``[tool.unilog]`` in ``pyproject.toml``, or from ``unilog.toml``, if it is there.
 
     Args:
         backends: One backend or a list. Each is a name such as ``"wandb"``, a dict with a ``type``, or a `Backend`.
-            The default is ``UNILOG_BACKENDS``, or else CSV.
+            The default is ``UNILOG_BACKENDS``, the config file's, or else CSV.
         hparams: Your config: a dict, a Namespace, a dataclass or a library's config. Secrets are masked.
         project: The set of runs that this one belongs to. The default is the working folder's name.
         name: What trackers show. The default is the id.
@@ -339,10 +344,11 @@ def start(
         reduce: How values merge, as in ``{"tokens": "total"}``. It maps names or globs to ``mean``, ``sum``, ``min``,
             ``max``, ``last``, ``total``, or a list of those.
         best: Which values are best, as in ``{"val/acc": "max"}``. It adds the series ``best/<name>``.
-        timeout: How many seconds to wait for a tracker or a rank that makes no progress.
+        timeout: How many seconds to wait for a tracker or a rank that makes no progress. The default is 30.
         per_rank: Whether to also keep each rank's own curves.
         val_batches: Whether to also log each validation batch.
-        capture: What the run records by itself: any of ``system``, ``environment``, ``diff`` and ``output``.
+        capture: What the run records by itself: any of ``system``, ``environment``, ``diff`` and ``output``. The
+            default is the first two.
         stall: How many seconds without a step raise an alert. The default is 600 or more, and 0 turns it off.
         on_alert: A function that gets each alert's text, off the training thread.
         axes: Gives series an x axis of their own, as in ``{"eval/*": "tokens"}``.

@@ -22,7 +22,7 @@ from unilog.journal.identity import Identity, Parent, Place
 from unilog.journal.summary import Summary
 from unilog.loggables.hparams import Leaf
 from unilog.recording.recorder import Recorder
-from unilog.run import ray_workers
+from unilog.run import notebooks, ray_workers
 from unilog.run.ending import exits
 from unilog.run.ending.outcome import Ending, Outcome
 from unilog.run.open_run import OpenRun
@@ -98,7 +98,7 @@ class Lifecycle:
         self._opener = Opener(options, opening or fresh(options), self.recorder, self.notices, self.flush)
         self.outcome = Outcome()
         self.attention = True
-        self.is_active = True
+        self.is_active: bool = True
         """Whether the state takes calls. It is stored, since each of a framework's hooks asks."""
         self._lock = threading.RLock()
         self._state = State.PREPARED
@@ -108,6 +108,7 @@ class Lifecycle:
         self._hparams = kept or KeptHParams()
         self._cleanups = Cleanups(self.notices)
         self._last_calls = Cleanups(self.notices)
+        self._farewells = Cleanups(self.notices)
         self._reception: Reception | None = None
         self._closer: threading.Thread | None = None
         self._has_left_out = False  # an artifact, on the last rank, which says so for all
@@ -214,6 +215,8 @@ class Lifecycle:
 
     def check(self) -> None:
         """Raise now for what would keep the run from opening later."""
+        if not self.is_guest and not self.options.is_trial:
+            notebooks.take_over(self, self.folder)
         self._opener.check()
         exits.register(self)
         if self._opener.opening.shares is None:
@@ -462,6 +465,9 @@ class Lifecycle:
         """`last_call` may still log. It is left out where a signal has made time short."""
         self._last_calls.add(last_call)
 
+    def after_close(self, farewell: Callable[[], object]) -> None:
+        self._farewells.add(farewell)
+
     def on_close(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.add(cleanup)
 
@@ -578,6 +584,7 @@ class Lifecycle:
         finally:
             self._become(State.CLOSED)
             exits.withdraw(self)
+            self._farewells.run()
             self.notices.report_held_back()
         if ending.status == "finished":
             self.notices.check()

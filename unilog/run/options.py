@@ -1,4 +1,4 @@
-"""A run's options: the arguments of `start` and `attach` and the ``UNILOG_*`` variables, checked before training."""
+"""A run's options: the arguments of `start` and `attach`, the variables and the config file, checked."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from unilog.backends import Backend
-from unilog.backends.registry import build
+from unilog.backends.configured import chosen_backends
 from unilog.capture.settings import DEFAULT, Capture
 from unilog.journal.locate import root_folder
-from unilog.loggables.hparams import flatten
+from unilog.loggables.hparams import Leaf, flatten
 from unilog.recording.spikes.settings import SpikeSettings
 from unilog.run import ray_workers
-from unilog.util import limits
+from unilog.util import config, limits
 from unilog.util.masking import mask_arguments
 from unilog.util.processes import launch_folder
-from unilog.util.text import encodable, shorten
+from unilog.util.text import encodable, shorten, suggest
 from unilog.writing.rules import Rules
 
 _SYSTEM_SECONDS = "UNILOG_SYSTEM_SECONDS"
@@ -46,6 +47,8 @@ class Options:
     timeout: float
     per_rank: bool
     val_batches: bool
+    hparams: Mapping[str, Leaf] = field(default_factory=dict)
+    """The config file's, which the script's own come after."""
     fork: bool | None = None
     merges_ranks: bool = True
     is_trial: bool = False
@@ -56,10 +59,29 @@ class Options:
     """Whether the run only counts its steps, and keeps nothing."""
 
     @classmethod
-    def parse(
+    def parse(cls, backends: object = None, **given: Any) -> Options:
+        """From the arguments of `unilog.start`. Where one is None, the team's config has the say."""
+        for key in given.keys() - {*config.KEYS, "on_alert"}:
+            raise TypeError(f"A run has no option {key!r}.{suggest(key, config.KEYS)}")
+        team = config.load()
+        usual = {key: value for key, value in team.values.items() if key not in ("backends", "dir", "hparams")}
+        try:
+            cls._checked([], **usual)
+        except (ValueError, TypeError) as error:
+            raise type(error)(f"In {team.path}: {error}") from None
+        chosen = usual | {key: value for key, value in given.items() if value is not None}
+        for key in ("reduce", "best", "axes"):  # the first name that fits counts
+            if isinstance(chosen.get(key), Mapping):
+                chosen[key] = {**chosen[key], **usual.get(key, {}), **chosen[key]}
+        chosen["tags"] = _tags(usual.get("tags")) | _tags(given.get("tags"))
+        return cls._checked(chosen_backends(backends, default="csv"), hparams=team.values.get("hparams", {}), **chosen)
+
+    @classmethod
+    def _checked(
         cls,
-        backends: object = None,
+        backends: list[Backend],
         *,
+        hparams: object = None,
         project: object = None,
         name: object = None,
         id: object = None,
@@ -86,7 +108,8 @@ class Options:
             raise ValueError(f"timeout is a number of seconds, not {timeout!r}.")
         captured = Capture.parse(capture, stall, on_alert)
         options = cls(
-            backends=chosen_backends(backends, default="csv"),
+            backends=backends,
+            hparams=flatten(hparams or {}),
             project=_label("project", project),
             name=_label("name", name) or on_ray.name,
             id=_label("id", id) or on_ray.id,
@@ -106,18 +129,13 @@ class Options:
     @classmethod
     def of_guest(cls, dir: str | os.PathLike[str] | None) -> Options:
         """For a process that only adds values to a run."""
-        return replace(cls.parse((), dir=dir, capture=(), stall=0), merges_ranks=False)
+        return replace(cls.parse((), dir=dir, capture=(), stall=0, spikes=False), merges_ranks=False, hparams={})
 
     def turned_off(self) -> Options:
         return replace(self, disabled=True, backends=[], capture=Capture(), spikes=None)
 
     def default_project(self) -> str:
         return self.project or encodable(launch_folder().name) or "default"
-
-
-def chosen_backends(given: object, default: str) -> list[Backend]:
-    """The backends that were `given`, else those of ``UNILOG_BACKENDS``, else `default`."""
-    return build((os.environ.get("UNILOG_BACKENDS") or default) if given is None else given)
 
 
 def is_disabled() -> bool:

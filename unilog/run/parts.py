@@ -55,6 +55,7 @@ class Parts:
     def checked(cls, options: Options, hparams: object = None, opening: Opening | None = None) -> Parts:
         """The parts of a new run, which is not open yet. Raises for what would keep it from opening."""
         life = Lifecycle(replace(options, capture=options.capture.without_function()), opening)
+        life.note_hparams(dict(options.hparams), auto=False)
         if hparams is not None:
             life.note_hparams(flatten(hparams), auto=False)
         life.check()

@@ -6,7 +6,6 @@ Ray has no public names for most of this. Nothing here imports it: a process tha
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 import threading
 import traceback
@@ -19,6 +18,7 @@ from unilog.distributed import launch
 from unilog.run.ending import exits
 from unilog.run.ending.exit_code import has_returned
 from unilog.run.ending.outcome import Ending
+from unilog.util import config
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ def is_worker() -> bool:
     return _train_context() is not None or _tune_session() is not None
 
 
-def runs_under(config: Any) -> str | None:
-    """Where the runs of a Train job with this `RunConfig` are kept. None if only its own file system gets there."""
-    if config.storage_filesystem is not None or os.environ.get("UNILOG_DIR"):
+def runs_under(settings: Any) -> str | None:
+    """Where a Train job with this `RunConfig` keeps its runs. None if the user has said, or only Ray gets there."""
+    if settings.storage_filesystem is not None or config.load().setting("dir"):
         return None
-    return f"{str(config.storage_path).rstrip('/')}/runs"
+    return f"{str(settings.storage_path).rstrip('/')}/runs"
 
 
 def usual() -> Usual:

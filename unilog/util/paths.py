@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+JOURNAL = "journal.jsonl"
 ATTEMPTS = "attempts"
 ENVIRONMENT = "environment.json"
 

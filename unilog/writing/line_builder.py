@@ -249,6 +249,7 @@ class LineBuilder:
         lacks_history = not summary.position.carried_at <= seek.step <= summary.position.reach
         if summary.position.reach > seek.step:
             self._notices.emit(logging.INFO, f"{going_back}, where its checkpoint was saved.")
+        if max(summary.position.reach, summary.position.shared_reach) > seek.step:
             self._lines.append(lines.rewind(_moment(seek)))
         if seek.parent is not None or not self._lines:
             self._lines.append(lines.seek(_moment(seek), seek.parent))

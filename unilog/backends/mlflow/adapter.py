@@ -14,7 +14,16 @@ from typing_extensions import Self
 
 from unilog.backends.base import ALL_KINDS, Backend, Every, RunInfo, Traits
 from unilog.backends.errors import NotReplaceable, PermanentError, StartOver
-from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Updatable, Uploading
+from unilog.backends.mixins import (
+    Addressed,
+    Checkable,
+    Discardable,
+    Monitored,
+    PerRun,
+    Restorable,
+    Updatable,
+    Uploading,
+)
 from unilog.backends.mlflow import files, runs, succession, target
 from unilog.backends.mlflow.calls import artifact_store, calling
 from unilog.backends.mlflow.curves import Labels
@@ -38,7 +47,9 @@ _ENVIRONMENT_WAIT = 3.0
 _LARGE_FILE = 2**32  # bytes, for the time limit on a copy between runs
 
 
-class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Updatable, Uploading, Replaceable):
+class MLflow(
+    Backend, PerRun, Addressed, Checkable, Restorable, Monitored, Discardable, Updatable, Uploading, Replaceable
+):
     """Sends the run to MLflow, as in ``MLflow(tracking_uri="http://host:5000", every=10)``.
 
     Args:
@@ -66,7 +77,7 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     histogram_curves: Labels = None
 
     kinds = ALL_KINDS
-    traits = Traits(sdk="mlflow", remote=True, helper_process=True)
+    traits = Traits(sdk="mlflow", remote=True, helper_process=True, variables=target.VARIABLES)
     _info: RunInfo
     _run: Run  # as it was when it was opened
     _writer: RunWriter
@@ -131,6 +142,16 @@ class MLflow(Backend, PerRun, Addressed, Restorable, Monitored, Discardable, Upd
     def do_without_credentials(self) -> bool:
         self._is_trusted = False
         return not target.gets_credentials(str(self.tracking_uri))
+
+    def check(self, project: str) -> str | None:
+        uri = str(self.tracking_uri)
+        if (database := target.sqlite_file(uri)) is not None:
+            if not os.access(next(path for path in (database, *database.parents) if path.exists()), os.W_OK):
+                raise PermissionError(f"{database} cannot be written")
+            if not database.exists():
+                return "the first run will create this database"
+        with calling(self.workspace):
+            return runs.check(runs.connect(uri), self.experiment or project, self.run_id or self.parent_run_id)
 
     def open(self, run_info: RunInfo) -> None:
         self._info = run_info

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unilog.backends.base import RunInfo
-from unilog.backends.errors import StartOver
+from unilog.backends.errors import PermanentError, StartOver
 from unilog.backends.mlflow import succession, target
 from unilog.backends.mlflow.calls import MissingError, translated
 from unilog.backends.mlflow.writer import milliseconds
@@ -138,6 +138,25 @@ def experiment_id(client: MlflowClient, uri: str, name: str) -> str:
     location = (database.parent / "mlruns" / folder_name(name)).as_uri() if database else None
     # Without this tag, some releases of the web app show the experiment in their layout for language-model traces.
     return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
+
+
+def check(client: MlflowClient, experiment: str, run_id: str | None) -> str | None:
+    """Read what a run would, and write to a run that cannot exist: only a server that takes writes says so."""
+    from mlflow.entities import RunTag
+
+    if run_id:
+        client.get_run(run_id)
+    by_id = experiment.startswith(target.BY_ID)
+    found = (
+        client.get_experiment(experiment.removeprefix(target.BY_ID))
+        if by_id
+        else client.get_experiment_by_name(experiment)
+    )
+    if found is not None and found.lifecycle_stage != "active":
+        raise PermanentError(f"the experiment {found.name!r} was deleted. Restore it, or choose another project")
+    with suppress(MissingError), translated():
+        client.log_batch("0" * 32, tags=[RunTag(_ID_TAG, "")], synchronous=True)
+    return None if found else f"the first run will create the experiment {experiment!r}"
 
 
 def _marked(id: str) -> str:

@@ -14,6 +14,11 @@ from unilog.backends.base import RunInfo
 from unilog.util.processes import command_line, launch_folder
 
 BY_ID = "id:"  # before an experiment that is given by its id
+VARIABLES = {
+    "tracking_uri": "MLFLOW_TRACKING_URI",
+    "experiment": "MLFLOW_EXPERIMENT_NAME",
+    "workspace": "MLFLOW_WORKSPACE",
+}
 _SQLITE = "sqlite:///"
 _CREDENTIALS = ("TOKEN", "USERNAME", "PASSWORD", "CLIENT_CERT_PATH", "AWS_SIGV4", "AUTH")
 _claims: dict[str, Path] = {}  # for each run of the user's, the folder of ours that logs into it

@@ -16,6 +16,7 @@ from unilog.util.masking import without_credentials
 LOGIN_ADVICE = "check WANDB_API_KEY, or run: wandb login --relogin"
 
 _VIEWER = "query Viewer { viewer { id } }"
+_TEAMS = "query Viewer { viewer { id entity username teams { edges { node { name } } } } }"
 # A part of what the SDK itself asks before it resumes a run.
 _RUN = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
   model(name: $project, entityName: $entity) {
@@ -95,6 +96,22 @@ class Account:
         except CannotAskError as error:
             if strictly and error.may_pass:
                 raise ConnectionError(str(error)) from None
+
+    def check_entity(self, entity: str | None) -> None:
+        """Raise unless the key is somebody's, and they may log to `entity`. It can raise `CannotAskError`."""
+        viewer = self._ask(_TEAMS, {}).get("viewer")
+        if not viewer:
+            raise CredentialsError(LOGIN_ADVICE)
+        teams = [edge["node"]["name"] for edge in (viewer.get("teams") or {}).get("edges", ())]
+        if entity and teams and entity not in (*teams, viewer.get("entity"), viewer.get("username")):
+            raise CredentialsError(f"the key is no member's of {entity!r}. Its teams are: {', '.join(teams)}")
+
+    def check_through_sdk(self) -> None:
+        """For a service that only the SDK can reach."""
+        import wandb
+
+        if not wandb.Api({"base_url": self.settings.base_url}, timeout=20, api_key=self.key).viewer:
+            raise CredentialsError(LOGIN_ADVICE)
 
     def relabel(self, run: RemoteRun, name: str, tags: Sequence[str]) -> None:
         """Rename a run and replace its tags, without opening it."""

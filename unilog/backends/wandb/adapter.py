@@ -14,11 +14,20 @@ from pydantic import ConfigDict
 from typing_extensions import Self
 
 from unilog.backends.base import ALL_KINDS, CADENCES, Backend, Every, RunInfo, Traits, check_options
-from unilog.backends.errors import NotReplaceable, Resend, StartOver
-from unilog.backends.mixins import Addressed, Discardable, Monitored, PerRun, Restorable, Supervised, Updatable
+from unilog.backends.errors import CredentialsError, NotReplaceable, Resend, StartOver
+from unilog.backends.mixins import (
+    Addressed,
+    Checkable,
+    Discardable,
+    Monitored,
+    PerRun,
+    Restorable,
+    Supervised,
+    Updatable,
+)
 from unilog.backends.replacing import SUPERSEDED, Point, Replaceable, TakenBack
 from unilog.backends.wandb import read_back
-from unilog.backends.wandb.account import Account
+from unilog.backends.wandb.account import Account, CannotAskError
 from unilog.backends.wandb.own_run import OwnRun
 from unilog.backends.wandb.printed import Printed
 from unilog.backends.wandb.rows import LastRow, Row, to_row
@@ -32,12 +41,15 @@ from unilog.util.paths import environment_files, inside
 from unilog.util.processes import command_line
 
 _STORED = CADENCES | {"entity", "project", "name", "id", "group", "job_type", "notes", "tags", "on_rewind"}
+_VARIABLES = {setting: f"WANDB_{setting.upper()}" for setting in ("entity", "project", "mode")}
 _EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
 _CHECK_EVERY = 5.0
 _CONFIRM_EVERY = 0.5
 
 
-class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discardable, Supervised, Replaceable):
+class WandB(
+    Backend, PerRun, Addressed, Checkable, Restorable, Monitored, Updatable, Discardable, Supervised, Replaceable
+):
     """Sends the run to Weights & Biases, as in ``WandB(entity="team")``. With no API key, it logs offline.
 
     Keywords that are not a backend's settings go to `wandb.init`. With ``join=True`` it logs into your own
@@ -53,7 +65,7 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
     output: bool = False
 
     kinds = ALL_KINDS
-    traits = Traits(sdk="wandb", remote=True, confirms_at_close=True)
+    traits = Traits(sdk="wandb", remote=True, confirms_at_close=True, variables=_VARIABLES)
     _starter: RunStarter
     _entered: Account | None = None  # fixed once the run begins, whatever the environment says later
     _run: OwnRun | SharedRun | None = None
@@ -119,6 +131,21 @@ class WandB(Backend, PerRun, Addressed, Restorable, Monitored, Updatable, Discar
 
     def advice(self) -> str:
         return " To upload the run, log in with `wandb login` and sync again." * (self._account.mode == "offline")
+
+    def check(self, project: str) -> str | None:
+        account = self._account
+        if account.lacks_key:
+            raise CredentialsError(
+                "there is no API key, so runs would stay offline. Set WANDB_API_KEY, or run: wandb login"
+            )
+        if not account.online:
+            return "its mode says so"
+        try:
+            account.check(strictly=True)
+            account.check_entity(self._options.get("entity"))
+        except CannotAskError:
+            account.check_through_sdk()
+        return None
 
     def enter(self, run_info: RunInfo, flush: Callable[[], None]) -> None:
         account = self._account

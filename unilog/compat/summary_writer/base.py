@@ -15,13 +15,14 @@ import numpy as np
 from typing_extensions import Self
 
 from unilog.backends import TensorBoard
+from unilog.backends.configured import chosen_backends
 from unilog.compat import torch_media
 from unilog.compat.summary_writer import log_dir as folders
 from unilog.driver import Member, StandIn, StandInDriver, guarded
 from unilog.loggables import PRCurve, Text
 from unilog.loggables.histograms.kind import counted
 from unilog.run.api import Run
-from unilog.run.options import chosen_backends, is_disabled
+from unilog.run.options import is_disabled
 from unilog.util import remote
 from unilog.util.addresses import is_mirrored, path_of
 from unilog.util.notices import describe, tell

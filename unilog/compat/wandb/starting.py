@@ -21,6 +21,7 @@ from unilog.driver import Member, StandInDriver
 from unilog.driver.stand_in import has_run, parsed
 from unilog.run.ending.launcher import is_launched
 from unilog.run.options import is_disabled
+from unilog.util import config
 
 _VARIABLES = {
     "project": "WANDB_PROJECT", "name": "WANDB_NAME", "id": "WANDB_RUN_ID", "group": "WANDB_RUN_GROUP",
@@ -101,7 +102,7 @@ def _with_variables(arguments: Mapping[str, Any]) -> dict[str, Any]:
         del given["sync_tensorboard"]
     if os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true"):
         given["mode"] = "disabled"
-    if os.environ.get("WANDB_DIR") and not os.environ.get("UNILOG_DIR"):
+    if os.environ.get("WANDB_DIR") and not config.load().setting("dir"):
         given["dir"] = os.path.join(os.environ["WANDB_DIR"], "runs")
     settings = arguments.get("settings") or {}
     settings = dict(settings if isinstance(settings, Mapping) else settings.model_dump(exclude_unset=True))
@@ -118,15 +119,15 @@ def _with_variables(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _config(given: Mapping[str, Any]) -> dict[str, object]:
-    config = as_dict(given.get("config"))
-    wanted = given.get("config_include_keys", config)
+    own = as_dict(given.get("config"))
+    wanted = given.get("config_include_keys", own)
     files = [
         *filter(os.path.isfile, ["config-defaults.yaml"]),
         *filter(None, os.environ.get("WANDB_CONFIG_PATHS", "").split(",")),
     ]
     defaults = {key: value for file in files for key, value in as_dict(file).items()}
     return defaults | {
-        key: value for key, value in config.items() if key in wanted and key not in given.get("config_exclude_keys", ())
+        key: value for key, value in own.items() if key in wanted and key not in given.get("config_exclude_keys", ())
     }
 
 

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from unilog.journal.destinations import unsent
 from unilog.journal.names import matches
+from unilog.journal.removal import size_of
 from unilog.loggables.hparams import Leaf
 from unilog.reading.history import History
 from unilog.reading.names import find_in_runs, near_names
@@ -52,8 +54,12 @@ CREATED = Column("fields", "created")
 DURATION = Column("fields", "duration")
 STATUS = Column("fields", "status")
 AGE = Column("fields", "age")
+SIZE = Column("fields", "size")
+UNSENT = Column("fields", "unsent")
 GROUP = Column("tags", "group")
 _HEADERS_OF_LS = {"run": NAME, "steps": STEP, "age": AGE}
+_ON_DEMAND = {name: column for column in (SIZE, UNSENT) for name in (column.key, str(column))}
+"""These take a look at the folder, so they are no part of every table. A setting or series of that name wins."""
 
 
 class Row:
@@ -71,6 +77,16 @@ class Row:
     def _fields(self) -> dict[str, Leaf]:
         return {name: read(self.history) for name, read in _FIELDS.items()}
 
+    @functools.cached_property
+    def size(self) -> int:
+        """The bytes in its folder."""
+        return size_of(self.history.dir)
+
+    @functools.cached_property
+    def unsent(self) -> list[str]:
+        """The types of its backends that `unilog sync` would still send something."""
+        return unsent(self.history.dir, self.history.contents.summary, self.history.status)
+
     def values(self, kind: Kind) -> Mapping[str, Leaf]:
         if kind == "fields":
             return self._fields
@@ -79,12 +95,16 @@ class Row:
         return self.history.hparams if kind == "hparams" else self.history.tags
 
     def has(self, column: Column) -> bool:
-        return column == AGE or column.key in self.values(column.kind)
+        return column in (AGE, SIZE, UNSENT) or column.key in self.values(column.kind)
 
     def get(self, column: Column) -> Leaf:
         """The run's value in a column, or None if it has none."""
         if column == AGE:
             return time.time() - self.history.contents.summary.created
+        if column == SIZE:
+            return self.size
+        if column == UNSENT:
+            return ",".join(self.unsent) or None
         return self.values(column.kind).get(column.key)
 
 
@@ -125,7 +145,7 @@ class Catalogue:
         if column is None:
             raise ValueError(
                 f"No run has a hyperparameter, series, tag or field {shorten(name, 200)!r}."
-                + near_names(name, self._by_header)
+                + near_names(name, [*self._by_header, SIZE.key, UNSENT.key])
             )
         return column
 
@@ -151,7 +171,7 @@ class Catalogue:
         ]
         if not found:
             series = self._series(name.removeprefix("metrics."))
-            return None if series is None or _differ_in_case(wanted, plain(series.key)) else series
+            return _ON_DEMAND.get(wanted) if series is None or _differ_in_case(wanted, plain(series.key)) else series
         keys = list(dict.fromkeys(one.key for one in found if one.kind == found[0].kind))
         if len(keys) > 1:
             raise ValueError(f"{name!r} can mean {' or '.join(keys[:8])}. Give the whole name, as it is spelled.")

@@ -12,11 +12,14 @@ from datetime import date, datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import get_args
 
+from pydantic import ByteSize, TypeAdapter
+
+from unilog.backends.registry import find, name_of
 from unilog.journal.entries import Status
 from unilog.loggables.hparams import Leaf
 from unilog.reading.history import History
 from unilog.reading.names import near_names
-from unilog.reading.query.columns import AGE, CREATED, DURATION, STATUS, Catalogue, Column, Row
+from unilog.reading.query.columns import AGE, CREATED, DURATION, SIZE, STATUS, UNSENT, Catalogue, Column, Row
 
 _MAX_LENGTH = 2_000
 _TERM = r"""('[^']*'|"[^"]*"|[^<>=]*?)"""
@@ -39,6 +42,16 @@ class _Presence:
     def holds(self, row: Row) -> bool:
         value = row.get(self.column)
         return (value is not None and value is not False) == self.wanted
+
+
+@dataclass(frozen=True)
+class _Unsent:
+    backend: str
+    wanted: bool
+    column: Column = UNSENT
+
+    def holds(self, row: Row) -> bool:
+        return (self.backend in row.unsent) == self.wanted
 
 
 @dataclass(frozen=True)
@@ -127,13 +140,15 @@ class Query:
         return cls(rows, catalogue, [one.column for one in orders] + [one.column for one in conditions])
 
 
-def _parse(condition: str, catalogue: Catalogue, exact: bool) -> _Presence | _Comparison:
+def _parse(condition: str, catalogue: Catalogue, exact: bool) -> _Presence | _Comparison | _Unsent:
     if not isinstance(condition, str):
         raise TypeError(f"A condition is a string such as 'lr<0.01', not a {type(condition).__name__}.")
     if len(condition) > _MAX_LENGTH:
         raise ValueError(f"A condition has {len(condition):,} characters, and the limit is {_MAX_LENGTH:,}.")
     if (parts := _COMPARISON.fullmatch(condition.strip())) and parts[1]:
         column = catalogue.find(_unquoted(parts[1]), exact)
+        if column == UNSENT:
+            return _unsent(parts[2], _unquoted(parts[3]).lower())
         values = [value for row in catalogue.rows if (value := row.get(column)) is not None]
         comparison = _comparison(column, parts[2], _unquoted(parts[3]), values, exact)
         if (mistake := _mistake(comparison, values, exact)) is not None:
@@ -147,10 +162,20 @@ def _parse(condition: str, catalogue: Catalogue, exact: bool) -> _Presence | _Co
     )
 
 
+def _unsent(operator: str, text: str) -> _Presence | _Unsent:
+    if (operator, text) == (">", "0"):
+        return _Presence(UNSENT, wanted=True)
+    if operator[0] in "<>":
+        raise ValueError("Write 'unsent', 'not unsent', or a backend's name as in 'unsent=mlflow'.")
+    if text in ("true", "yes", "1", "false", "no", "0", *_NONE):
+        return _Presence(UNSENT, wanted=(text in ("true", "yes", "1")) == (operator != "!="))
+    return _Unsent(name_of(find(text)), wanted=operator != "!=")
+
+
 def _comparison(column: Column, operator: str, text: str, values: Sequence[Leaf], exact: bool) -> _Comparison:
     if column == CREATED:
         return _Comparison(column, operator, text, *_period(text))
-    number = _seconds(text) if column in _TIMES else _number(text)
+    number = _seconds(text) if column in _TIMES else _bytes(text) if column == SIZE else _number(text)
     is_literal = column.kind in ("fields", "tags") and number is None and text in values
     keeps_case = exact and operator != "!=" and column != STATUS
     return _Comparison(column, operator, text, number, is_literal=is_literal, keeps_case=keeps_case)
@@ -159,6 +184,8 @@ def _comparison(column: Column, operator: str, text: str, values: Sequence[Leaf]
 def _mistake(comparison: _Comparison, values: Sequence[Leaf], exact: bool) -> str | None:
     """Why a comparison cannot mean what was typed, to follow its column's name. It would choose all runs, or none."""
     column, text, number = comparison.column, comparison.text, comparison.number
+    if column == SIZE and number is None:
+        return f"is compared with a number of bytes, as in 500MB or 2GiB, and {text!r} is none."
     if column in _TIMES:
         wanted = "a date such as 2025-01-31" if column == CREATED else "a number of seconds, or one with s, m, h or d"
         if number is None:
@@ -220,6 +247,13 @@ def _period(text: str) -> tuple[float | None, float | None]:
         clock = re.split(r"[+Z-]", text[11:])[0]
         return start.timestamp(), start.timestamp() + (3_600, 60, 1)[min(clock.count(":"), 2)]
     return None, None
+
+
+def _bytes(text: str) -> float | None:
+    with suppress(ValueError):
+        if re.fullmatch(r"[\d.]+\s*[a-zA-Z]*", text):
+            return int(TypeAdapter(ByteSize).validate_python(text))
+    return _number(text)
 
 
 def _seconds(text: str) -> float | None:
