@@ -87,8 +87,8 @@ def opened():
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
         @contextmanager
-        def open_file(path):
-            with browser.new_context(offline=True, viewport={"width": 1300, "height": 900}) as context:
+        def open_file(path, **device):
+            with browser.new_context(offline=True, **{"viewport": {"width": 1300, "height": 900}, **device}) as context:
                 yield Page(context.new_page(), path)
 
         yield open_file
@@ -270,3 +270,128 @@ def test_one_long_run_says_that_it_is_thinned_and_is_smoothed_from_all_its_point
         page.fill("#search", "class/*6")
         assert page.texts("h3")[:2] == ["class/6", "class/16"] and page.texts(".more") == ["Show 4 more"]
         assert page.complaints == []
+
+
+def test_the_page_tells_of_a_resume_a_fork_and_an_incident_and_marks_the_curves(opened):
+    with pytest.raises(KeyError), unilog.start([], id="crashed", capture=()) as run:
+        run.log_steps({"loss": np.ones(200)})
+        state = run.state_dict()
+        run.log_steps({"loss": np.ones(80)})
+        raise KeyError
+    with unilog.start([], capture=(), spikes=True) as run:
+        run.load_state_dict(state)
+        for step in range(201, 401):
+            run.log({"loss": math.nan if step == 350 else 1.0})
+            state = run.state_dict() if step == 300 else state
+    with unilog.start([], name="child", capture=(), fork=True) as run:
+        run.load_state_dict(state)
+        run.log_steps({"loss": [2.0, math.nan, 2.0]})
+    with opened(write_report("runs").path) as page:
+        resumed, incident, forked = page.texts("#stories li")
+        assert "failed at step 280" in resumed and "from step 200" in resumed and "became nan at step 350" in incident
+        assert "Forked from crashed at step 300" in forked
+        assert page.texts("tbody td:nth-child(2)") == ["finished · 1 resume, 1 incident", "finished · fork"]
+        page.only("train/loss")
+        assert sorted(shape["x0"] for shape in page.chart("layout.shapes")) == [200, 300, 350]
+        assert [len(line) for line in page.lines()] == [303, 400]  # the parent lies on top
+        assert [text.rpartition(" ")[2] for text in page.texts(".card .remarks p")] == ["302.", "350."]
+        assert page.complaints == []
+
+
+def test_an_axis_that_is_logged_rarely_gives_the_same_curve_and_a_run_without_it_is_named(opened):
+    for name, every in (("dense", 1), ("sparse", 100), ("lacking", 1_000)):
+        with unilog.start([], id=name, capture=()) as run:
+            for step in range(1, 301):
+                run.log({"loss": 1 / step, "tokens": 8 * step if step % every == 0 else None})
+                run.log({"spread": unilog.Histogram([1, 2]) if step % 150 == 0 else None})
+    with opened(write_report("runs", "--x", "tokens").path) as page:
+        assert "sparse" in page.texts("#axis-remark")[0] and "lacking" in page.texts("#notes li")[0]
+        page.only("train/loss")
+        assert page.chart("data[0].x") == pytest.approx(page.chart("data[1].x"))
+        page.tab.mouse.move(*page.pixel(8, 1), steps=2)
+        page.tab.wait_for_selector("#tip")
+        assert page.texts("#tip div")[2:4] == ["tokens 8", "step 1"]
+        page.only("spread")
+        assert page.chart("data[0].x") == [1200, 2400]
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    """Run 7 peaks highest, and run 13 ends highest."""
+    folder = tmp_path_factory.mktemp("many")
+    for number in range(14):
+        name = f"resnet50-imagenet-cosine-schedule-width{number:02}-augment-strong-seed-1"
+        hparams = {"optim": {"lr": [0.01, 0.1][number % 2]}, "width": 10 * number}
+        with unilog.start([], dir=folder, name=name, hparams=hparams, capture=()) as run:
+            for step, accuracy in enumerate([0.1, 0.99 if number == 7 else 0.2, number / 20], 1):
+                run.log({"loss": 1 / step})
+                run.log({"acc": accuracy}, phase="val")
+    return write_report(folder, output=folder / "report.html").path
+
+
+def shown_widths(page):
+    return [int(name.partition("width")[2][:2]) for name in page.texts("#table tbody tr:not(.off) th")]
+
+
+def test_a_sweep_is_ranked_by_its_last_or_highest_values_and_filtered_as_by_where(opened, many):
+    with opened(many) as page:
+        page.click("thead button:text-is('val/acc')")
+        page.click("#show-top")
+        assert shown_widths(page) == [13, 12, 11, 10, 9]
+        page.only("acc")
+        colours = {trace["line"]["color"] for trace in page.chart("data")}
+        assert len(colours) == len(page.texts(".card .key > span")) == 5 and all(one[0] == "#" for one in colours)
+        page.click("#show-all")
+        page.tab.select_option("#reading", "highest")
+        assert shown_widths(page)[0] == 7 and "0.99 at 2" in page.texts("tbody tr")[0]
+        for query, widths in (("lr=0.01 width > 100", [12]), ("val_acc>=0.65", [7, 13]), ("name=*h0[*", [])):
+            page.fill("#run-filter", query)
+            assert shown_widths(page) == widths
+        page.fill("#run-filter", "depth>1")
+        assert page.texts("#filter-mistake") == ["The table has no column depth."]
+        page.tab.select_option("#colour-by", "optim.lr")
+        assert page.texts("#colour-key > span") == ["0.01", "0.1"] and page.complaints == []
+
+
+def test_on_a_phone_the_table_can_be_read_a_tap_shows_a_value_and_a_swipe_scrolls(opened, many):
+    with opened(many, viewport={"width": 390, "height": 700}, has_touch=True, is_mobile=True) as page:
+        assert page.tab.locator("tbody th").first.bounding_box()["width"] < 160
+        assert page.tab.evaluate("document.documentElement.scrollWidth") <= 390
+        page.only("train/loss")
+        box = page.tab.locator(".chart").bounding_box()
+        middle = (box["x"] + box["width"] * 0.55, box["y"] + box["height"] / 2)
+        page.tab.touchscreen.tap(*middle)
+        assert page.texts("#tip div")[1:3] == ["train/loss: 0.5", "step 2"]
+        before = page.tab.evaluate("scrollY"), page.chart("layout.xaxis.range")
+        touches = page.tab.context.new_cdp_session(page.tab)
+        for kind, down in (("touchStart", 0), ("touchMove", 30), ("touchMove", 60), ("touchMove", 120)):
+            touches.send(
+                "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": middle[0], "y": middle[1] + down}]}
+            )
+        touches.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        page.settle()
+        assert page.tab.evaluate("scrollY") < before[0] and page.chart("layout.xaxis.range") == before[1]
+
+
+def test_results_and_tables_with_pictures_lie_side_by_side_and_thinned_texts_share_their_steps(opened):
+    for name, last in (("تجربة معدل التعلم الصغير جدا", 4_000), ("b", 3_700)):
+        with unilog.start([], name=name, capture=()) as run:
+            for step in range(10, last + 1, 10):
+                run.log({"says": f"{step} " + "word " * 1_000}, step=step)
+            picture = unilog.Image(np.eye(8), masks=np.eye(8, dtype=int), caption=MARKUP)
+            run.log({"matrix": unilog.ConfusionMatrix([0, 1], [0, 0]), "overlay": picture}, phase="val")
+            run.log({"worst": unilog.Table([[picture, MARKUP, 0.5]], ["picture", MARKUP, "loss"])}, phase="val")
+    report = write_report("runs", "--max-mb", 7)
+    with opened(report.path) as page:
+        assert "cut short" in report.notes and "texts, spread" in report.notes
+        assert page.only("matrix").locator("img").count() == 2
+        card = page.only("worst")
+        assert page.texts(".sheet td")[1:3] == [MARKUP, "0.5"] and card.locator(".sheet img").count() == 2
+        card.locator("img").last.click()
+        assert page.texts("#enlarged p") == [f"val/worst · b · step 3,700 · {MARKUP}"]
+        page.click("#enlarged")
+        page.only("says")
+        for position in range(0, int(page.tab.get_attribute(".stepper input", "max")) * 8 // 10, 7):
+            page.fill(".stepper input", str(position))
+            assert len({text.partition(" ")[0] for text in page.texts("pre")}) == 1
+        assert page.complaints == [] and not page.tab.evaluate("window.ran")

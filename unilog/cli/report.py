@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from unilog.cli.arguments import Every, Metrics, Root, Runs, Where, X
+from unilog.cli.arguments import Every, Metrics, Root, Runs, Where, X, prepare_output
 from unilog.reading.names import with_axis
 from unilog.reading.query.conditions import Query
 from unilog.reading.query.selection import histories_of
@@ -36,15 +36,16 @@ def report(
     output = output.expanduser()
     if output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"A report is an HTML file, so --output must end in .html. It is {output}.")
-    choices = Choices(metric or (), cadence(every or 1), x and x.strip(), title)
+    prepare_output(output)
     query = Query.of(histories_of(runs, root), where or (), sort or ())
-    histories = with_axis([row.history for row in query.rows], choices.x)
+    histories = with_axis([row.history for row in query.rows], x := x and x.strip())
+    without_axis = [row.history.name for row in query.rows if row.history not in histories]
+    choices = Choices(metric or (), cadence(every or 1), x, title, without_axis)
     if not histories:
         raise ValueError(f"None of the {len(query.catalogue.rows):,} runs matches.")
     if len(histories) > _MOST_RUNS:
         raise ValueError(f"A report holds up to {_MOST_RUNS:,} runs, not {len(histories):,}. Choose with --where.")
     document = document_of(histories, choices, max_mb * 1e6)
-    output.parent.mkdir(parents=True, exist_ok=True)
     write_whole(output, document.html)
     for note in document.notes:
         print(for_stdout(note))

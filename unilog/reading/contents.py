@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -185,6 +185,15 @@ class Contents:
         axis = self._axis(x) if own is None else self._replayed_axes(None).own[own]
         steps = self.curves(every)[name].steps
         return steps if axis is None else axis.place_all(name, steps)
+
+    def on_axis(self, steps: Sequence[int], x: str | None) -> NDArray[Any]:
+        """Where some of the run's steps lie on the axis `x`. None is the step."""
+        given = np.array(steps, np.int64)
+        return given if not steps or (axis := self._axis(x)) is None else axis.place_all("", given)
+
+    def steps_with_value(self, x: str | None) -> int | None:
+        """How many steps have their own value of `x`. None unless that is a series."""
+        return len(axis.steps) if isinstance(axis := self._axis(x), SeriesAxis) else None
 
     def own_axis(self, name: str) -> str | None:
         """What ``axes=`` has named for a series."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["curve", "histogram", "picture", "text"]
+Kind = Literal["curve", "histogram", "picture", "result", "table", "text"]
+Cell = bool | int | float | str | None
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Points:
     x: int
     y: int
     count: int
+    steps: int | None = None
+    """Where the positions are no steps: the offset of those."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Histograms:
-    """One run's histograms of a series. Their steps begin at `x`.
+    """One run's histograms of a series. Their positions begin at `x`, and their steps come after those.
 
     From `counts` on, each has its number of values that are not finite, of edges and of bins, then the bins' counts.
     Their edges begin at `y`. Of even bins, only the outer two are given.
@@ -64,21 +67,33 @@ class Picture:
     offset: int
     size: int
     reduced: bool = False
+    caption: str = ""
 
 
 @dataclass(frozen=True)
 class Passage:
     step: int
     text: str
+    is_cut: bool = False
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The first rows of a table that has `logged` of them."""
+
+    step: int
+    columns: list[str]
+    rows: list[list[Cell | Picture]]
+    logged: int
 
 
 @dataclass(frozen=True)
 class Frames:
-    """One run's pictures or texts of a series."""
+    """One run's pictures, tables or texts of a series."""
 
     run: int
     logged: int
-    frames: list[Picture] | list[Passage]
+    frames: list[Picture] | list[Passage] | list[Sheet]
 
     @property
     def count(self) -> int:
@@ -93,6 +108,8 @@ class Panel:
     title: str
     items: list[Line | Histograms | Frames] = field(default_factory=list)
     absent: list[int] = field(default_factory=list)
+    x: str | None = None
+    """The name of its own axis, if ``axes=`` has given it one."""
 
 
 @dataclass
@@ -103,12 +120,32 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """For each run, a value of a series and the step on which it first had that."""
+
+    cells: list[Cell]
+    steps: list[int | None]
+
+
+@dataclass(frozen=True)
 class Column:
     """A value for each run. Numbers that JavaScript cannot hold are texts."""
 
     group: Literal["run", "hparam", "metric"]
     name: str
-    cells: list[bool | int | float | str | None]
+    cells: list[Cell]
+    readings: dict[Literal["last", "highest", "lowest"], Reading] = field(default_factory=dict)
+    best: Literal["min", "max"] | None = None
+
+
+@dataclass(frozen=True)
+class Happening:
+    """A part of a run's story. `x` is where its step lies on the report's axis."""
+
+    kind: Literal["fork", "resume", "rewind", "incident"]
+    step: int
+    text: str
+    x: float = 0
 
 
 @dataclass(frozen=True)
@@ -118,6 +155,9 @@ class RunRow:
     status: str
     started: float
     seconds: float
+    story: list[Happening]
+    parent: int | None = None
+    """The number of the run that it was forked from."""
 
 
 @dataclass
@@ -132,3 +172,5 @@ class Report:
     sections: list[Section]
     notes: list[str]
     """What is not in the file."""
+    axis_remark: str = ""
+    """What to know of the axis `x`."""

@@ -17,7 +17,7 @@ from unilog.report.data import Report
 from unilog.report.gather import Choices, Gatherer
 from unilog.report.pools import Pools
 
-_SCRIPTS = ("basics", "data", "runs", "table", "charts", "curves", "histograms", "frames", "sections", "main")
+_SCRIPTS = ("basics", "data", "runs", "filter", "table", "charts", "curves", "histograms", "frames", "sections", "main")
 _SPARE = 0.98  # of the room, since sizes are estimates and a second try takes as long
 
 

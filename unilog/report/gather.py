@@ -11,14 +11,14 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
-from unilog.loggables import Histogram, Image, Text, Value
+from unilog.loggables import ConfusionMatrix, Counted, Histogram, Image, PRCurve, ROCCurve, Table, Text, Value
 from unilog.loggables.base import settle
 from unilog.reading.history import History
 from unilog.reading.names import choose_series
 from unilog.reading.query.columns import project_of
 from unilog.report import curves, histograms
-from unilog.report.data import Frames, Kind, Passage, Picture, Report
-from unilog.report.frames import Packed, pack_pictures, pack_texts
+from unilog.report.data import Frames, Kind, Passage, Picture, Report, Sheet
+from unilog.report.frames import Packed, pack_pictures, pack_tables, pack_texts
 from unilog.report.layout import Layout, is_aside
 from unilog.report.pools import Pools
 from unilog.report.room import share
@@ -28,8 +28,10 @@ from unilog.util.text import encodable
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 
-_KINDS: dict[type[Value], Kind] = {Histogram: "histogram", Image: "picture", Text: "text"}
-_TEXT_SHARE = 0.1
+_KINDS: dict[type[Value], Kind] = {Histogram: "histogram", Image: "picture", Table: "table", Text: "text"}
+_KINDS |= dict.fromkeys((ConfusionMatrix, PRCurve, ROCCurve), "result")
+_MEDIA: tuple[Kind, ...] = ("text", "histogram", "table", "result", "picture")  # what one leaves goes to the next
+_PLURALS = {"result": "matrices and curves"}
 _NAMES_IN_A_NOTE = 5
 
 
@@ -41,6 +43,8 @@ class Choices:
     every: int | str = 1
     x: str | None = None
     title: str | None = None
+    without_axis: Sequence[str] = ()
+    """The names of the runs that are left out for want of `x`."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Gatherer:
                 by_kind[series[name]].add(name)
         self._layout = Layout({kind: names for kind, names in by_kind.items() if kind})
         self._runs = [_Run(number, histories[number], self._placed(series)) for number, series in enumerate(held)]
-        table = table_of(histories, _results_first(self._layout.in_order("curve", by_kind["curve"])))
+        table = table_of(histories, _results_first(self._layout.in_order("curve", by_kind["curve"])), choices.x)
         self.outline = Report(
             title=encodable(choices.title or _title(histories)),
             written=time.time(),
@@ -77,6 +81,7 @@ class Gatherer:
             shared=table.shared,
             sections=self._layout.sections,
             notes=[*_choice_notes(choices, len(known - chosen)), *_kind_notes(by_kind[None]), *table.notes],
+            axis_remark=_axis_remark(histories, choices.x),
         )
 
     def fill(self, room: float) -> tuple[Report, Pools]:
@@ -90,7 +95,7 @@ class Gatherer:
         return self.outline, self._pools
 
     def _placed(self, series: Mapping[str, Kind | None]) -> dict[Kind, list[str]]:
-        kinds: list[Kind] = ["curve", *_KINDS.values()]
+        kinds: list[Kind] = ["curve", *_MEDIA]
         return {kind: self._layout.in_order(kind, (name for name in series if series[name] == kind)) for kind in kinds}
 
     def _add(self, run: _Run, room: float) -> float:
@@ -100,25 +105,39 @@ class Gatherer:
         lengths = [len(found[name]) for name in run.series["curve"]]
         price = curves.ON_STEPS if self._choices.x is None else curves.ON_OTHER_AXIS
         for_media = room - min(room / 2, price.total(lengths, price.most))
-        size = self._add_frames(run, "text", pack_texts(self._media(run, "text", Text), room * _TEXT_SHARE))
-        size += self._add_histograms(run, (for_media - size) / (2 if run.series["picture"] else 1))
-        pictures = pack_pictures(self._media(run, "picture", Image), for_media - size, self._pools.files)
-        size += self._add_frames(run, "picture", pictures)
+        size = 0.0
+        kinds = [kind for kind in _MEDIA if run.series[kind]]
+        for done, kind in enumerate(kinds):
+            size += self._add_media(run, kind, (for_media - size) / (len(kinds) - done))
 
         given = share(room - size, lengths, price)
         for name in self._fitting(run, "curve", given.series):
             place = self._layout.places["curve", name]
             positions = contents.positions(name, self._choices.x, self._choices.every)
-            line = curves.pack_line(run.number, place.phase, positions, found[name].values, given.limit, self._pools)
+            line = curves.pack_line(run.number, place.phase, positions, found[name], given.limit, self._pools)
             place.panel.items.append(line)
+            if self._choices.x is None and (axis := contents.own_axis(name)) not in (None, "step"):
+                place.panel.x = "seconds" if axis == "time" else encodable(str(axis))
         return size + given.size
+
+    def _add_media(self, run: _Run, kind: Kind, room: float) -> float:
+        files = self._pools.files
+        if kind == "histogram":
+            return self._add_histograms(run, room)
+        if kind == "text":
+            return self._add_frames(run, kind, pack_texts(self._media(run, kind, Text), room))
+        if kind == "table":
+            return self._add_frames(run, kind, pack_tables(self._media(run, kind, Table), room, files))
+        logged = self._media(run, kind, Image) if kind == "picture" else self._media(run, kind, Counted)
+        return self._add_frames(run, kind, pack_pictures(logged, room, files))
 
     def _add_histograms(self, run: _Run, room: float) -> float:
         counts = run.history.contents.media_counts()
         given = share(room, [counts[name].count for name in run.series["histogram"]], histograms.PRICE)
         for name in self._fitting(run, "histogram", given.series):
             if logged := [(step, one) for step, one in _values(run, name, Histogram) if self._is_readable(one)]:
-                packed = histograms.pack_histograms(run.number, logged, given.limit, self._pools)
+                places = run.history.contents.on_axis([step for step, _ in logged], self._choices.x).tolist()
+                packed = histograms.pack_histograms(run.number, logged, places, given.limit, self._pools)
                 self._layout.places["histogram", name].panel.items.append(packed)
         return given.size
 
@@ -130,7 +149,7 @@ class Gatherer:
             return False
         return True
 
-    def _add_frames(self, run: _Run, kind: Kind, packed: Packed[Picture] | Packed[Passage]) -> float:
+    def _add_frames(self, run: _Run, kind: Kind, packed: Packed[Picture] | Packed[Passage] | Packed[Sheet]) -> float:
         counts = run.history.contents.media_counts()
         for name in packed.series:
             panel = self._layout.places[kind, name].panel
@@ -184,17 +203,29 @@ def _title(histories: Sequence[History]) -> str:
 
 
 def _choice_notes(choices: Choices, not_chosen: int) -> Iterable[str]:
+    if choices.without_axis:
+        yield encodable(f"Runs that have no {choices.x} are left out: {', '.join(choices.without_axis)}.")
     if not_chosen:
         yield encodable(f"Series other than {', '.join(choices.metrics)} were not asked for: {not_chosen:,}.")
     if choices.every != 1:
         yield f"Training curves are summarised with --every {choices.every}. The table has the last single values."
 
 
+def _axis_remark(histories: Sequence[History], x: str | None) -> str:
+    sparse = [
+        one.name for one in histories if (count := one.contents.steps_with_value(x)) is not None and count < one.step
+    ]
+    if not sparse:
+        return ""
+    who = ", ".join(sparse[:_NAMES_IN_A_NOTE]) + " and others" * (len(sparse) > _NAMES_IN_A_NOTE)
+    return encodable(f"Not every step of {who} has a value of {x}. Between two values, it is interpolated.")
+
+
 def _kind_notes(other_kinds: set[str]) -> Iterable[str]:
     if other_kinds:
         more = len(other_kinds) - _NAMES_IN_A_NOTE
         names = ", ".join(sorted(other_kinds)[:_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
-        yield f"A report holds no sounds, videos, tables or files. These stay in the runs' folders: {names}."
+        yield f"A report holds no sounds, videos, web pages or files. These stay in the runs' folders: {names}."
 
 
 def _room_notes(report: Report) -> Iterable[str]:
@@ -210,9 +241,14 @@ def _room_notes(report: Report) -> Iterable[str]:
             f"Long curves are thinned, to {kept['curve']:,} of {logged['curve']:,} points in all. Each stretch keeps "
             "its lowest and highest value, and its first NaN and infinity, so no spike is lost."
         )
-    for kind in _KINDS.values():
+    for kind in _MEDIA:
         if kept[kind] < logged[kind]:
-            yield f"The file has {kept[kind]:,} of {logged[kind]:,} {kind}s, spread over the steps."
+            yield f"The file has {kept[kind]:,} of {logged[kind]:,} {_PLURALS.get(kind, f'{kind}s')}, spread over the steps."
+    frames = [frame for panel in panels for item in panel.items if isinstance(item, Frames) for frame in item.frames]
+    if cut := sum(isinstance(frame, Passage) and frame.is_cut for frame in frames):
+        yield f"Long texts are cut short: {cut:,}."
+    if cut := sum(isinstance(frame, Sheet) and len(frame.rows) < frame.logged for frame in frames):
+        yield f"Long tables have only their first rows: {cut:,}."
     if incomplete := sum(bool(panel.absent) for panel in panels):
         yield (
             f"{incomplete:,} of {len(panels):,} panels lack some or all runs, and say so. "

@@ -27,7 +27,9 @@ class _Column:
     edges: Sequence[float]
 
 
-def pack_histograms(run: int, logged: Sequence[tuple[int, Histogram]], limit: int, pools: Pools) -> Histograms:
+def pack_histograms(
+    run: int, logged: Sequence[tuple[int, Histogram]], places: Sequence[float], limit: int, pools: Pools
+) -> Histograms:
     """Up to `limit` of them, and fewer if they are large. The widest and the first with a NaN or infinity are kept."""
     histograms = [histogram for _, histogram in logged]
     widest = max(range(len(logged)), key=lambda index: histograms[index].edges[-1] - histograms[index].edges[0])
@@ -48,7 +50,7 @@ def pack_histograms(run: int, logged: Sequence[tuple[int, Histogram]], limit: in
         run=run,
         logged=len(logged),
         count=len(columns),
-        x=pools.x.add([column.step for column in columns]),
+        x=pools.x.add([*(places[index] for index in sorted(chosen)), *(column.step for column in columns)]),
         y=pools.y.add(np.concatenate([column.edges for column in columns])),
         counts=pools.counts.add(np.concatenate(counts)),
     )

@@ -15,7 +15,13 @@ _ASIDE = {
     "Other curves": re.compile(r"epoch$|nonfinite/|val_batch/|rank\d+/"),
     "System and speed": re.compile(r"system/|perf/"),
 }
-_MEDIA: dict[Kind, str] = {"picture": "Pictures", "histogram": "Histograms", "text": "Text"}
+_MEDIA: dict[Kind, str] = {
+    "result": "Matrices and curves",
+    "picture": "Pictures",
+    "table": "Tables",
+    "histogram": "Histograms",
+    "text": "Text",
+}
 _FAMILY = 10  # metrics with one prefix, from which on they get a section
 
 

@@ -1,6 +1,8 @@
 // Elements, numbers as text, and the tooltip. The page's scripts are joined into one module, in document.py's order.
 // Users' text enters the page only as text nodes. Plotly reads tags in labels, so it is given none of that text.
 
+const LONG_NAME = 28;
+
 const byId = (id) => document.getElementById(id);
 const themeColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
@@ -15,12 +17,26 @@ function cutText(tag, text) {
   return element(tag, { className: "cut", title: text }, text);
 }
 
-/** As `cutText`, but the end stays in sight: the names of a sweep often differ only there. */
-function cutLabel(text) {
-  const letters = [...text];
-  const end = letters.length > 18 ? letters.splice(-8) : [];
-  const parts = [element("span", { className: "cut" }, letters.join("")), element("span", {}, end.join(""))];
-  return element("span", { className: "label", title: text }, ...parts);
+/** A name, whole and on as many lines as it needs, in its own direction of writing. It breaks after a separator. */
+function nameText(tag, text, whole = text) {
+  const parts = text.split(/(?<=[/_=,])/).flatMap((part) => [part, element("wbr")]);
+  return element(tag, { className: "name", title: whole }, element("bdi", {}, ...parts));
+}
+
+/** The names without the long beginning and end that all share, so that what differs stays in sight. */
+function distinctParts(names) {
+  const words = names.map((name) => name.split(/(?<=[-_/=,. ])/));
+  const shared = (at) => {
+    let count = 0;
+    while (words.every((own) => count < own.length - 1 && at(own, count) === at(words[0], count))) count += 1;
+    return count;
+  };
+  if (names.length < 2 || names.every((name) => name.length <= LONG_NAME)) return names;
+  const [head, tail] = [shared((own, i) => own[i]), shared((own, i) => own.at(-1 - i))];
+  const isLong = (some) => some.join("").length > 8;
+  const from = isLong(words[0].slice(0, head)) ? head : 0;
+  const dropped = tail && isLong(words[0].slice(-tail)) && words.every((own) => from + tail < own.length) ? tail : 0;
+  return words.map((own) => `${from ? "…" : ""}${own.slice(from, own.length - dropped).join("")}${dropped ? "…" : ""}`);
 }
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -44,8 +60,7 @@ const dateText = (seconds) => new Date(seconds * 1000).toLocaleString("sv", { da
 
 /** The first few names, and how many more there are. */
 function listText(names, most = 3) {
-  const short = (name) => (name.length > 40 ? `${name.slice(0, 24)}…${name.slice(-15)}` : name);
-  return names.slice(0, most).map(short).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
+  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
 }
 
 /** A test for text that holds all the words of `query`, in any case. A star stands for anything. */

@@ -1,12 +1,14 @@
 // What all cards share: their frame, the settings of the toolbar, and the look of a chart.
 
 const CHART_CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, showAxisRangeEntryBoxes: false };
+const IS_TOUCHED = matchMedia("(pointer: coarse)").matches; // a finger scrolls the page, and a tap shows a value
+const NARROW = 700; // pixels, below which two charts do not fit side by side
 const DRAWABLE = 1e300; // Plotly drops larger numbers
 
 const view = {
   log: false,
   clip: false,
-  beside: runs.length > 3,
+  beside: runs.length > 3 && innerWidth > NARROW,
   smooth: 0,
   hiddenPhases: new Set(),
   /** The stretch of the x axis to which all curves are zoomed. */
@@ -21,7 +23,7 @@ class Card {
     this.panel = panel;
     this.isStale = true;
     this.buttons = new Map();
-    this.heading = element("div", { className: "heading" }, cutText("h3", panel.title));
+    this.heading = element("div", { className: "heading" }, nameText("h3", panel.title));
     this.body = element("div");
     this.remarks = element("div", { className: "remarks" });
     this.node = element("article", { className: `card box ${panel.kind}` }, this.heading, this.body, this.remarks);
@@ -69,13 +71,15 @@ class Card {
   }
 }
 
-/** A card with a Plotly chart. A subclass has `hover(point, pointer)`, `zoom(x, y)` and `resetZoom()`. */
+/** A card with a Plotly chart. A subclass has `hover(point, pointer)`, `tap(pointer)`, `zoom(x, y)` and `resetZoom()`. */
 class ChartCard extends Card {
-  constructor(panel, axisName) {
+  constructor(panel, axisName, axisRemark = "") {
     super(panel);
     this.axisName = axisName;
     this.chart = element("div", { className: "chart" });
-    if (panel.items.length) this.body.append(this.chart, element("div", { className: "axis-name cut" }, axisName));
+    if (panel.items.length) this.body.append(this.chart, element("div", { className: "axis-name cut" }, axisName + axisRemark));
+    this.chart.classList.toggle("touched", IS_TOUCHED);
+    if (IS_TOUCHED) this.chart.onclick = (pointer) => this.chart.data && this.tap(pointer);
     events.addEventListener("reset", () => this.resetZoom());
     new ResizeObserver(() => {
       if (this.chart.clientWidth && this.chart.clientWidth !== this.chart.layout?.width) this.refresh();
@@ -96,6 +100,18 @@ class ChartCard extends Card {
     };
     await Plotly.react(this.chart, traces.map((trace) => ({ hoverinfo: "none", ...trace })), { ...common, ...layout }, CHART_CONFIG);
     if (isNew) this.listen();
+  }
+
+  /** Where on the screen a point lies, on the x axis of that name. Plotly has no public name for that. */
+  pixelOf(x, y, xaxis = "x") {
+    const { left, top } = this.chart.getBoundingClientRect();
+    const [across, up] = [this.chart._fullLayout[xaxis === "x2" ? "xaxis2" : "xaxis"], this.chart._fullLayout.yaxis];
+    return [left + across._offset + across.d2p(x), top + up._offset + up.d2p(y)];
+  }
+
+  /** What the pointer is on, as rows of a tip. */
+  placeRows(x, step) {
+    return [`${this.axisName} ${numberText(x, 7)}`, ...(step === undefined || this.axisName === "step" ? [] : [`step ${numberText(step)}`])];
   }
 
   listen() {
@@ -134,5 +150,5 @@ function padded(low, high, share) {
 }
 
 function runHeading(run) {
-  return element("b", { className: "heading" }, dotOf(run), run.label);
+  return element("b", { className: "heading" }, dotOf(run), element("bdi", {}, run.label));
 }

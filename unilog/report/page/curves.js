@@ -3,10 +3,17 @@
 const PHASE_NAMES = { train: "train", train_epoch: "epoch mean", val: "val", test: "test" };
 const PHASE_ORDER = Object.keys(PHASE_NAMES);
 const FEW_POINTS = 40; // up to which each gets a marker, and none is smoothed
+const FEW_RUNS = 5; // up to which each gets a remark
 const MARKS_ACROSS = 36;
+const MOST_MARKS = 40; // of the runs' stories, on one chart
 const EDGE_SIGNS = { NaN: "✕", "+∞": "▲", "-∞": "▼" };
 
 const isEvaluation = (line) => line.phase === "val" || line.phase === "test";
+
+/** How many forks lead to a run. Those are drawn beneath their parents, so that each is seen to branch off. */
+function generationOf(run, most = runs.length) {
+  return run.parent === undefined || !most ? 0 : 1 + generationOf(runs[run.parent], most - 1);
+}
 
 /** One run is told apart by phase, and several by run. */
 function lineColour(run, phase) {
@@ -52,9 +59,11 @@ function spaced(positions, span) {
 class CurveCard extends ChartCard {
   constructor(panel) {
     const hasOwnCounter = panel.title.startsWith("val_batch/");
-    super(panel, hasOwnCounter ? "batch" : report.x);
+    super(panel, hasOwnCounter ? "batch" : panel.x ?? report.x);
     /** Holds the zoom of the x axis. */
-    this.zoomed = hasOwnCounter ? { zoom: null } : view;
+    this.zoomed = hasOwnCounter || panel.x ? { zoom: null } : view;
+    this.key = element("div", { className: "key" });
+    this.body.append(this.key);
     this.heights = null;
     this.log = view.log;
     this.drawn = [];
@@ -82,20 +91,35 @@ class CurveCard extends ChartCard {
   }
 
   async draw() {
-    const lines = this.lines.sort((a, b) => PHASE_ORDER.indexOf(a.phase) - PHASE_ORDER.indexOf(b.phase));
+    const lines = this.lines.sort((a, b) => PHASE_ORDER.indexOf(a.phase) - PHASE_ORDER.indexOf(b.phase) || generationOf(runs[b.run]) - generationOf(runs[a.run]));
+    const shown = [...new Set(lines.map((line) => line.run))].sort((a, b) => a - b).map((number) => runs[number]);
+    this.key.replaceChildren(...keyOf(runs.length > 1 && shown.length <= PALETTE.length / 2 ? shown : []));
     this.drawn = lines.flatMap((line) => this.tracesOf(line, lines));
+    const marks = this.zoomed === view ? this.marksOf(shown) : [];
     const heights = this.heightsInSight();
     const range = this.heights ?? heightRange(heights, view.clip);
-    const x = { range: [...(this.zoomed.zoom ?? this.extent())], showline: true };
+    const x = { range: [...(this.zoomed.zoom ?? this.extent())], showline: true, nticks: Math.max(3, Math.floor(this.chart.clientWidth / (this.isWide ? 170 : 70))) };
     const layout = {
-      xaxis: axis({ ...x, domain: [0, this.isWide ? 0.485 : 1] }),
+      xaxis: axis({ ...x, domain: [0, this.isWide ? 0.475 : 1] }),
       yaxis: valueAxis({ type: this.log ? "log" : "linear", range: [...range], visible: heights.length > 0, ...this.logTicks(range) }),
       yaxis2: EDGE_AXIS,
-      annotations: this.isWide ? this.sideNames(lines) : [],
+      annotations: [...(this.isWide ? this.sideNames(lines) : []), ...marks.map(({ sign }) => sign)],
+      shapes: marks.map(({ rule }) => rule),
     };
-    if (this.isWide) layout.xaxis2 = axis({ ...x, range: [...x.range], domain: [0.515, 1], anchor: "y", matches: "x" });
+    if (this.isWide) layout.xaxis2 = axis({ ...x, range: [...x.range], domain: [0.525, 1], anchor: "y", matches: "x" });
     await this.plot(this.drawn.map(({ trace, line }, index) => ({ ...trace, uid: `-${index}-run${line.run}` })), layout);
     this.explain(lines, this.heights ? 0 : heights.filter((height) => height < range[0] || height > range[1]).length);
+  }
+
+  /** A rule and a sign where a run was forked, resumed or had an incident. */
+  marksOf(shown) {
+    const [from, to] = this.zoomed.zoom ?? this.extent();
+    const all = shown.flatMap((run) => run.story.map((one) => ({ x: one.x ?? 0, kind: one.kind, colour: one.kind === "incident" ? themeColour("bad") : lineColour(run, "train") })));
+    const inSight = all.filter(({ x }) => x >= from && x <= to);
+    return (inSight.length > MOST_MARKS ? [] : inSight).map(({ x, kind, colour }) => ({
+      rule: { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", opacity: 0.7, line: { color: colour, width: 1, dash: "dot" } },
+      sign: { x, yref: "paper", y: 1, yanchor: "top", xanchor: "left", showarrow: false, text: `${SIGNS[kind]} ${inSight.length <= 6 ? kind : ""}`, font: { color: colour } },
+    }));
   }
 
   /** Plotly would write the ticks between powers of ten as lone digits. */
@@ -106,7 +130,7 @@ class CurveCard extends ChartCard {
   sideNames(lines) {
     const evaluated = [...new Set(lines.filter(isEvaluation).map((line) => line.phase))].sort().reverse();
     const place = { xref: "paper", yref: "paper", y: 1, yanchor: "bottom", xanchor: "left", showarrow: false };
-    return [{ ...place, x: 0, text: "train" }, { ...place, x: 0.515, text: evaluated.join(" and ") }];
+    return [{ ...place, x: 0, text: "train" }, { ...place, x: 0.525, text: evaluated.join(" and ") }];
   }
 
   /** Each trace with its line, and with `what` its values are if they are not the logged ones. */
@@ -118,12 +142,13 @@ class CurveCard extends ChartCard {
     const isSmoothed = view.smooth > 0 && isTraining && line.logged > FEW_POINTS;
     const isCovered = lines.some((other) => other.phase === "train_epoch" || (isEvaluation(other) && !this.isWide));
     const trace = { ...this.curve(x, y, colour, line), xaxis };
-    if (isTraining && line.logged > FEW_POINTS) trace.opacity = isSmoothed ? 0.18 : isCovered ? (runs.length > 3 ? 0.25 : 0.4) : 0.85;
+    if (isTraining && line.logged > FEW_POINTS) trace.opacity = isSmoothed ? 0.45 : isCovered ? (runs.length > 3 ? 0.25 : 0.4) : 0.85;
+    if (isSmoothed) trace.line.width = 0.8;
     const found = [{ line, trace }];
     if (isSmoothed) {
       const source = pointsOf(line.means ?? line.points); // the mean of thinned points would be that of the extremes
       const smooth = this.curve(source.x, movingMean(source.y, view.smooth), colour, line);
-      found.push({ line, what: "smoothed", trace: { ...smooth, xaxis, line: { color: colour, width: 1.6 } } });
+      found.push({ line, what: "smoothed", trace: { ...smooth, xaxis, line: { color: colour, width: 2 } } });
     }
     const [from, to] = this.zoomed.zoom ?? [x[0], x.at(-1)];
     for (const { what } of line.not_finite ?? []) {
@@ -168,11 +193,14 @@ class CurveCard extends ChartCard {
   explain(lines, clipped) {
     for (const [what, sign] of Object.entries(EDGE_SIGNS)) {
       const found = lines.flatMap((line) => (line.not_finite ?? []).filter((one) => one.what === what).map((one) => ({ ...one, line })));
-      if (!found.length) continue;
-      const count = found.reduce((sum, one) => sum + one.count, 0);
-      const first = numberText(Math.min(...found.map((one) => one.first)), 7);
-      const where = runs.length > 1 ? ` in ${listText([...new Set(found.map((one) => runs[one.line.run].label))])}` : "";
-      this.remark(`${sign} ${what} at ${counted(count, "point")}${where}, first at ${this.axisName} ${first}.`, "bad");
+      const numbers = [...new Set(found.map((one) => one.line.run))];
+      for (const number of numbers.slice(0, FEW_RUNS)) {
+        const own = found.filter((one) => one.line.run === number);
+        const count = own.reduce((sum, one) => sum + one.count, 0);
+        const first = numberText(Math.min(...own.map((one) => one.first)), 7);
+        this.remark(`${sign} ${what} at ${counted(count, "point")}${runs.length > 1 ? ` in ${runs[number].short}` : ""}, first at ${this.axisName} ${first}.`, "bad");
+      }
+      if (numbers.length > FEW_RUNS) this.remark(`${sign} ${what} in ${counted(numbers.length - FEW_RUNS, "more run")}.`, "bad");
     }
     const values = lines.map((line) => pointsOf(line.points).y);
     if (this.log && values.some((y) => y.some((value) => value <= 0 && Number.isFinite(value)))) {
@@ -194,8 +222,21 @@ class CurveCard extends ChartCard {
     const run = runs[line.run];
     const name = line.phase && !this.panel.title.startsWith(`${line.phase}/`) ? `${line.phase}/${this.panel.title}` : this.panel.title;
     const value = element("b", {}, edge ?? numberText(point.y, 7));
-    const rows = [element("span", {}, `${name}${what ? `, ${what}` : ""}: `, value), `${this.axisName} ${numberText(point.x, 7)}`];
+    const rows = [element("span", {}, `${name}${what ? `, ${what}` : ""}: `, value), ...this.placeRows(point.x, what || edge ? undefined : pointsOf(line.points).steps?.[point.pointNumber])];
     showTip(pointer, ...(runs.length > 1 ? [runHeading(run)] : []), ...rows, run.note);
+  }
+
+  tap(pointer) {
+    let nearest = { distance: Infinity };
+    for (const [curveNumber, { trace, edge }] of this.drawn.entries()) {
+      for (const [pointNumber, y] of edge ? [] : trace.y.entries()) {
+        if (y === null) continue;
+        const [left, top] = this.pixelOf(trace.x[pointNumber], y, trace.xaxis);
+        const distance = Math.hypot(3 * (left - pointer.clientX), top - pointer.clientY);
+        if (distance < nearest.distance) nearest = { distance, curveNumber, pointNumber, x: trace.x[pointNumber], y };
+      }
+    }
+    if (nearest.distance < Infinity) this.hover(nearest, pointer);
   }
 
   focus(run) {

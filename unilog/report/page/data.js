@@ -31,14 +31,16 @@ for (const panel of allPanels) {
   panel.absent ??= [];
 }
 
-function pointsOf({ x, y, count }) {
-  return { x: pools.x.subarray(x, x + count), y: pools.y.subarray(y, y + count) };
+function pointsOf({ x, y, count, steps }) {
+  const from = (pool, offset) => pool.subarray(offset, offset + count);
+  return { x: from(pools.x, x), y: from(pools.y, y), steps: steps === undefined ? null : from(pools.x, steps) };
 }
 
 function histogramsOf(item) {
   let countsAt = item.counts;
   let edgesAt = item.y;
-  return Array.from(pools.x.subarray(item.x, item.x + item.count), (step) => {
+  return Array.from(pools.x.subarray(item.x, item.x + item.count), (x, index) => {
+    const step = pools.x[item.x + item.count + index];
     const [notFinite, edgeCount, bins] = pools.counts.subarray(countsAt, countsAt + 3);
     const counts = pools.counts.subarray(countsAt + 3, countsAt + 3 + bins);
     const given = pools.y.subarray(edgesAt, edgesAt + edgeCount);
@@ -46,7 +48,7 @@ function histogramsOf(item) {
     edgesAt += edgeCount;
     const even = (_, i) => given[0] * (1 - i / bins) + given[1] * (i / bins);
     const edges = edgeCount === bins + 1 ? given : Float64Array.from({ length: bins + 1 }, even);
-    return { step, notFinite, edges, counts, total: counts.reduce((sum, count) => sum + count, 0) };
+    return { x, step, notFinite, edges, counts, total: counts.reduce((sum, count) => sum + count, 0) };
   });
 }
 

@@ -25,7 +25,7 @@ function quantile({ edges, counts, total }, share) {
 
 class HistogramCard extends ChartCard {
   constructor(panel) {
-    super(panel, "step · the lines are the median, 5% and 95%");
+    super(panel, report.x, " · the lines are the median, 5% and 95%");
     this.steps = null;
     this.heights = null;
     this.choice = element("select", { ariaLabel: "Run", hidden: true });
@@ -39,7 +39,7 @@ class HistogramCard extends ChartCard {
   async draw() {
     const items = this.shownItems;
     const item = items.find(({ run }) => run === view.histogramsOf) ?? items[0];
-    this.choice.replaceChildren(...items.map(({ run }) => new Option(runs[run].label, run, false, run === item.run)));
+    this.choice.replaceChildren(...items.map(({ run }) => new Option(runs[run].short, run, false, run === item.run)));
     this.choice.hidden = runs.length === 1 || !item;
     this.body.hidden = !item;
     if (!item) return;
@@ -47,7 +47,7 @@ class HistogramCard extends ChartCard {
     this.run = runs[item.run];
     this.histograms = histogramsOf(item);
     const range = this.heights ?? this.extent();
-    const steps = this.histograms.map((histogram) => histogram.step);
+    const steps = this.histograms.map((histogram) => histogram.x);
     const isEmpty = this.histograms.every((histogram) => !histogram.total);
     const notFinite = this.histograms.filter((histogram) => histogram.notFinite);
     const quantiles = QUANTILES.map((share) => ({
@@ -57,7 +57,7 @@ class HistogramCard extends ChartCard {
       hoverinfo: "skip",
       line: { color: themeColour("text"), width: share === 0.5 ? 1.2 : 0.7, dash: share === 0.5 ? "solid" : "2px,2px" },
     }));
-    const marks = { ...edgeMarks(notFinite.map((histogram) => histogram.step), "NaN", themeColour("bad")), hoverinfo: "skip" };
+    const marks = { ...edgeMarks(notFinite.map((histogram) => histogram.x), "NaN", themeColour("bad")), hoverinfo: "skip" };
     await this.plot([this.shades(steps, range), ...quantiles, marks], {
       xaxis: axis({ showgrid: false, showline: true, ...(this.steps ? { range: [...this.steps] } : { autorange: true }) }),
       yaxis: valueAxis({ range: [...range], visible: !isEmpty }),
@@ -76,7 +76,7 @@ class HistogramCard extends ChartCard {
   extent() {
     const [from, to] = this.steps ?? [-Infinity, Infinity];
     const filled = this.histograms.filter((histogram) => histogram.total);
-    const inSight = filled.filter(({ step }) => step >= from && step <= to);
+    const inSight = filled.filter(({ x }) => x >= from && x <= to);
     const ends = (inSight.length ? inSight : filled).flatMap((histogram) => (view.clip ? [0.01, 0.99] : [0, 1]).map((share) => quantile(histogram, share)));
     return heightRange(Float64Array.from(ends).sort(), view.clip);
   }
@@ -95,14 +95,19 @@ class HistogramCard extends ChartCard {
   }
 
   hover(point, pointer) {
-    const histogram = this.histograms.reduce((a, b) => (Math.abs(b.step - point.x) <= Math.abs(a.step - point.x) ? b : a));
+    const histogram = this.histograms.reduce((a, b) => (Math.abs(b.x - point.x) <= Math.abs(a.x - point.x) ? b : a));
     const [least, low, median, high, most] = [0, ...QUANTILES, 1].map((share) => numberText(quantile(histogram, share) ?? NaN, 3));
     showTip(
       pointer,
-      element("b", {}, `step ${numberText(histogram.step)}`),
+      element("b", {}, this.placeRows(histogram.x, histogram.step).join(", ")),
       ...(histogram.total ? [`median about ${median}`, `90% within ${low} to ${high}`, `all within ${least} to ${most}`] : []),
       counted(histogram.total, "finite value") + (histogram.notFinite ? `, and ${numberText(histogram.notFinite)} NaN or infinite` : ""),
     );
+  }
+
+  tap(pointer) {
+    const distance = ({ x }) => Math.abs(this.pixelOf(x, 0)[0] - pointer.clientX);
+    this.hover(this.histograms.reduce((a, b) => (distance(b) < distance(a) ? b : a)), pointer);
   }
 
   zoom(x, y) {

@@ -47,9 +47,11 @@ byId("subtitle").textContent = `${counted(runs.length, "run")} · written by uni
 colourRuns();
 setUpSidebar();
 setUpTable();
+setUpStories();
 setUpFinePrint();
 setUpToolbar();
 setUpSections();
 announce("order");
 announce("change");
 addEventListener("scroll", hideTip);
+addEventListener("touchstart", hideTip, { passive: true });

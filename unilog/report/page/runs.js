@@ -6,7 +6,8 @@ const PALETTE = [
 ];
 const TOP = 5;
 
-const runs = report.runs.map((run, number) => ({ ...run, number, on: true, matches: true, colour: "" }));
+const shortLabels = distinctParts(report.runs.map((run) => run.label));
+const runs = report.runs.map((run, number) => ({ ...run, number, short: shortLabels[number], on: true, matches: true }));
 const runsInOrder = [...runs];
 /** Says "change" when the charts are out of date, "order" after sorting, and "focus" when the pointer is on a run. */
 const events = new EventTarget();
@@ -23,16 +24,32 @@ function rampColour(share) {
   return `hsl(${Math.round(265 - 240 * share)}, 68%, ${Math.round(52 - 10 * Math.sin(Math.PI * share))}%)`;
 }
 
-/** By a column's values, or with none each run its own. */
-function colourRuns(column) {
+/** The column whose values give the colours, or null while each run has its own. */
+let colouredBy = null;
+
+/** Few runs of many get the palette's colours, which lie furthest apart. Returns the key, for a column. */
+function colourRuns() {
+  const column = colouredBy;
   const values = column ? [...new Set(column.cells)].sort(compareCells) : [];
   const isRamp = values.length > 2 && values.every((value) => typeof value === "number");
+  const colourOf = (index) => (isRamp ? rampColour(index / (values.length - 1)) : distinctColour(index));
+  const shown = runs.filter(isShown);
+  const isFew = shown.length <= PALETTE.length && runs.length > PALETTE.length;
   for (const run of runs) {
-    const index = column ? values.indexOf(column.cells[run.number]) : run.number;
-    run.colour = isRamp ? rampColour(index / (values.length - 1)) : distinctColour(index);
+    const own = isFew && isShown(run) ? shown.indexOf(run) : run.number;
+    run.colour = colourOf(column ? values.indexOf(column.cells[run.number]) : own);
     run.note = column ? `${column.name} = ${column.cells[run.number] ?? "none"}` : "";
   }
+  const isListed = (index) => values.length <= PALETTE.length || !isRamp || index % Math.ceil(values.length / 6) === 0 || index === values.length - 1;
+  return values.map((value, index) => ({ colour: colourOf(index), short: String(value ?? "none") })).filter((_, index) => isListed(index));
 }
+
+/** Coloured dots with their names. Each entry is a run, or has a `colour` and a `short` name as one does. */
+function keyOf(entries) {
+  return entries.map((entry) => element("span", {}, dotOf(entry), nameText("span", entry.short, entry.label)));
+}
+
+const runName = (run) => nameText("span", run.short, run.label);
 
 function dotOf(run) {
   const dot = element("span", { className: "dot" });
@@ -49,7 +66,7 @@ function switchRuns(isOn) {
 function runRow(run, build) {
   const box = element("input", { type: "checkbox", checked: true });
   const dot = dotOf(run);
-  const row = build(element("label", {}, box, dot, cutLabel(run.label)));
+  const row = build(element("label", {}, box, dot, runName(run)));
   box.onchange = () => switchRuns((other) => (other === run ? box.checked : other.on));
   row.onpointerenter = () => announce("focus", run);
   row.onpointerleave = () => announce("focus", null);
@@ -63,24 +80,9 @@ function runRow(run, build) {
   return row;
 }
 
-/** A word is part of a run's name, id or status, or with "=" in it a whole setting, such as lr=0.01. */
-function filterRuns(query) {
-  const words = query.toLowerCase().trim().replace(/\s*=\s*/g, "=").split(/\s+/);
-  for (const run of runs) {
-    const hasSetting = (word) => settingColumns.some((column) => {
-      const cell = column.cells[run.number];
-      const [name, value] = word.split(/=(.*)/);
-      const isEqual = value === "" || value === String(cell).toLowerCase() || Number(value) === cell;
-      return name === column.name.toLowerCase() && isEqual;
-    });
-    const isNamed = (word) => matcher(word)(`${run.label} ${run.id} ${run.status}`);
-    run.matches = words.every((word) => isNamed(word) || (word.includes("=") && hasSetting(word)));
-  }
-  announce("change");
-}
-
 function setUpSidebar() {
   byId("sidebar").hidden = runs.length === 1;
+  events.addEventListener("change", () => byId("colour-key").replaceChildren(...keyOf(colourRuns()))); // before all that use the colours
   const rows = runs.map((run) => {
     const only = element("button", { onclick: () => switchRuns((other) => other === run) }, "only");
     return runRow(run, (label) => element("li", {}, label, only));
@@ -91,7 +93,7 @@ function setUpSidebar() {
   });
 
   byId("run-filter").oninput = (event) => filterRuns(event.target.value);
-  byId("run-filter").placeholder = settingColumns.length ? "Name, or setting=value" : "Filter by name";
+  byId("run-filter").placeholder = settingColumns.length ? "A name, or as lr<0.01" : "Filter by name";
   byId("show-all").onclick = () => switchRuns(() => true);
   byId("show-none").onclick = () => switchRuns(() => false);
   byId("show-top").hidden = runs.length <= TOP;
@@ -104,7 +106,7 @@ function setUpSidebar() {
   choice.parentElement.hidden = !settingColumns.length;
   choice.append(...["run", ...settingColumns.map((column) => column.name)].map((name) => new Option(name)));
   choice.onchange = () => {
-    colourRuns(settingColumns[choice.selectedIndex - 1]);
+    colouredBy = settingColumns[choice.selectedIndex - 1] ?? null;
     announce("change");
   };
 }

@@ -1,6 +1,6 @@
 // The sections and their cards. A card is made when its section shows it, and drawn when it comes into sight.
 
-const CARD_TYPES = { curve: CurveCard, histogram: HistogramCard, picture: FramesCard, text: FramesCard };
+const CARD_TYPES = { curve: CurveCard, histogram: HistogramCard, picture: FramesCard, result: FramesCard, table: FramesCard, text: FramesCard };
 const FIRST_CARDS = 12;
 const MORE_CARDS = 48;
 const SECTIONS_OPENED_BY_SEARCH = 4;
