@@ -46,6 +46,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
+	$(UV) -e ".[ray]"
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
 # Several hosts and Ray, in network namespaces, and more than two ranks.

@@ -122,3 +122,8 @@ def histogram_rows():
         "4 times",
         copies <= 4,
     )
+
+
+def rows():
+    yield from watch_rows()
+    yield from histogram_rows()

@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import histograms
 import loops
 from timing import TEN, Row, child, interleaved, medians
 
@@ -183,6 +182,4 @@ def rows():
         yield from fit_rows(database)
         yield from sweep_rows(database)
         yield from loops.job_rows()
-        yield from histograms.watch_rows()
-        yield from histograms.histogram_rows()
         yield from wide_rows(database)

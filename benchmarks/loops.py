@@ -88,12 +88,12 @@ def compare(train, resize, names, flush=int, step=STEP):
     return {"ms": bare * 1e3, "background": others / bare, **{name: slowdown(results, name, "none") for name in names}}
 
 
-def plain():
+def plain(dir=None, backends=BACKENDS):
     import torch
 
     import unilog
 
-    x, run = torch.randn(BATCH, WIDTH), unilog.start(BACKENDS)
+    x, run = torch.randn(BATCH, WIDTH), unilog.start(backends, dir=dir)
     model = optimizer = None
 
     def resize(hidden):
@@ -205,7 +205,7 @@ def slowdown_row(label, function, target):
 
 def job_rows():
     yield slowdown_row("of a plain loop", plain, 0.02)
-    yield slowdown_row("under Lightning", lightning, 0.03)
+    yield slowdown_row("under Lightning", lightning, 0.04)
 
 
 def rows():

@@ -4,22 +4,26 @@ import compileall
 import importlib
 import importlib.util
 import sys
+from pathlib import Path
 
-PARTS = ("jobs", "calls", "loops", "bulk", "growth", "reading", "ranks", "capture", "spikes", "gpu")
+TABLES = {
+    "Job": ("wide", "jobs"),
+    "Measure": ("huge", "launcher", "buckets", "workers", "histograms", "calls", "loops", "bulk", "reading", "ranks",
+                "capture", "spikes", "gpu"),
+    "At ten times the size": ("growth",),
+}  # fmt: skip
 
 
 def print_table(heading, parts):
-    rows = [row for part in parts for row in importlib.import_module(part).rows()]
-    if rows:
-        print(f"\n| {heading} | Result | Target |\n|---|---|---|")
-    for row in rows:
+    for number, row in enumerate(row for part in parts for row in importlib.import_module(part).rows()):
+        if not number:
+            print(f"\n| {heading} | Result | Target |\n|---|---|---|")
         print(f"| {row.measure} | {row.result} | {row.target}{' (missed)' * (row.met is False)} |", flush=True)
 
 
 if __name__ == "__main__":
     # pip has compiled the peers, but does not do so for an editable install.
     compileall.compile_dir(importlib.util.find_spec("unilog").submodule_search_locations[0], quiet=1)
-    wanted = sys.argv[1:] or PARTS
-    print_table("Job", [part for part in wanted if part == "jobs"])
-    print_table("Measure", [part for part in wanted if part not in ("jobs", "growth")])
-    print_table("At ten times the size", [part for part in wanted if part == "growth"])
+    sys.path.append(str(Path(__file__).absolute().parents[1] / "tests"))  # for its servers
+    for heading, parts in TABLES.items():
+        print_table(heading, [part for part in parts if part in sys.argv[1:] or not sys.argv[1:]])

@@ -205,16 +205,18 @@ def test_mlflow_cuts_long_params_visibly_and_keeps_changes(database, warnings):
     assert warnings() == []
 
 
-def test_mlflow_joins_the_users_run_and_leaves_it_open(database, monkeypatch):
+def test_mlflow_joins_the_users_run_and_leaves_it_open_and_nests_later_runs_in_it(database, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
     with mlflow.start_run() as active:
-        with unilog.start(MLflow(process=False)) as run:
-            run.log({"a": 1})
+        with unilog.start(MLflow(process=False)) as first:
+            first.log({"a": 1})
         assert stores.mlflow_run(database).info.status == "RUNNING"
+        assert stores.mlflow_scalars(database) == {"train/a": [(1, 1)]}
     monkeypatch.setenv("MLFLOW_RUN_ID", active.info.run_id)
-    with unilog.start(MLflow(process=False)) as run:
-        run.log({"b": 2})
-    assert stores.mlflow_scalars(database) == {"train/a": [(1, 1)], "train/b": [(1, 2)]}
+    with unilog.start(MLflow(process=False)) as second:
+        second.log({"a": 2})
+    assert stores.mlflow_run(database, second.id).data.tags["mlflow.parentRunId"] == active.info.run_id
+    assert stores.mlflow_scalars(database, second.id) == {"train/a": [(1, 2)]}
 
 
 @pytest.mark.parametrize(("project", "experiment"), [(None, "from-env"), ("given", "given")])

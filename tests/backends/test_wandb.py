@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from support import processes, stores
+from support.commands import sync
 from support.processes import expect, only_run, script, started, until, write_script
 from support.servers import WandBStandIn
 
@@ -23,7 +24,6 @@ from unilog.backends.wandb.printed import Printed
 from unilog.backends.wandb.rows import LastRow, Row
 from unilog.backends.wandb.session import init_run
 from unilog.backends.wandb.target import choose
-from unilog.delivery.sync import sync
 
 KEY = "0123456789abcdef" * 2 + "secret42"
 

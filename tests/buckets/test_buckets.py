@@ -51,7 +51,7 @@ def test_a_run_is_read_on_another_machine_and_media_come_only_when_used(bucket, 
 
 
 def test_a_checkpoint_continues_and_forks_on_empty_disks(bucket, machine, warnings):
-    options = {"dir": bucket.root, "project": "p", "reduce": {"tokens": "total"}}
+    options = {"dir": bucket.root, "project": "p", "reduce": {"tokens": "total"}, "backends": []}
     with pytest.raises(MemoryError), unilog.start(**options) as run:
         train(run, 2, loss=1)
         run.log({"picture": picture(7)})
@@ -64,7 +64,7 @@ def test_a_checkpoint_continues_and_forks_on_empty_disks(bucket, machine, warnin
         train(second, 2, loss=2)
     assert not bucket.asked("GET", "/media/")
     machine()
-    with unilog.start(**options, fork=True) as fork:
+    with unilog.start(**options | {"backends": "csv"}, fork=True) as fork:
         fork.load_state_dict(state)
         train(fork, 1, loss=3)
 
@@ -75,7 +75,7 @@ def test_a_checkpoint_continues_and_forks_on_empty_disks(bucket, machine, warnin
     assert found[run.id].scalars("train/tokens")[-1] == (4, 40)
     assert found[fork.id].scalars("train/loss") == [(1, 1), (2, 1), (3, 3)]
     assert found[fork.id].media("train/picture")[0][1].to_pil().getpixel((0, 0)) == 7
-    assert stores.csv_scalars(second.dir)["train/loss"][-1] == (4, 2)
+    assert stores.csv_scalars(fork.dir)["train/loss"] == [(1, 1), (2, 1), (3, 3)]
     assert not warnings()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import stores
 from support.processes import cli, expect, only_run, python, started, write_script
+from support.servers import free_port
 
 import unilog
 
@@ -362,3 +363,28 @@ def test_it_reaches_spawned_workers():
     pytest.importorskip("tensorboardX")
     launch(code, "--to", "csv")
     assert sorted(run.scalars("number") for run in unilog.runs()) == [[(1, 1)], [(1, 2)]]
+
+
+def test_under_torchrun_the_script_s_first_rank_writes_the_one_run():
+    code = """
+        import os, wandb
+        if os.environ["RANK"] == "0":
+            wandb.init(project="ranks")
+            wandb.log({"loss": 2.0}, step=1)
+        """
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    cli("run", "--to", "csv", "--", sys.executable, *torchrun, "--nproc-per-node=2", write_script(code))
+    history = unilog.read(only_run())
+    assert (history.status, history.scalars("loss")) == ("finished", [(1, 2.0)])
+
+
+def test_mlflows_stand_in_is_also_had_by_an_import(database):
+    code = """
+        import unilog.compat.mlflow as mlflow
+        with mlflow.start_run(run_name="a"):
+            mlflow.log_param("lr", 0.5)
+            mlflow.log_metric("loss", 2.0, step=4)
+        """
+    python(write_script(code))
+    assert unilog.read("a").scalars("loss") == [(4, 2.0)] and stores.mlflow_scalars(database)["loss"] == [(4, 2.0)]
+    assert stores.mlflow_run(database).data.params == {"lr": "0.5"}

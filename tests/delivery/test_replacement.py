@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 import pytest
 from support import stores
+from support.commands import sync
 
 import unilog
 from unilog.backends import MLflow, Point, Replaceable, Rerun, WandB
-from unilog.delivery import sync
 from unilog.delivery.replacement import standing
 from unilog.journal.cuts import Cut, Gap
 from unilog.journal.rewinds import Rewind
@@ -274,7 +274,7 @@ def test_an_mlflow_replacement_that_was_given_up_is_finished_later(mlflow, datab
         run = resume(mlflow(), state, last=3)
     assert len(stores.mlflow_runs(database)) == 2
     if keeps_folder:
-        assert sync.sync([run.dir], (), None, 60)
+        assert sync([run.dir], (), None, 60)
     else:
         shutil.rmtree("runs")
         resume(mlflow(), state)

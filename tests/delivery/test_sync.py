@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import stores
+from support.commands import sync
 from support.processes import cli, python, started, until
 from typer.testing import CliRunner
 
@@ -12,7 +13,6 @@ import unilog
 from unilog.backends import MLflow
 from unilog.cli import app
 from unilog.delivery.servers import check_servers
-from unilog.delivery.sync import sync
 
 
 def make(backends=(), **options):

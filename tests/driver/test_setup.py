@@ -149,7 +149,7 @@ def test_the_public_names_are_listed_at_once_and_imported_when_used():
         assert set(unilog.__all__) <= set(dir(unilog)) and "unilog.run" not in sys.modules
         assert not hasattr(unilog, "strat")
         assert unilog.start.__name__ == "start" and "unilog.reading" not in sys.modules
-        assert unilog.frameworks.attach is unilog.attach
+        assert unilog.attach is unilog.frameworks.attach
         from unilog import *
         assert History is unilog.reading.history.History
     """)

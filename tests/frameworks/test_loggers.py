@@ -34,6 +34,27 @@ def csv_curve(logger, name, shift=0):
         return [(int(row["step"]) + shift, float(row[name])) for row in csv.DictReader(file) if row[name]]
 
 
+def test_code_written_for_mlflows_logger_finds_its_run_id_its_client_and_its_checkpoints(database):
+    class Direct(Module):
+        def on_train_end(self):
+            Path("notes.txt").write_text("kept")
+            client, id = self.logger.experiment, self.logger.run_id
+            client.log_artifact(id, "notes.txt", "extra")
+            client.log_dict(id, {"a": 1}, "config.json")
+            client.log_metric(id, "direct", 2.0, step=3)
+            client.set_tag(id, "team", "vision")
+
+    logger = UnilogLogger("mlflow", log_model=True)
+    fit(logger, Direct(), enable_checkpointing=True, callbacks=[ModelCheckpoint(monitor="val_loss")])
+    id = logger.run_id
+    logger.run.close()
+    run, files = stores.mlflow_run(database), stores.mlflow_files(database)
+    assert run.info.run_id == id and run.data.tags["team"] == "vision"
+    assert files["extra/notes.txt"].read_text() == "kept" and json.loads(files["config.json"].read_text()) == {"a": 1}
+    assert any(name.endswith(".ckpt") for name in files)
+    assert unilog.read(logger.run.dir).scalars("direct") == [(3, 2.0)]
+
+
 def test_beside_lightnings_own_logger_it_has_the_same_values_once_each_counted_from_1(warnings):
     class Direct(Module):
         def on_validation_epoch_end(self):

@@ -73,7 +73,8 @@ def test_the_summary_is_only_a_cache():
     (folder / "summary.json").write_text("{broken")
     scanned = Summary.load(folder)
     scanned.last_values(folder)
-    assert scanned.model_dump(exclude={"beat"}) == cached.model_dump(exclude={"beat"})
+    when_saved = {"beat": True, "coverage": {"tail"}}
+    assert scanned.model_dump(exclude=when_saved) == cached.model_dump(exclude=when_saved)
 
 
 def test_a_full_disk_is_reported_counted_and_outlasted():

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.commands import sync
 
 import unilog
-from unilog.delivery.sync import sync
 from unilog.journal.curves.accumulator import Accumulator
 from unilog.journal.curves.cadence import Cadence
 from unilog.journal.curves.records import Outbox

@@ -213,7 +213,7 @@ def test_thinned_histograms_keep_the_last_the_widest_and_the_first_with_nan():
 
 def test_other_kinds_and_missing_pictures_are_said_to_be_left_out():
     with start("a") as run:
-        run.log({"loss": 1, "picture": unilog.Image(np.eye(4)), "rows": unilog.Table([[1]])})
+        run.log({"loss": 1, "picture": unilog.Image(np.eye(4)), "rows": unilog.Audio(np.zeros(8), 8000)})
     next(Path(run.dir).glob("media/*.png")).unlink()
     report = write_report("a")
     assert "train/rows" in report.notes and "missing or damaged: 1." in report.notes

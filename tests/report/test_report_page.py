@@ -290,7 +290,7 @@ def test_the_page_tells_of_a_resume_a_fork_and_an_incident_and_marks_the_curves(
         resumed, incident, forked = page.texts("#stories li")
         assert "failed at step 280" in resumed and "from step 200" in resumed and "became nan at step 350" in incident
         assert "Forked from crashed at step 300" in forked
-        assert page.texts("tbody td:nth-child(2)") == ["finished · 1 resume, 1 incident", "finished · fork"]
+        assert page.texts("#table td:nth-child(2)") == ["finished · 1 resume, 1 incident", "finished · fork"]
         page.only("train/loss")
         assert sorted(shape["x0"] for shape in page.chart("layout.shapes")) == [200, 300, 350]
         assert [len(line) for line in page.lines()] == [303, 400]  # the parent lies on top
@@ -377,7 +377,7 @@ def test_results_and_tables_with_pictures_lie_side_by_side_and_thinned_texts_sha
     for name, last in (("تجربة معدل التعلم الصغير جدا", 4_000), ("b", 3_700)):
         with unilog.start([], name=name, capture=()) as run:
             for step in range(10, last + 1, 10):
-                run.log({"says": f"{step} " + "word " * 1_000}, step=step)
+                run.log({"loss": 1, "says": f"{step} " + "word " * 1_000}, step=step)
             picture = unilog.Image(np.eye(8), masks=np.eye(8, dtype=int), caption=MARKUP)
             run.log({"matrix": unilog.ConfusionMatrix([0, 1], [0, 0]), "overlay": picture}, phase="val")
             run.log({"worst": unilog.Table([[picture, MARKUP, 0.5]], ["picture", MARKUP, "loss"])}, phase="val")

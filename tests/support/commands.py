@@ -3,6 +3,7 @@
 from typer.testing import CliRunner
 
 from unilog.cli import app
+from unilog.delivery.sync import Request, send
 
 
 def call(*arguments, typed=None):
@@ -18,3 +19,8 @@ def printed(*arguments):
 
 def words(*arguments):
     return [line.split() for line in printed(*arguments).splitlines()]
+
+
+def sync(folders, to, every, timeout, trusted=()):
+    """Whether every run was delivered. As ``unilog sync``, without its handling of guests and buckets."""
+    return all([send(folder, Request(timeout, to, every=every, trusted=trusted)) for folder in folders])  # noqa: C419

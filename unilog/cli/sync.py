@@ -1,5 +1,6 @@
 """``unilog sync``."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Annotated
@@ -15,12 +16,13 @@ from unilog.delivery.mirror import fetching, visiting
 from unilog.delivery.servers import servers_of
 from unilog.journal.folder import is_run
 from unilog.journal.locate import locate
+from unilog.journal.summary import Summary
 from unilog.reading.query.selection import folders_of
 from unilog.run.sinks.guest import take_in_leftovers
 from unilog.util import config
 from unilog.util.addresses import is_address, is_mirrored, path_of, shown
 from unilog.util.cadences import cadence
-from unilog.util.notices import show
+from unilog.util.notices import show, tell
 
 
 def sync(
@@ -47,14 +49,25 @@ def sync(
         with fetching([one for one in roots if is_mirrored(one)]):
             delivered = syncing.follow(roots, request, forever=not all(map(is_run, roots)))
     for folder in filter(is_mirrored, roots) if follow else folders_of(runs, root):
-        with visiting(folder, timeout) as visit:
-            if not visit.is_elsewhere:
-                take_in_leftovers(folder)
-            delivered &= is_run(folder) and syncing.send(folder, request)
-        delivered &= visit.is_stored
-        if is_mirrored(folder) and visit.is_stored and not visit.is_elsewhere:
-            show(f"{shown(folder)} is up to date.")
+        try:
+            delivered &= _sync(folder, request)
+        except (OSError, ValueError) as error:  # one run that cannot be read does not keep the others back
+            tell(logging.ERROR, f"{shown(folder)}: {error}")
+            delivered = False
     raise typer.Exit(0 if delivered else 1)
+
+
+def _sync(folder: Path, request: syncing.Request) -> bool:
+    """Whether the trackers have all of the run, and its bucket too."""
+    with visiting(folder, request.timeout) as visit:
+        if is_run(folder):
+            Summary.load(folder)  # raises if the run cannot be read
+        if not visit.is_elsewhere:
+            take_in_leftovers(folder)
+        delivered = is_run(folder) and syncing.send(folder, request)
+    if is_mirrored(folder) and visit.is_stored and not visit.is_elsewhere:
+        show(f"{shown(folder)} is up to date.")
+    return delivered and visit.is_stored
 
 
 def _teams_backends(runs: list[str]) -> list[Backend]:

@@ -182,14 +182,6 @@ def _kind(name: str) -> type[Backend] | None:
         return None
 
 
-def sync(
-    folders: Sequence[Path], to: Sequence[str], every: int | str | None, timeout: float, trusted: Sequence[str] = ()
-) -> bool:
-    """Whether every run was delivered. One that cannot be read does not keep the others from it."""
-    delivered = [send(folder, Request(timeout, to, every=every, trusted=trusted)) for folder in folders]
-    return all(delivered)
-
-
 def send(folder: Path, request: Request) -> bool:
     """Whether the run was delivered."""
     return _finish(_begin(folder, request))

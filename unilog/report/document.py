@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from unilog.reading.history import History
 from unilog.report.data import Report
 from unilog.report.gather import Choices, Gatherer
-from unilog.report.pools import Pools
+from unilog.report.pools import Pools, embedded
 
 _SCRIPTS = ("basics", "data", "runs", "filter", "table", "charts", "curves", "histograms", "frames", "sections", "main")
 _SPARE = 0.98  # of the room, since sizes are estimates and a second try takes as long
@@ -60,13 +60,12 @@ def _own_file(name: str) -> str:
 def _html(report: Report, pools: Pools, scripts: Sequence[str]) -> bytes:
     """Users' text is only in the title and the JSON. No script runs but `scripts`, which the policy names by hash."""
     hashes = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
-    as_json = TypeAdapter(Report).dump_json(report, exclude_defaults=True).decode()
     page = Template(_own_file("report.html")).substitute(
         pools.as_text(),
         title=html.escape(report.title),
         allowed=" ".join(f"'sha256-{digest}'" for digest in hashes),
         style=_own_file("report.css"),
-        report=as_json.replace("<", r"\u003c"),
+        report=embedded(TypeAdapter(Report).dump_json(report, exclude_defaults=True)).decode(),
         plotly=scripts[0],
         script=scripts[1],
     )

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from unilog.loggables import Counted, Image, Table, Text, Value
 from unilog.report.data import Cell, Passage, Picture, Sheet
-from unilog.report.pools import BASE64, Files
+from unilog.report.pools import BASE64, Files, text_cost
 from unilog.util.text import shorten
 
 Logged = TypeVar("Logged")
@@ -49,7 +49,7 @@ def pack_pictures(
         caption = shorten(image.caption or "", _CELL_LENGTH)
         reduced = len(image.data) > whole_up_to
         data = _reduced(image, side) if reduced else image.data
-        if (size := files.cost(data) + _ENTRY_BYTES + len(caption.encode())) > left:
+        if (size := files.cost(data) + _ENTRY_BYTES + text_cost(caption)) > left:
             return None
         return Picture(step, files.add(data), len(data), reduced, caption), size
 
@@ -59,7 +59,7 @@ def pack_pictures(
 def pack_texts(logged: Mapping[str, Sequence[tuple[int, Text]]], room: float) -> Packed[Passage]:
     def pack(step: int, value: Text, left: float) -> tuple[Passage, float] | None:
         text = shorten(value.text, _TEXT_LENGTH)
-        size = len(text.encode()) + _ENTRY_BYTES
+        size = text_cost(text) + _ENTRY_BYTES
         return (Passage(step, text, is_cut=text != value.text), size) if size <= left else None
 
     return _pack(logged, room, pack)
@@ -70,11 +70,11 @@ def pack_tables(logged: Mapping[str, Sequence[tuple[int, Table]]], room: float, 
 
     def pack(step: int, table: Table, left: float) -> tuple[Sheet, float] | None:
         rows = []
-        size = _ENTRY_BYTES + sum(len(name.encode()) + 4 for name in table.columns) + 0.0
+        size = _ENTRY_BYTES + sum(text_cost(name) + 1.0 for name in table.columns)
         for row in table.rows[:_ROWS]:
             cells = [_reduced(one.drawn(), _CELL_SIDE) if isinstance(one, Image) else _cell(one) for one in row]
             cost = sum(
-                files.cost(one) + _ENTRY_BYTES if isinstance(one, bytes) else len(ascii(one)) + 4 for one in cells
+                files.cost(one) + _ENTRY_BYTES if isinstance(one, bytes) else text_cost(one) + 1 for one in cells
             )
             if size + cost > left:
                 break

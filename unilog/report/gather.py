@@ -243,7 +243,8 @@ def _room_notes(report: Report) -> Iterable[str]:
         )
     for kind in _MEDIA:
         if kept[kind] < logged[kind]:
-            yield f"The file has {kept[kind]:,} of {logged[kind]:,} {_PLURALS.get(kind, f'{kind}s')}, spread over the steps."
+            what = _PLURALS.get(kind, f"{kind}s")
+            yield f"The file has {kept[kind]:,} of {logged[kind]:,} {what}, spread over the steps."
     frames = [frame for panel in panels for item in panel.items if isinstance(item, Frames) for frame in item.frames]
     if cut := sum(isinstance(frame, Passage) and frame.is_cut for frame in frames):
         yield f"Long texts are cut short: {cut:,}."

@@ -9,11 +9,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic_core import to_json
 
 from unilog.reading.thinning import Floats
 
 BASE64 = 4 / 3
 """Bytes in the file for each byte in a pool."""
+
+
+def embedded(json: bytes) -> bytes:
+    """JSON that cannot end the script element in which it stands."""
+    return json.replace(b"<", rb"\u003c")
+
+
+def text_cost(value: object) -> int:
+    """The bytes that a text or a number takes in the report's JSON."""
+    return len(embedded(to_json(value)))
 
 
 class Numbers:

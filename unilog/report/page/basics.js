@@ -17,10 +17,9 @@ function cutText(tag, text) {
   return element(tag, { className: "cut", title: text }, text);
 }
 
-/** A name, whole and on as many lines as it needs, in its own direction of writing. It breaks after a separator. */
+/** A name, whole and on as many lines as it needs, in its own direction of writing. */
 function nameText(tag, text, whole = text) {
-  const parts = text.split(/(?<=[/_=,])/).flatMap((part) => [part, element("wbr")]);
-  return element(tag, { className: "name", title: whole }, element("bdi", {}, ...parts));
+  return element(tag, { className: "name", title: whole, dir: "auto" }, text);
 }
 
 /** The names without the long beginning and end that all share, so that what differs stays in sight. */
