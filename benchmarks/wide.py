@@ -50,7 +50,7 @@ def stored():
     shutil.move(run.dir / "csv", "csv")
     assert read_all(run.dir) == STORED_STEPS * len(NAMES)
     size = size_of(run.dir)
-    unilog.read(run.dir).dataframe()[[f"train/{name}" for name in NAMES]].astype("float32").to_parquet("run.parquet")
+    unilog.read(run.dir).dataframe(wide=True).astype("float32").to_parquet("run.parquet")
 
     def first_read():
         shutil.rmtree(run.dir / "cache", ignore_errors=True)

@@ -171,6 +171,10 @@ def find_series(word: str, known: Collection[str], declared: Iterable[Series] = 
     if word in known:
         return word
     word = word.strip()
+    first = word.partition("/")[0]
+    joined = [f"{word[:at]}/{word[at + 1 :]}" for at, letter in enumerate(first) if letter == "_"]
+    if usual := [name for name in (word, *joined, f"train/{word}") if name in known]:  # no other fits better
+        known, declared = usual, ()
     keys = {}
     for series in declared:
         keys[series["name"]] = series["key"]
