@@ -1,11 +1,9 @@
 """A run of 200 series: its size, its first read, and what its steps cost in the background."""
 
-import io
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -108,7 +106,7 @@ def background_row():
     if archive.returncode:
         return Row(measure, result)
     with tempfile.TemporaryDirectory() as folder:
-        tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder, filter="data")
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
         old_threads, old_helpers = child(background, folder)
     shares = f"{threads / old_threads:.2f} and {helpers / old_helpers:.2f} of unilog 0.2's"
     return Row(measure, f"{result}: {shares}", "1/4", threads + helpers <= (old_threads + old_helpers) / 4)

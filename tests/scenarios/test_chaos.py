@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -17,6 +18,8 @@ import unilog
 
 pytestmark = pytest.mark.xdist_group("server")
 FAULTS = [None, None, None, "refuse", "lose", 400, 503, "hang"]
+BUCKET_FAULTS = [None, None, None, None, "refuse", "lose", 403, 503, "hang"]
+SEEDS = range(int(os.environ.get("CHAOS_SEEDS", 1)))
 
 
 @pytest.fixture
@@ -27,7 +30,8 @@ def launch(proxy, wandb_service, tmp_path, monkeypatch):
     environment = {"MLFLOW_TRACKING_URI": proxy.url, **wandb_service.environment}
 
     def launch(function, *arguments):
-        children.append(context.Process(target=function, args=(tmp_path, environment, *arguments)))
+        machine = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "UNILOG_"))}
+        children.append(context.Process(target=function, args=(tmp_path, environment | machine, *arguments)))
         children[-1].start()
         return children[-1]
 
@@ -37,7 +41,7 @@ def launch(proxy, wandb_service, tmp_path, monkeypatch):
         child.join()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", 1))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_faults_among_forks_and_guests_lose_nothing_and_harm_no_run(seed, launch, proxy, wandb_service):
     chance = random.Random(seed)
     backends = ["csv", {"type": "mlflow", "every": 1, "process": seed % 10 == 5}]
@@ -69,8 +73,56 @@ def test_random_faults_among_forks_and_guests_lose_nothing_and_harm_no_run(seed,
     for folder, curve in losses.items():
         history = unilog.read(folder)
         assert history.scalars("train/loss") == curve
+        assert {name: sorted(one) for name, one in stores.csv_scalars(folder).items()} == curves_of(history)
         check_guests(history)
         check_trackers(history, proxy.upstream, wandb_service if len(backends) > 2 else None)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_job_that_loses_its_disk_among_random_faults_leaves_one_true_run_on_each_tracker(
+    seed, launch, proxy, wandb_service, bucket, machine
+):
+    chance = random.Random(seed)
+    backends = [{"type": "mlflow", "every": 1, "process": False}] + [{"type": "wandb", "every": 1}] * (seed % 4 == 0)
+    truth, saved = [], []  # the losses by step, and the checkpoints that no later life has gone back behind
+    for life in (1, 2, 3):
+        state = chance.choice(saved) if saved else None
+        options = {"dir": bucket.root, "id": bucket.name, "timeout": 2}
+        child = launch(chaos.train, backends, life, state, options, chance.randint(12, 40), chance.random() < 0.3)
+        until(lambda: any(one["life"] == life for one in chaos.notes("checkpoints")))  # noqa: B023
+        for _ in range(2):
+            proxy.fault, wandb_service.fault = chance.choice(FAULTS), chance.choice(FAULTS)
+            bucket.fault = chance.choice(BUCKET_FAULTS)
+            time.sleep(chance.uniform(0.1, 0.7))
+        if (number := chance.choice([None, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])) and child.is_alive():
+            os.kill(child.pid, number)
+        child.join()
+        bucket.fault = None
+        start = state["step"] if state else 0
+        truth = truth[:start] + [life] * 50
+        saved = [one for one in saved if one["step"] <= start]
+        saved += [one for one in chaos.notes("checkpoints") if one["life"] == life]
+        if life < 3:
+            shutil.rmtree(os.environ["UNILOG_LOCAL_DIR"], ignore_errors=True)
+            machine()
+    proxy.fault = wandb_service.fault = None
+    (syncing := launch(chaos.sync, bucket.root)).join()
+    said = Path("said.txt").read_text()
+    assert syncing.exitcode == 0, said
+
+    machine()
+    (history,) = unilog.runs(bucket.root)
+    curve, true_curve = history.scalars("train/loss"), list(enumerate(truth, 1))
+    assert set(curve) <= set(true_curve) and curve[-1][0] >= saved[-1]["step"], said
+    if curve == true_curve[: len(curve)]:
+        check_trackers(history, proxy.upstream, wandb_service if len(backends) > 1 else None)
+        return
+    # Steps went with a disk while the bucket failed. That was said, and a tracker keeps those that it had got.
+    assert "has not got all of the run" in said
+    tracked = [stores.mlflow_scalars(proxy.upstream, history.id)["train/loss"]]
+    if len(backends) > 1:
+        tracked.append(wandb_service.scalars(wandb_service.current(history.id))["train/loss"])
+    assert all(set(curve) <= set(one) <= set(true_curve) and len(one) == len(set(one)) for one in tracked), said
 
 
 def check_life(began, state, losses):
@@ -96,14 +148,15 @@ def check_guests(history):
         assert history.scalars(f"test/{name}")[: len(steps)] == [(step, step) for step in steps]
 
 
+def curves_of(history):
+    return {name: sorted(history.scalars(name)) for name in history.contents.curves()}
+
+
 def check_trackers(history, mlflow, wandb):
     """The one current run on each tracker equals the journal."""
-    curves = {name: history.scalars(name) for name in history.contents.curves()}
+    curves = curves_of(history)
     pictures = {step for step, _ in history.media("train/picture")}
-    assert {name: sorted(curve) for name, curve in stores.csv_scalars(history.dir).items()} == {
-        name: sorted(curve) for name, curve in curves.items()
-    }
-    assert stores.mlflow_scalars(mlflow, history.id) == {name: sorted(curve) for name, curve in curves.items()}
+    assert stores.mlflow_scalars(mlflow, history.id) == curves
     run = stores.mlflow_run(mlflow, history.id)
     with urlopen(f"{mlflow}/api/2.0/mlflow/artifacts/list?run_id={run.info.run_id}&path=images") as answer:
         files = [one["path"] for one in json.load(answer).get("files", [])]
@@ -112,7 +165,5 @@ def check_trackers(history, mlflow, wandb):
     if wandb is not None:
         id = wandb.current(history.id)
         assert id == history.links["wandb"].id
-        assert {name: sorted(curve) for name, curve in wandb.scalars(id).items()} == {
-            name: sorted(curve) for name, curve in curves.items()
-        }
+        assert {name: sorted(curve) for name, curve in wandb.scalars(id).items()} == curves
         assert {row["step"] for row in wandb.history[id].values() if "train/picture" in row} == pictures

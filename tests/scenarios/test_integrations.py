@@ -90,3 +90,18 @@ def test_the_gan_keeps_its_pictures_and_has_one_step_a_batch(monkeypatch, warnin
     history = unilog.read(only_run())
     assert [step for step, _ in history.media("generated")] == [0, 1]
     assert len(history.scalars("critic_loss")) == history.step == 88 and warnings() == []
+
+
+@pytest.mark.slow
+def test_the_sweep_registers_its_winner_and_both_trackers_show_what_it_got_wrong(database, monkeypatch, warnings):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr(sys, "argv", ["optuna_sweep.py", "--trials", "2", "--epochs", "3"])
+    found = runpy.run_path(str(FOLDER / "optuna_sweep.py"), run_name="__main__")
+    winner = found["winner"]
+    assert found["accuracy"] == pytest.approx(found["study"].best_value) == winner.scalars("val/accuracy")[-1][1]
+    champion = stores.mlflow_client(database).get_model_version_by_alias("digits", "champion")
+    assert champion.run_id == winner.links["mlflow"].id and warnings() == []
+    on_mlflow = " ".join(stores.mlflow_files(database, winner.id))
+    on_wandb = {name for row in stores.wandb_rows(winner.dir) for name in row}
+    for name in ("mistakes", "roc", "ink", "worst"):
+        assert name in on_mlflow and any(name in key for key in on_wandb)

@@ -12,7 +12,7 @@ import numpy as np
 import unilog
 from unilog.cli import main
 
-PRELOAD = [__name__, "mlflow", "wandb", "PIL.PngImagePlugin"]
+PRELOAD = [__name__, "mlflow", "wandb", "s3fs", "PIL.PngImagePlugin"]
 
 
 def enter(folder, environment):
@@ -35,7 +35,7 @@ def notes(path):
 def train(folder, environment, backends, life, state, options, steps, fails):
     """Each step's loss is the number of its life. A checkpoint comes every ten steps."""
     enter(folder, environment)
-    with contextlib.suppress(MemoryError), unilog.start(backends, timeout=1, **options) as run:
+    with contextlib.suppress(MemoryError), unilog.start(backends, **{"timeout": 1, **options}) as run:
         if state:
             run.load_state_dict(state)
         note("lives", {"life": life, "id": run.id, "dir": str(run.dir), "from": run.step})
@@ -64,7 +64,7 @@ def evaluate(folder, environment, run_dir, name):
             time.sleep(0.1)
 
 
-def sync(folder, environment):
+def sync(folder, environment, root="runs"):
     enter(folder, environment)
-    sys.argv = ["unilog", "sync", "runs", "--timeout", "90"]
+    sys.argv = ["unilog", "sync", root, "--timeout", "90"]
     main()
