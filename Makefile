@@ -11,7 +11,7 @@ ALL := mlflow,wandb,tensorboard,rerun,lightning,keras,transformers,accelerate,ig
 NEWEST := $(ALL),trackio
 PYTEST := $(BIN)/python -m pytest -q -n 3
 
-.PHONY: demo test lint bench test-cluster test-oldest test-tensorflow test-chaos test-slow test-install
+.PHONY: demo test lint bench test-cluster test-oldest test-python test-tensorflow test-chaos test-slow test-install
 
 demo: $(VENV)/.demo
 	@mkdir -p demo
@@ -65,6 +65,10 @@ test-oldest: $(VENV)/.base
 		-e ".[torch,$(ALL)]" --group test
 	.venv-oldest/bin/python -m pytest -q -n 2
 	KERAS_BACKEND=jax .venv-oldest/bin/python -m pytest -q tests/frameworks/test_keras.py
+
+# The tests on another Python, as in: make test-python PYTHON=python3.14
+test-python:
+	$(MAKE) VENV=.venv-$(notdir $(PYTHON)) test
 
 test-tensorflow:
 	$(MAKE) VENV=.venv-tensorflow .venv-tensorflow/.base

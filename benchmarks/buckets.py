@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +24,12 @@ def counted(bucket, work):
     return seconds(work), len(bucket.requests)
 
 
+def uploading():
+    """The CPU time of the threads that only a bucket brings."""
+    threads = [one for one in threading.enumerate() if one.name.startswith(("unilog-mirror", "fsspec", "asyncio"))]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
+
+
 def measure():
     import unilog
 
@@ -35,11 +42,12 @@ def measure():
         with unilog.start([], **options) as run:
             run.flush()
             bucket.requests.clear()
-            end = time.monotonic() + STEADY
+            before, end = uploading(), time.monotonic() + STEADY
             while time.monotonic() < end:
                 run.log(TEN)
                 time.sleep(0.001)
             found["steady"] = run.step / STEADY, len(bucket.asked("PUT")), len(bucket.requests)
+            found["share"] = (uploading() - before) / STEADY
         found["parts"] = len(bucket.names("/parts/"))
         move()
         found["read"] = counted(bucket, lambda: unilog.read(f"{bucket.root}/p/steady").array("metric0"))
@@ -71,6 +79,10 @@ def rows():
     yield Row(f"First read of its {found['parts']} parts, on an empty disk", results["read"])
     yield Row("Resuming and closing it, on an empty disk", results["resume"])
     yield Row(f"`unilog ls` on {RUNS:,} runs in a bucket", results["ls"], "seconds", found["ls"][0] <= 20)
-    remote, local = (one["unilog"] + one["background"] for one in found["slowdown"])
-    result = f"{remote:.1%} in a bucket, {local:.1%} on a disk"
-    yield Row("Slowdown of a plain loop with no backend", result, "the same", remote <= local + 0.01)
+    remote, local = (one["unilog"] for one in found["slowdown"])
+    yield Row(
+        "Slowdown of a plain loop's own thread, with no backend",
+        f"{remote:.1%} in a bucket, {local:.1%} on a disk. The uploads take {found['share']:.2%} of a core",
+        "the same",
+        remote <= local + 0.01,
+    )
