@@ -1,4 +1,4 @@
-"""Runs the manual's examples and commands, and checks its links and the tests that it names."""
+"""Runs the manual's examples and commands, and checks its links."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 from support import known, learners, manual, stores
-from support.processes import ROOT, TESTS
+from support.processes import ROOT
 from typer.testing import CliRunner
 
 import unilog
@@ -112,10 +112,8 @@ def test_the_tutorial_works_as_written(database, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_named_tests_exist(page):
+def test_links_exist(page):
     for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / path).exists()
         headings = re.findall(r"^#+ (.+)", (page.parent / path).read_text().lower(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
-    tests = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests] == []

@@ -113,6 +113,7 @@ class Artifact:
         self.add(obj, name)
 
     def filing(self, aliases: Iterable[str]) -> Filing:
+        """How a tracker is to file it."""
         metadata = json.loads(mask_text(json.dumps(to_jsonable_python(self.metadata, fallback=_plain))))
         return Filing(
             collection=self.name,

@@ -180,13 +180,13 @@ class Run(StandIn):
         known = {"mode": self.given.mode, "files_dir": self.dir, "run_id": self.id, "project": self.project}
         return SimpleNamespace(**{**self.given.settings, **known, "_offline": self.offline, "_noop": self.disabled})
 
-    group = property(lambda self: self.given.group or "")
-    job_type = property(lambda self: self.given.job_type or "")
-    sweep_id = property(lambda self: next(iter(self.given.trial), None))
-    offline = property(lambda self: self.given.mode in ("offline", "dryrun"))
-    disabled = property(lambda self: self.driver.is_disabled)
-    is_finished = property(lambda self: self.driver.has_left)
-    config_static = property(lambda self: SimpleNamespace(**self.config))
+    group = property(lambda self: self.given.group or "", doc="The group, or an empty text.")
+    job_type = property(lambda self: self.given.job_type or "", doc="The job's type, or an empty text.")
+    sweep_id = property(lambda self: next(iter(self.given.trial), None), doc="The sweep whose trial this is, or None.")
+    offline = property(lambda self: self.given.mode in ("offline", "dryrun"), doc="Whether the mode is offline.")
+    disabled = property(lambda self: self.driver.is_disabled, doc="Whether nothing is kept.")
+    is_finished = property(lambda self: self.driver.has_left, doc="Whether it has been finished.")
+    config_static = property(lambda self: SimpleNamespace(**self.config), doc="A copy of the config, with attributes.")
     _settings = settings  # W&B's own integrations read it
 
     def get_url(self) -> str | None:
