@@ -388,3 +388,22 @@ def test_mlflows_stand_in_is_also_had_by_an_import(database):
     python(write_script(code))
     assert unilog.read("a").scalars("loss") == [(4, 2.0)] and stores.mlflow_scalars(database)["loss"] == [(4, 2.0)]
     assert stores.mlflow_run(database).data.params == {"lr": "0.5"}
+
+
+@pytest.mark.slow
+def test_the_sdks_own_plots_and_callbacks_for_other_libraries_log_into_the_run():
+    code = """
+        import numpy as np, wandb, xgboost
+        from sklearn.linear_model import LogisticRegression
+        from wandb.integration.xgboost import WandbCallback
+        x = np.random.default_rng(0).normal(size=(60, 3))
+        y = (x[:, 0] > 0).astype(int)
+        wandb.init()
+        model = LogisticRegression().fit(x, y)
+        wandb.sklearn.plot_classifier(model, x, x, y, y, model.predict(x), model.predict_proba(x), ["no", "yes"])
+        xgboost.XGBClassifier(n_estimators=3, callbacks=[WandbCallback()]).fit(x, y, eval_set=[(x, y)])
+        """
+    launch(code, "--to", "csv")
+    history = unilog.read(only_run())
+    assert len(history.scalars("validation_0-logloss")) == 3 and history.status == "finished"
+    assert [len(history.media(name)) for name in ("class_proportions", "confusion_matrix", "roc")] == [1, 1, 1]

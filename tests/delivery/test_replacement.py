@@ -150,6 +150,14 @@ def test_loading_a_checkpoint_on_a_fresh_disk_takes_nothing_back_until_it_is_tra
     assert curves() == {"first+": CLEAN}
 
 
+def test_a_speed_that_was_lost_with_its_machine_does_not_keep_the_old_run(database):
+    state = crash(backend := MLflow(tracking_uri=database, process=False))
+    old = stores.mlflow_run(database).info.run_id
+    stores.mlflow_client(database).log_metric(old, "perf/steps_per_second", 0.125, step=state["step"])
+    resume(backend, state)
+    assert stores.mlflow_run(database).info.run_id != old
+
+
 def test_a_tail_that_only_the_tracker_got_is_taken_back(curves):
     with unilog.start(Tracker(), id="job", capture=()) as run:
         for step in range(1, 4):

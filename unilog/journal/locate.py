@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from unilog.journal.reader import first_start
 from unilog.journal.summary import Summary
 from unilog.util import config
 from unilog.util.addresses import is_address, is_mirrored, path_of, shown
+from unilog.util.notices import tell
 from unilog.util.processes import launch_folder
 from unilog.util.text import nearest
 
@@ -27,7 +29,15 @@ def runs_in(root: Path) -> dict[Path, Listed | None]:
     """The run folders at or below `root`. Those in a bucket are not fetched, but have their summaries with them."""
     if not is_mirrored(root):
         return dict.fromkeys(find_runs(root))
-    return {folder: listed for folder, listed in runs_at(root).items() if listed is not None or fetch_or_tell(folder)}
+    return {folder: listed for folder, listed in runs_at(root).items() if listed is not None or _is_fetched(folder)}
+
+
+def _is_fetched(folder: Path) -> bool:
+    try:
+        return fetch_or_tell(folder)
+    except ValueError as error:  # one damaged run does not hide the others
+        tell(logging.WARNING, f"Skipped {shown(folder)}: {error}")
+        return False
 
 
 def locate(run: str | os.PathLike[str], root: str | os.PathLike[str] | None = None, exact: bool = False) -> Path:

@@ -240,8 +240,9 @@ class Retirement:
                 continue
             kept = {(one.step, repr(one.value)) for one in new.history(metric)}
             lacking = (one for one in points.history(metric) if (one.step, repr(one.value)) not in kept)
-            # The system's last values may have been lost with their machine, on the very step that is resumed.
-            steps = (points.step_of(one) + is_system(metric) for one in lacking)
+            # What was measured after a checkpoint may have been lost with its machine, on the step that is resumed.
+            is_measured = is_system(metric) or metric.startswith("perf/")
+            steps = (points.step_of(one) + is_measured for one in lacking)
             self._is_needed = not all(any(taken.takes(name, step) for name in _series_of(metric)) for step in steps)
             yield
 

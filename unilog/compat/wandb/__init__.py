@@ -15,7 +15,7 @@ from unilog.compat.sdks import backends_for, is_installed, real
 from unilog.compat.wandb import plot, starting, util
 from unilog.compat.wandb.files import Artifact
 from unilog.compat.wandb.media import Audio, Classes, Histogram, Html, Image, Molecule, Object3D, Plotly, Table, Video
-from unilog.compat.wandb.plot import plot_table
+from unilog.compat.wandb.plot import plot_table, visualize
 from unilog.compat.wandb.runs import AlertLevel, Error, Run
 from unilog.compat.wandb.starting import Settings
 
@@ -23,7 +23,7 @@ __all__ = [
     "AlertLevel", "Artifact", "Audio", "Classes", "Error", "Histogram", "Html", "Image", "Molecule", "Object3D",
     "Plotly", "Run", "Settings", "Table", "Video", "alert", "api", "define_metric", "finish", "init", "link_model",
     "log", "log_artifact", "log_model", "login", "mark_preempting", "plot", "plot_table", "require", "restore",
-    "save", "unwatch", "use_artifact", "use_model", "util", "watch",
+    "save", "unwatch", "use_artifact", "use_model", "util", "visualize", "watch",
 ]  # fmt: skip
 STANDS_IN_FOR = frozenset({*__all__, "run", "config", "summary"} - {"Error", "plot", "util"})
 """The names of the real package that ``unilog run`` replaces."""

@@ -50,6 +50,11 @@ def plot_table(vega_spec_name: str, data_table: Table, *_: object, **__: object)
     return Chart({"_table": data_table})
 
 
+def visualize(id: str, value: Table) -> Chart:
+    """As `plot_table`, for the charts that W&B has built in."""
+    return Chart({"": value})
+
+
 def line(table: Table, x: str, y: str, stroke: str | None = None, title: str = "", split_table: bool = False) -> Chart:
     """The column `y` against `x`, in one line for each value of `stroke`."""
 

@@ -140,7 +140,12 @@ def _link_unless_journal(source: str, target: str) -> None:
 def _fetch_plain(folder: Path, timeout: float) -> None:
     """An ordinary run's folder that someone has copied into the bucket. Adding to it stores it as parts."""
     entries = remote.patiently(lambda: remote.children(folder), timeout)
-    if PARTS in entries and JOURNAL not in entries:
+    # Some stores keep a folder whose files have been deleted.
+    if (
+        PARTS in entries
+        and JOURNAL not in entries
+        and remote.patiently(lambda: remote.children(folder / PARTS), timeout)
+    ):
         raise ValueError(f"{shown(folder / WRITERS)} is missing, so the run's parts cannot be put together.")
     if JOURNAL not in entries:
         return
