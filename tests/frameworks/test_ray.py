@@ -3,7 +3,8 @@
 import importlib.util
 
 import pytest
-from support import stores
+from support import manual, stores
+from support.commands import words
 from support.ray_cluster import can_isolate, run_with_ray
 
 import unilog
@@ -62,6 +63,16 @@ sweep(trial, {"rate": tune.grid_search([4, 3, 2, 1])}, asha, [UnilogCallback("ml
         curves = stores.mlflow_scalars(database, run.id)
         assert curves["train/score"] == [(step, rate * step) for step in range(1, run.step + 1)]
         assert curves["best/train/score"][-1][1] == rate * run.step and len(curves["val/loss"]) == run.step
+        assert stores.mlflow_run(database, run.id).info.status == "FINISHED"
+
+
+def test_the_manuals_sweep_is_complete_on_mlflow_and_ranks(database):
+    run_with_ray(next(manual.blocks(manual.ROOT / "docs" / "workers.md")).text)
+    runs = sorted(unilog.runs(), key=lambda run: run.scalars("val/loss")[-1][1])
+    ranked = words("ls", "--where", "group=search", "--sort", "val/loss")[1:]
+    assert [row[0] for row in ranked] == [run.name for run in runs] and len(runs) == 8
+    for run in runs:
+        assert stores.mlflow_scalars(database, run.id)["val/loss"] == run.scalars("val/loss")
         assert stores.mlflow_run(database, run.id).info.status == "FINISHED"
 
 
