@@ -340,6 +340,15 @@ def test_a_new_run_keeps_out_of_an_old_one_of_its_id_and_finds_its_own_again(ser
     assert service.curve("a") == line(3) and service.curve(other) == line(2, offset=100)
 
 
+def test_a_passing_refusal_at_the_start_does_not_change_the_runs_id(service):
+    service.fault = 400
+    with unilog.start("wandb", id="a") as run:
+        run.log({"x": 1})
+        until(lambda: service.faulted > 1)
+        service.fault = None
+    assert list(service.runs) == ["a"] and service.scalars("a")["train/x"] == [(1, 1)]
+
+
 def test_a_discarded_run_leaves_its_id_to_the_next(service, tmp_path):
     info = RunInfo("a", "a", tmp_path.name, tmp_path, start_time=1.0)
     backend = service.backend(project="p").for_run(None, None)
@@ -414,6 +423,15 @@ def test_which_wandb_run_is_continued(found, given, continued):
     fields = {key: value for key, value in given.items() if key not in ("named", "resume")}
     info = RunInfo("a", "a", "p", Path(), start_time=100.0, **fields)
     assert (choose(info, given.get("named"), given.get("resume", False), look_up).id == "a") == continued
+
+
+def test_a_run_that_was_begun_under_a_guessed_id_is_found_without_its_cursor():
+    def refuse(id):
+        raise CannotAskError
+
+    info = RunInfo("a", "a", "p", Path(), start_time=100.0)
+    guessed = choose(info, None, False, refuse).id
+    assert choose(info, None, False, {guessed: OURS}.get).id == guessed != "a"
 
 
 @pytest.mark.parametrize(("named", "found"), [("b", OURS), (None, None)])

@@ -7,7 +7,6 @@ that is ``unfinished``; and the folders whose uploads are ``unconfirmed``.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import time
@@ -22,7 +21,7 @@ from pydantic_core import to_jsonable_python
 from unilog.backends.base import RunInfo
 from unilog.backends.errors import NotReplaceable, PermanentError, Resend, StartOver
 from unilog.backends.wandb import host, succession, target
-from unilog.backends.wandb.account import Account, CannotAskError
+from unilog.backends.wandb.account import Account, CannotAskError, RemoteRun
 from unilog.backends.wandb.own_run import OwnRun
 from unilog.backends.wandb.rows import LastRow
 from unilog.backends.wandb.session import Past, init_run
@@ -39,6 +38,7 @@ _NOT_INHERITED = {f"WANDB_{name.upper()}" for name in (*_ID_SETTINGS, "service",
 
 _RESENDS = 3  # within one rest, after which a loss counts as lasting
 _REST = 300.0
+_REFUSALS = 6
 
 
 @dataclass
@@ -80,6 +80,7 @@ class RunStarter:
         self._cwd = os.getcwd()
         self._kept_apart = False  # from an older W&B run of the same id
         self._keeps_notes = False
+        self._refusals = 0
         self.chosen: target.Target | None = None
         """The online run of the present session, as it was found."""
 
@@ -150,12 +151,11 @@ class RunStarter:
             if joined["id"] != named:
                 raise StartOver("it was sent to a run of the user's before")
             self._options = {**self._options, "entity": joined["entity"], "project": joined["project"]}
-        look_up = functools.partial(self._account.look_up, self._options.get("entity"), self._project())
         resume = bool(settings.resume_from) or settings.resume not in (None, "never")
-        chosen = target.choose(info, named, resume, look_up)
+        chosen = target.choose(info, named, resume, self._look_up)
         is_apart = chosen.id != (named or target.plain_id(info))
         with suppress(CannotAskError):
-            chosen = chosen if named else succession.current(chosen, info, look_up)
+            chosen = chosen if named else succession.current(chosen, info, self._look_up)
         self.chosen = chosen
         if chosen.found:
             ours = [*info.tags, *info.state.get("tags", ())]
@@ -169,6 +169,16 @@ class RunStarter:
         past = Past(None if only_sdk_knows else last_row, tuple(inside(info.dir, path) for path in unconfirmed))
         self._begin_online(run, self._request(chosen.id, self._beginning(chosen), past))
         self._kept_apart = is_apart and not info.adopted
+
+    def _look_up(self, id: str) -> RemoteRun | None:
+        """A refusal that may pass counts as an outage at first, since a guess at the id can split a run in two."""
+        try:
+            return self._account.look_up(self._options.get("entity"), self._project(), id)
+        except CannotAskError as error:
+            self._refusals += 1
+            if error.may_pass and self._refusals <= _REFUSALS:
+                raise ConnectionError(str(error)) from None
+            raise
 
     def _begin_online(self, run: OwnRun, request: host.Open) -> None:
         info = self.info

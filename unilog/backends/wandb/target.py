@@ -48,6 +48,8 @@ def choose(info: RunInfo, named: str | None, resume: bool, look_up: Callable[[st
         found = look_up(earlier or wanted)
         if earlier and found is None:
             raise StartOver(f"W&B no longer has the run {earlier}")
+        if found is None and not named and (begun := look_up(apart)):  # by a machine that could not ask
+            return Target(apart, begun)
         if earlier or found is None or _may_continue(found, info, named=bool(named), resume=resume):
             return Target(earlier or wanted, found)
         return Target(apart, look_up(apart))
