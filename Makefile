@@ -28,7 +28,7 @@ test: $(VENV)/.test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -q tests/frameworks/test_keras.py
 
 test-chaos: $(VENV)/.test
-	CHAOS_SEEDS=$(or $(SEEDS),200) $(BIN)/python -m pytest -q -n 4 --dist=load tests/scenarios/test_chaos.py
+	CHAOS_SEEDS=$(or $(SEEDS),200) $(BIN)/python -m pytest -q -n 4 --dist=load -m "" tests/scenarios/test_chaos.py
 
 # The tests that take many seconds each.
 test-slow: $(VENV)/.test

@@ -14,12 +14,13 @@ from mlflow import MlflowClient
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.exceptions import RestException
 from support import stores
+from support.commands import sync
 from support.processes import script
 
 import unilog
 from unilog.backends import MLflow
 from unilog.backends.mlflow import target
-from unilog.delivery import sender, sync
+from unilog.delivery import sender
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +61,7 @@ def test_a_new_run_with_an_old_id_is_a_new_run_but_a_lost_cursor_is_not(database
     shutil.rmtree(train([1, 1], id="debug").dir)
     run = train([2], id="debug")
     shutil.rmtree(run.dir / "delivery")
-    assert sync.sync([run.dir], (), None, 60)
+    assert sync([run.dir], (), None, 60)
     assert curves(database) == [[(1, 1), (2, 1)], [(1, 2)]]
 
 
@@ -69,7 +70,7 @@ def test_a_replayed_run_ends_when_it_ended_and_shows_its_source(database, monkey
     with unilog.start([], tags={"git_commit": "abc123"}) as run:
         run.log({"loss": 1})
     ended = json.loads((run.dir / "journal.jsonl").read_text().splitlines()[-1])["time"]
-    assert sync.sync([run.dir], ["mlflow"], None, 60)
+    assert sync([run.dir], ["mlflow"], None, 60)
     found = stores.mlflow_run(database)
     assert (found.info.status, found.info.end_time) == ("FINISHED", round(ended * 1000))
     source = {name.removeprefix("mlflow.source."): tag for name, tag in found.data.tags.items() if "source" in name}
@@ -128,7 +129,7 @@ def test_an_unusable_artifact_store_holds_back_nothing_and_gets_its_files_by_syn
     assert (found.info.status, found.data.params, curves(database)) == ("FINISHED", {"lr": "0.1"}, [[(1, 1), (2, 2)]])
     assert "file store" in warnings()[0] and "unilog sync" in warnings()[1]
     Path("volume").unlink()
-    assert sync.sync([run.dir], (), None, 60) and list(stores.mlflow_files(database)) == ["hparams.json"]
+    assert sync([run.dir], (), None, 60) and list(stores.mlflow_files(database)) == ["hparams.json"]
 
 
 @pytest.mark.parametrize("what", ["run", "experiment"])
@@ -141,7 +142,7 @@ def test_what_was_deleted_in_mlflow_is_named_and_not_waited_for(what, database, 
         client.delete_run(info.run_id) if what == "run" else client.delete_experiment(info.experiment_id)
         run.log({"loss": 2})
     assert "was deleted" in warnings()[0] and len(warnings()) == 2
-    assert sync.sync([run.dir], (), None, 1e6) == (what == "run")
+    assert sync([run.dir], (), None, 1e6) == (what == "run")
     assert curves(database) == ([[(1, 1), (2, 2)]] if what == "run" else [])
 
 
@@ -187,8 +188,8 @@ def test_sync_goes_to_the_workspace_that_the_run_was_meant_for(database, monkeyp
     monkeypatch.setenv("MLFLOW_WORKSPACE", "team")
     within = train([1])
     monkeypatch.setenv("MLFLOW_WORKSPACE", "other")
-    sync.sync([without.dir, within.dir], (), None, 60)
-    sync.sync([within.dir], ["mlflow"], None, 60)
+    sync([without.dir, within.dir], (), None, 60)
+    sync([within.dir], ["mlflow"], None, 60)
     assert seen == [None, "team", "default", "team", "other"] and os.environ["MLFLOW_WORKSPACE"] == "other"
 
 
@@ -298,7 +299,7 @@ def test_pictures_of_any_shape_have_the_names_that_mlflow_gives_and_a_retry_adds
     with start() as run:
         run.log({"picture": unilog.Image(np.zeros((1, 900, 3), np.uint8))}, step=5, phase="val")
     shutil.rmtree(run.dir / "delivery")
-    assert sync.sync([run.dir], (), None, 60)
+    assert sync([run.dir], (), None, 60)
     client, ours = MlflowClient(database), stores.mlflow_run(database).info.run_id
     theirs = client.create_run("0").info.run_id
     client.log_image(theirs, np.zeros((2, 2, 3), np.uint8), key="val/picture", step=5, synchronous=True)

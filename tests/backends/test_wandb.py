@@ -209,6 +209,7 @@ def test_rows_that_are_always_refused_stay_unsent_until_a_sync(service, synced, 
     assert synced(run.dir) and service.curve("a") == line(5)
 
 
+@pytest.mark.slow
 def test_stuck_storage_holds_up_neither_scalars_nor_exit_and_a_sync_fills_in_the_media(service, synced, warnings):
     before = uploaders()
     service.refusal = lambda path, body: path.startswith("/upload") and 503
@@ -342,7 +343,7 @@ def test_a_new_run_keeps_out_of_an_old_one_of_its_id_and_finds_its_own_again(ser
 
 def test_a_passing_refusal_at_the_start_does_not_change_the_runs_id(service):
     service.fault = 400
-    with unilog.start("wandb", id="a") as run:
+    with unilog.start(service.backend(), id="a") as run:
         run.log({"x": 1})
         until(lambda: service.faulted > 1)
         service.fault = None

@@ -92,6 +92,7 @@ def test_the_trackers_cursors_travel_with_the_run(bucket, machine, database):
     assert unilog.read(listed["dir"]).links["mlflow"].id == stores.mlflow_run(database).info.run_id
 
 
+@pytest.mark.slow
 def test_an_older_attempt_that_is_still_alive_cannot_mix_its_lines_in(bucket, machine, warnings):
     code = f"""
         import unilog

@@ -216,6 +216,7 @@ def test_an_mlflow_script_gives_mlflow_what_its_own_sdk_does_and_wandb_the_same(
     assert stores.wandb_exit_code(unilog.read("broken").dir) == 1
 
 
+@pytest.mark.slow
 def test_autolog_and_log_model_land_in_the_run_where_mlflow_is_no_backend(database):
     code = """
         import mlflow, numpy as np
@@ -235,6 +236,7 @@ def test_autolog_and_log_model_land_in_the_run_where_mlflow_is_no_backend(databa
     assert stores.mlflow_runs(database) == []
 
 
+@pytest.mark.slow
 def test_an_mlflow_script_outlives_its_server_and_a_sync_sends_the_rest(proxy):
     code = """
         import mlflow
@@ -284,6 +286,7 @@ def test_sync_tensorboard_gives_one_run_to_every_tracker(library):
     assert events_in("runs/ppo")["charts/return"] == expected
 
 
+@pytest.mark.slow
 def test_lightnings_three_loggers_write_one_run(database):
     code = """
         import lightning as L, torch
@@ -320,6 +323,7 @@ def test_lightnings_three_loggers_write_one_run(database):
     assert history.hparams["lr"] in (0.1, "0.1") and not [name for name in history.names if name.endswith("/loss")]
 
 
+@pytest.mark.slow
 def test_hugging_faces_and_accelerates_own_integrations_write_one_run_each(database):
     code = """
         import accelerate, torch, transformers
@@ -347,6 +351,7 @@ def test_hugging_faces_and_accelerates_own_integrations_write_one_run_each(datab
     assert second.scalars("loss") == [(7, 3.0)] and float(second.hparams["lr"]) == 0.5
 
 
+@pytest.mark.slow
 def test_it_reaches_spawned_workers():
     code = """
         import multiprocessing
@@ -365,6 +370,7 @@ def test_it_reaches_spawned_workers():
     assert sorted(run.scalars("number") for run in unilog.runs()) == [[(1, 1)], [(1, 2)]]
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_script_s_first_rank_writes_the_one_run():
     code = """
         import os, wandb

@@ -13,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import stores
+from support.commands import sync
 from support.processes import only_run, until, write_script
 
 import unilog
 from unilog.backends import PermanentError, QuotaError, Traits, Updatable, Uploading
 from unilog.backends.mixins import plain_settings
-from unilog.delivery import retries, sender, sync
+from unilog.delivery import retries, sender
+from unilog.delivery.sync import Job, Request, deliver
 from unilog.testing import Memory
 
 PLUGIN = """
@@ -91,7 +93,7 @@ def train(backends, steps=3, name="loss", **options):
 
 
 def send(run, backend):
-    return sync.Job(run.dir, sync.Request(timeout=60, backends=[backend])).finish()
+    return Job(run.dir, Request(timeout=60, backends=[backend])).finish()
 
 
 class Files(Memory, Uploading):
@@ -116,7 +118,7 @@ def test_sync_serves_each_instance_of_a_plugin_under_its_own_key(to, plugin):
     run = train([plugin.Lines(file="a"), plugin.Lines(file="b")], timeout=0)
     Path("outage").unlink()
     for _ in range(2):
-        assert sync.sync([run.dir], to, None, 60)
+        assert sync([run.dir], to, None, 60)
     assert [Path(file).read_text().split() for file in "ab"] == [["1", "2", "3"]] * 2
 
 
@@ -127,11 +129,11 @@ def test_a_plugin_is_synced_only_to_a_server_that_the_user_names(url, named_by, 
     run = train(plugin.Hosted(url=url), timeout=0)
     Path("outage").unlink()
     assert warnings()[-1].endswith(f"unilog sync {run.dir} --trust {url}")
-    assert not sync.sync([run.dir], (), None, 60) and not sync.sync([run.dir], ["hosted"], None, 60)
+    assert not sync([run.dir], (), None, 60) and not sync([run.dir], ["hosted"], None, 60)
     assert f"--trust {url}" in warnings()[-1] and not Path("sent to").exists()
     if named_by == "environment":
         monkeypatch.setenv("HOSTED_URL", url)
-    assert sync.sync([run.dir], (), None, 60, trusted=[url + "/"] * (named_by == "command"))
+    assert sync([run.dir], (), None, 60, trusted=[url + "/"] * (named_by == "command"))
     assert Path("sent to").read_text() == url
 
 
@@ -258,7 +260,7 @@ def test_after_a_cut_journal_files_equal_it_and_trackers_get_all_that_follows(la
 def test_sync_brings_files_back_in_line_with_a_cut_journal():
     run = train("csv", 200)
     os.truncate(run.dir / "journal.jsonl", (run.dir / "journal.jsonl").stat().st_size // 2)
-    assert sync.deliver(run.dir, 60)
+    assert deliver(run.dir, 60)
     assert stores.csv_scalars(run.dir)["train/loss"] == unilog.read(run.dir).scalars("loss")
 
 
@@ -458,6 +460,6 @@ def test_several_callers_deliver_an_ended_run_quietly_and_once(plugin, capsys, w
     run = train([], id="job")
     capsys.readouterr()
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda _: sync.deliver(run.dir, 60), range(8)))
+        assert all(pool.map(lambda _: deliver(run.dir, 60), range(8)))
     assert Path("a").read_text().split() == list("123456")
     assert capsys.readouterr().err == "" and warnings() == []

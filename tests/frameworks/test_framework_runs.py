@@ -70,6 +70,7 @@ def test_a_checkpoint_is_evaluated_on_its_own_step_and_takes_nothing_back(framew
 
 
 @pytest.mark.parametrize("framework", DRIVEN)
+@pytest.mark.slow
 def test_a_run_that_another_process_holds_takes_evaluations_and_is_forked(framework, warnings):
     parent = trained(framework, id="held")
     hold = "import unilog; run = unilog.start(id='held'); print('open'); input(); run.close()"
@@ -132,6 +133,7 @@ def test_an_exit_during_fit_gives_its_status(framework, code, status):
     assert unilog.read(only_run()).status == status
 
 
+@pytest.mark.slow
 def test_an_exit_code_after_fit_fails_only_the_last_fold():
     text = """
         import sys

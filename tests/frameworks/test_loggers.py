@@ -274,6 +274,7 @@ TWO_RANKS = """
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_make_one_run():
     script(TWO_RANKS, "ddp_fork")
     trainer = unilog.read("trainer")

@@ -36,6 +36,7 @@ def build(space):
     return keras_model(keras.optimizers.SGD(space.Choice("rate", RATES)))
 
 
+@pytest.mark.slow
 def test_each_execution_of_a_keras_tuner_trial_is_a_run(warnings):
     search(build, [unilog_keras.UnilogCallback("csv")], executions_per_trial=2, project_name="rates")
     runs = all_runs()
@@ -59,6 +60,7 @@ def test_attach_in_a_hypermodel_gives_each_trial_its_status_and_all_one_group():
     assert len({run.tags["group"] for run in runs}) == 1
 
 
+@pytest.mark.slow
 def test_each_trial_of_a_hugging_face_search_is_a_run_and_the_best_is_trained_in_the_users_own(warnings):
     class PruneSecond(optuna.pruners.BasePruner):
         def prune(self, study, trial):
@@ -165,6 +167,7 @@ def test_a_search_between_epochs_leaves_no_values():
     assert curves(run.dir)["train/searching"] == [(step, 0) for step in range(1, trainer.global_step + 1)]
 
 
+@pytest.mark.slow
 def test_a_restart_with_a_smaller_batch_leaves_no_steps():
     class Hungry(known.Outputs):
         def forward(self, labels):

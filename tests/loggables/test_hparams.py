@@ -47,7 +47,7 @@ def test_configs_nested_in_one_another_become_dotted_names():
     ("value", "stored"),
     [
         (Colour.RED, "RED"), (Path("a/b"), "a/b"), ({"b", "a"}, '["a", "b"]'), (torch.float16, "torch.float16"),
-        (torch.device("cpu"), "cpu"), (copy.deepcopy, "copy.deepcopy"), (Path, "pathlib.Path"),
+        (torch.device("cpu"), "cpu"), (copy.deepcopy, "copy.deepcopy"), (copy.Error, "copy.Error"),
         (torch.nn.ReLU(), "ReLU()"), (torch.nn.Sequential(torch.nn.ReLU()), "Sequential"), (object(), "object"),
         (np.float32(0.5), 0.5), (np.int8(3), 3), (np.arange(2), "[0, 1]"), (torch.tensor(2), 2), (None, None),
         (float("nan"), "nan"), (functools.partial(int, base=2), "builtins.int(base=2)"),

@@ -113,6 +113,7 @@ def test_five_folds_are_five_runs_and_leave_no_thread():
     assert not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
 
 
+@pytest.mark.slow
 def test_loader_workers_neither_hang_nor_end_the_run():
     script("""
         import torch, unilog

@@ -42,6 +42,7 @@ def launch(proxy, wandb_service, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_random_faults_among_forks_and_guests_lose_nothing_and_harm_no_run(seed, launch, proxy, wandb_service):
     chance = random.Random(seed)
     backends = ["csv", {"type": "mlflow", "every": 1, "process": seed % 10 == 5}]

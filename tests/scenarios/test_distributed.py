@@ -13,6 +13,7 @@ from support.servers import free_port
 import unilog
 
 RANKS = TESTS / "support" / "ranks.py"
+SLOW = pytest.mark.slow
 ONE_PROCESS = known.expected(train=np.arange(8, dtype=np.float32))
 
 
@@ -56,6 +57,7 @@ def test_ranks_merge_whatever_each_logs():
     assert "Rank 1" not in done.stderr
 
 
+@pytest.mark.slow
 def test_other_hosts_report_their_system_alerts_and_stacks():
     one_node("two_hosts")
     history = unilog.read(folder("two_hosts"))
@@ -65,6 +67,7 @@ def test_other_hosts_report_their_system_alerts_and_stacks():
     assert "dist.barrier()" in history.media("rank1/stacks")[-1][1].data.decode()
 
 
+@pytest.mark.slow
 def test_a_slow_or_dead_rank_is_reported_and_hangs_nothing():
     done = one_node("slow", "dead")
     assert done.stderr.count("Rank 1 has not got past step") == 2
@@ -72,6 +75,7 @@ def test_a_slow_or_dead_rank_is_reported_and_hangs_nothing():
     assert curves(folder("dead"))["train/x"] == [(1, 0.5), (2, 0.5), (3, 0), (4, 0)]
 
 
+@pytest.mark.slow
 def test_two_nodes_need_no_shared_disk():
     port = free_port()
     with ExitStack() as stack:
@@ -100,7 +104,9 @@ def test_two_ranks_give_the_curves_of_one_process_on_the_same_global_batches():
     assert step == history.best("val/loss", "min")[0] and len(list(best.path.glob("rng_state_*"))) == 2
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+@pytest.mark.parametrize(
+    "strategy", [pytest.param("ddp", marks=SLOW), pytest.param("ddp_spawn", marks=SLOW), "ddp_fork"]
+)
 def test_lightning(strategy, database):
     done = python(RANKS, strategy, env={"BACKENDS": "csv,mlflow" if strategy == "ddp_spawn" else "csv"})
     tested = "test/ood/loss" if strategy == "ddp_spawn" else "test/loss"

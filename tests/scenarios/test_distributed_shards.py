@@ -19,6 +19,7 @@ def curves_of(project):
 @pytest.mark.parametrize(
     ("size", "meshes"), [(2, ["2", "2x1"]), pytest.param(4, ["4", "2x2"], marks=pytest.mark.cluster)]
 )
+@pytest.mark.slow
 def test_fsdp2_gives_the_global_norm_and_dtensors_their_whole_value(size, meshes):
     pytest.importorskip("torch", "2.7")  # before that, FSDP2 does not run on CPUs
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]

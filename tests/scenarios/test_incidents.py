@@ -180,6 +180,7 @@ def on_two_ranks(*hows):
     return [next(Path("runs", how).iterdir()) for how in hows]
 
 
+@pytest.mark.slow
 def test_two_ranks_name_the_step_rank_batch_and_layer():
     plain, sharded = on_two_ranks("plain", "sharded")
     reduced, shards = (assert_explained(folder, framework=False) for folder in (plain, sharded))

@@ -165,7 +165,7 @@ def test_figures_and_frames_need_no_wrapper_and_keep_their_labels():
 
 
 def test_mlflow_shows_each_after_a_sync_and_an_import_gets_them_back(database, warnings):
-    run = logged()
+    run = logged(capture=())
     for _ in range(2):
         printed("sync", run.dir, "--to", "mlflow")
     files, theirs = stores.mlflow_files(database), stores.mlflow_run(database)

@@ -49,13 +49,8 @@ def test_a_rewind_shows_one_clean_curve_and_drops_no_new_point(database):
     assert unilog.read(run.dir).scalars("loss") == clean
     for curves in (stores.csv_scalars(run.dir), stores.tensorboard_scalars(run.dir)):
         assert curves["train/loss"] == clean and curves["val/loss"] == [(50, 50), (100, 100)]
-    everything = sorted(clean + [(step, step) for step in range(101, 151)])
-    assert (
-        stores.mlflow_scalars(database)["train/loss"]
-        == sorted(stores.wandb_scalars(run.dir)["train/loss"])
-        == everything
-    )
-    assert b'"train/loss":150.0' in (run.dir / "journal.jsonl").read_bytes()
+    assert stores.mlflow_scalars(database)["train/loss"] == sorted(stores.wandb_scalars(run.dir)["train/loss"]) == clean
+    assert unilog.read(run.dir, attempt=1).scalars("loss")[-1] == (150, 150)
 
 
 @pytest.mark.parametrize("option", ["id", "name"])

@@ -122,6 +122,7 @@ RANKS = """
     """
 
 
+@pytest.mark.slow
 def test_other_ranks_media_are_kept_under_names_that_rank_0_lacks():
     from support.processes import python, write_script
     from support.servers import free_port
