@@ -83,6 +83,8 @@ class Traits:
     """The module that it needs. Without it, `start` raises and says what to install."""
     package: str | None = None
     """What to install for `sdk`, if that has another name."""
+    spared: tuple[str, ...] = ()
+    """Heavy packages that `sdk` imports only if it finds them. A helper process hides them while it imports it."""
     remote: bool = False
     """Opening leaves a run outside the run's folder, so it waits a moment: a checkpoint may yet name another run."""
     never_hangs: bool = False

@@ -51,15 +51,20 @@ def _may_be_cut_off() -> bool:
 
 
 class Child:
-    """A process that runs ``main(parent)`` of `module`, and imports only from `path`. It will need the module `sdk`."""
+    """A process that runs ``main(parent)`` of `module`, and imports only from `path`.
 
-    def __init__(self, module: str, sdk: str, environment: Mapping[str, str], path: Sequence[str]) -> None:
+    It will need the module `sdk`, which is imported as if the packages in `spared` were missing.
+    """
+
+    def __init__(
+        self, module: str, sdk: str, environment: Mapping[str, str], path: Sequence[str], spared: Sequence[str] = ()
+    ) -> None:
         self._owner = os.getpid()
         self._heard = threading.Event()
         self._has_greeted = False
         self._ending = threading.Lock()
         self._outgoing = Background("requests", self._write)
-        arguments = [str(self._owner), working_folder() or "", sdk, *path]
+        arguments = [str(self._owner), working_folder() or "", ",".join([sdk, *spared]), *path]
         with no_fork():
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _LAUNCH.format(module=module, shield=_SHIELD * _may_be_cut_off()), *arguments],
@@ -181,9 +186,9 @@ class Spares(Generic[Spare]):
 class Parent:
     """The trainer, as its child sees it. Making one sets the child up to stay out of the trainer's way."""
 
-    def __init__(self, pid: int, folder: str, sdk: str) -> None:
+    def __init__(self, pid: int, folder: str, packages: str) -> None:
         self._pid = pid
-        self._sdk = sdk
+        self._sdk, *self._spared = packages.split(",")
         self._sending = threading.Lock()
         # Off the standard streams: SDKs print, and on Windows a library can wait behind a read of stdin as it loads.
         self._requests = os.fdopen(os.dup(0), "rb")
@@ -216,8 +221,12 @@ class Parent:
 
     def import_sdk(self) -> None:
         """Then turn on the garbage collector, which was off since the launch: nearly all that imports make stays."""
+        hidden: dict[str, Any] = {name: None for name in self._spared if name not in sys.modules}
+        sys.modules.update(hidden)
         with suppress(Exception):  # there is none, or its user meets the error again
             importlib.import_module(self._sdk)
+        for name in hidden:
+            del sys.modules[name]
         gc.freeze()
         gc.enable()
 

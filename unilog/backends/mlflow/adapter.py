@@ -77,7 +77,13 @@ class MLflow(
     histogram_curves: Labels = None
 
     kinds = ALL_KINDS
-    traits = Traits(sdk="mlflow", remote=True, helper_process=True, variables=target.VARIABLES)
+    traits = Traits(
+        sdk="mlflow",
+        spared=("pandas", "pyarrow", "scipy"),
+        remote=True,
+        helper_process=True,
+        variables=target.VARIABLES,
+    )
     _info: RunInfo
     _run: Run  # as it was when it was opened
     _writer: RunWriter

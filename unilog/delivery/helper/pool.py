@@ -31,8 +31,11 @@ class Helper(Child):
     """One process of `unilog.delivery.helper.process`, for one class of backend."""
 
     def __init__(self, backend: Backend, surroundings: Surroundings) -> None:
-        sdk = backend.traits.sdk or ""
-        super().__init__("unilog.delivery.helper.process", sdk, surroundings.environment, surroundings.path)
+        is_built_in = type(backend).__module__.startswith("unilog.")  # a subclass may use more of the SDK
+        super().__init__(
+            "unilog.delivery.helper.process", backend.traits.sdk or "", surroundings.environment, surroundings.path,
+            backend.traits.spared if is_built_in else (),
+        )  # fmt: skip
         self._kind = type(backend)
         self._surroundings = surroundings
         self._key = ""  # of the destination that it serves
