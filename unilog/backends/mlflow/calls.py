@@ -57,7 +57,7 @@ def _consult_defaults() -> None:
         ours = _defaults.get()
         return type(variable).get(variable) if ours is None or name in os.environ else ours[name]
 
-    for name in _DEFAULTS:
+    for name in _DEFAULTS.keys() & vars(environment_variables):  # MLflow 2 lacks one
         getattr(environment_variables, name).get = functools.partial(get, name)
 
 
