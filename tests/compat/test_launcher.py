@@ -203,6 +203,7 @@ def mlflow_contents(uri):
 
 
 def test_an_mlflow_script_gives_mlflow_what_its_own_sdk_does_and_wandb_the_same(database):
+    pytest.importorskip("mlflow", "3")  # the script names its model
     Path("theirs").mkdir()
     Path("theirs/mlflow.db").write_bytes(Path("mlflow.db").read_bytes())
     python(write_script(SEARCH), cwd="theirs")

@@ -192,6 +192,7 @@ def test_two_evaluations_that_are_dumped_on_one_step_do_not_merge():
 
 
 def test_a_model_that_has_learnt_pickles_without_unilog_and_its_copy_logs_nothing():
+    pytest.importorskip("stable_baselines3", "2.7")  # before that, no model can be pickled
     model = PPO("MlpPolicy", "CartPole-v1", n_steps=4, batch_size=4, n_epochs=1, device="cpu")
     with unilog.attach(model, []) as run:
         saved = pickle.dumps(model.learn(4))

@@ -107,6 +107,7 @@ def test_a_database_in_pages_that_was_moved_with_its_files(database, monkeypatch
 
 
 def test_what_unilog_sent_comes_back_as_the_same_series(database):
+    pytest.importorskip("mlflow", "3.11")  # before that, a picture's name cannot hold a slash
     backend = unilog.backends.MLflow(process=False, every=1)
     with unilog.start(backend, hparams={"lr": 0.1, "k@": "1"}, capture=()) as run:
         for step in (1, 2):

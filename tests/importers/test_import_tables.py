@@ -172,10 +172,10 @@ def write(path, text):
 
 def test_objects_in_yaml_give_their_public_fields():
     import numpy as np
-    import torch
     import yaml
     from omegaconf import OmegaConf
 
+    torch = pytest.importorskip("torch", "2.7")  # before that, YAML cannot dump a tensor
     cycle = {"a": 1}
     cycle["again"] = cycle
     objects = {"loss": torch.nn.MSELoss(), "weight": torch.ones(2), "lr": np.float32(0.5), "cycle": cycle}

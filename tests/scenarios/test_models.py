@@ -100,8 +100,8 @@ def test_a_guest_registers_a_model_that_loads_by_its_alias(make, database, warni
     predicted = loaded.predict(example)
     assert np.allclose(predicted["score"] if make is of_transformers else predicted, expected, atol=1e-5)
     assert loaded.metadata.signature is not None
-    (output,) = stores.mlflow_client(database).get_run(stores.mlflow_run(database).info.run_id).outputs.model_outputs
-    assert output.step == 1
+    if hasattr(theirs := stores.mlflow_client(database).get_run(run.links["mlflow"].id), "outputs"):  # from MLflow 3 on
+        assert [output.step for output in theirs.outputs.model_outputs] == [1]
 
 
 def test_a_later_sync_registers_once_and_a_fork_takes_no_alias_back(database):
@@ -121,7 +121,7 @@ def test_a_later_sync_registers_once_and_a_fork_takes_no_alias_back(database):
 
 
 def test_answers_that_are_lost_register_no_second_version(database):
-    from mlflow import MlflowClient
+    MlflowClient = pytest.importorskip("mlflow", "3").MlflowClient
 
     names = ("create_logged_model", "log_outputs", "create_model_version", "set_registered_model_alias")
     lost = set()

@@ -150,13 +150,13 @@ def test_memory_stays_flat_while_a_backend_hangs():
         log(run, 2)
         entered.wait()
         tracemalloc.start()
-        for _ in range(4):
+        for _ in range(6):
             log(run, 10_000)
             run.state_dict()
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
         released.set()
-    assert sizes[-1] - sizes[1] < 500_000
+    assert min(sizes[3:]) - min(sizes[:3]) < 500_000, sizes  # buffers fill and empty
 
 
 @pytest.mark.parametrize("from_the_start", [True, False])

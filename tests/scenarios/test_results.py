@@ -165,6 +165,7 @@ def test_figures_and_frames_need_no_wrapper_and_keep_their_labels():
 
 
 def test_mlflow_shows_each_after_a_sync_and_an_import_gets_them_back(database, warnings):
+    pytest.importorskip("mlflow", "3.11")  # before that, a picture's name cannot hold a slash
     run = logged(capture=())
     for _ in range(2):
         printed("sync", run.dir, "--to", "mlflow")
@@ -198,6 +199,7 @@ def test_wandb_gets_its_own_forms_and_an_import_gets_them_back(warnings):
 
 
 def test_csv_tensorboard_and_trackio_show_them(tmp_path, warnings):
+    pytest.importorskip("trackio")
     run = logged("csv", "tensorboard", {"type": "trackio", "dir": tmp_path / "trackio"}, name="shown")
     paths = {row["name"]: run.dir / "csv" / row["path"] for row in stores.csv_rows(run.dir, "media.csv")}
     assert "'=dog,0,1,0" in paths["val/matrix/table"].read_text()

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from unilog.util.notices import Notices, describe
 from unilog.util.paths import write_whole
+from unilog.util.text import as_csv
 
 
 def test_a_flood_of_one_sort_hides_no_other_and_is_counted(warnings):
@@ -52,3 +53,7 @@ def test_near_names_are_found_among_thousands_and_for_a_word_of_any_length():
     known = [f"gradients/layers.{number}.weight" for number in range(2_000)]
     assert nearest("gradeints/layers.1234.weight", known, 1) == [known[1234]]
     assert nearest("x" * 100_000, known, 3) == []
+
+
+def test_a_nul_in_a_cell_is_escaped():
+    assert as_csv([["a\0b", 1]]) == "a\\x00b,1\n"

@@ -36,7 +36,10 @@ def for_stdout(text: str) -> str:
 
 
 def _cell(value: object) -> object:
-    return "'" + value if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\0", r"\x00")  # Python 3.10 cannot write a NUL, and pandas cuts a cell off at one
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:

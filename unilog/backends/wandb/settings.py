@@ -160,9 +160,11 @@ def _set_up() -> dict[str, object]:
 @functools.cache
 def _sdk_urls() -> dict[str, Any]:
     """The SDK's releases differ in their default server. The small file that knows it runs without the package."""
-    with suppress(Exception):  # an older release has none
+    with suppress(Exception):
         spec: Any = importlib.util.find_spec("wandb")
-        return runpy.run_path(str(Path(spec.origin).parent / "sdk/lib/urls.py"))
+        path = Path(spec.origin).parent / "sdk/lib/urls.py"
+        if b"DEFAULT_BASE_URL" in path.read_bytes():  # in older releases it lacks that, and imports the package
+            return runpy.run_path(str(path))
     return {}
 
 
