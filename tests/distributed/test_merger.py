@@ -344,3 +344,12 @@ def test_any_interleaving_gives_what_one_process_would(size, start, random):
     means = [sum(value * weight for value, weight in row) / sum(weight for _, weight in row) for _, row in rows]
     assert [value for _, value in job.curve("x")] == pytest.approx(means)
     assert (type(job.out[-1]), job.out[-1].step, job.warnings) == (End, clocks[0], [])
+
+
+def test_a_rank_0_that_is_slow_to_load_its_checkpoint_is_waited_for_up_to_the_timeout():
+    job = Job(start=3)
+    job.log(1, train(4, loss=6))
+    job.wait(TIMEOUT - 1)
+    job.log(0, seek(3), train(4, loss=4), end(4))
+    job.log(1, end(4))
+    assert job.curve("loss") == [(4, 5)]

@@ -306,4 +306,5 @@ def _patience(rank: _Rank, failing: bool, level: bool, flushing: bool) -> float:
         return _LEVEL_AGAIN if rank.skips_flushes else GRACE
     if failing or not rank.joined:
         return GRACE
-    return 2 * GRACE if level or not rank.has_logged else math.inf
+    may_be_silent = not rank.has_logged and rank.track is not None  # rank 0 may yet be loading a checkpoint
+    return 2 * GRACE if level or may_be_silent else math.inf
