@@ -7,21 +7,18 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from unilog.backends import Backend
 from unilog.journal.artifacts import Copy
-from unilog.journal.calls import Barrier, End, Item
+from unilog.journal.calls import End, Item
 from unilog.journal.guests import GuestCall
 from unilog.journal.media import files_of
 from unilog.journal.summary import Summary
 from unilog.run.sharing.ways import Address, ByFolder, ByRay, RunEndedError
 from unilog.run.sinks.guest import GuestCalls
+from unilog.run.sinks.plain import PlainSink
 from unilog.util.notices import Notices, describe
 
 
-class SharerSink:
-    is_new = False
-    backlog = 0
-
+class SharerSink(PlainSink):
     def __init__(self, address: Address, notices: Notices) -> None:
         self.identity = address.identity
         self.summary = Summary()
@@ -40,10 +37,7 @@ class SharerSink:
         self._calls.write(items)
         if ends := [item for item in items if isinstance(item, End)]:
             self._send([GuestCall.farewell(ends[0].time)])
-        for item in items:
-            if isinstance(item, Barrier):
-                item.reached()
-        return False
+        return super().write(items)
 
     def _send(self, calls: Sequence[GuestCall]) -> None:
         calls = [call for call in calls if not call.done]  # the run says when the sharers' steps are complete
@@ -70,15 +64,6 @@ class SharerSink:
             if "token" in stored:
                 found.update(filter(Path.is_file, Copy.model_validate(stored).home(self._folder).rglob("*")))
         return sorted(found)
-
-    def subscribe(self, listener: Backend) -> None:
-        pass
-
-    def back_up(self) -> None:
-        pass
-
-    def deliver(self, at_most: float | None, patient: bool) -> None:
-        pass
 
     def close(self, at_most: float | None, discard: bool = False) -> None:
         if self._is_apart:
