@@ -66,7 +66,8 @@ class Options:
         team = config.load()
         usual = {key: value for key, value in team.values.items() if key not in ("backends", "dir", "hparams")}
         try:
-            cls._checked([], **usual)
+            if usual:  # by themselves first, so that a mistake in them names the file
+                cls._checked([], **usual)
         except (ValueError, TypeError) as error:
             raise type(error)(f"In {team.path}: {error}") from None
         chosen = usual | {key: value for key, value in given.items() if value is not None}
