@@ -75,7 +75,13 @@ def test_the_status_follows_the_true_exit_code(ending, code, status):
 
 
 def test_a_signal_reaches_the_script_and_then_ends_the_launcher_too():
-    code = "import time, wandb; wandb.init(); wandb.log({'x': 1}); print('ready'); time.sleep(60)"
+    code = """
+        import time, wandb
+        wandb.init().log({"x": 1})
+        print("ready")
+        for _ in range(6_000):  # a signal that comes just before a long sleep leaves Python's handler waiting
+            time.sleep(0.01)
+        """
     with started("-m", "unilog", "run", "--to", "csv", sys.executable, write_script(code)) as process:
         expect(process, "ready")
         process.send_signal(signal.SIGTERM)

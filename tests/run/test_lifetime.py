@@ -1,7 +1,9 @@
 """Exit, signals and crashes, with real child processes."""
 
 import pickle
+import shutil
 import signal
+import subprocess
 import sys
 import threading
 
@@ -191,6 +193,15 @@ def test_sigterm_ends_a_process_whose_main_thread_is_stuck_outside_python():
         until(lambda: unilog.read(only_run()).step == 500)
         child.terminate()
         assert child.wait() == 128 + signal.SIGTERM
+    assert unilog.read(only_run()).status == "killed" and stores.csv_scalars(only_run())["train/x"] == POINTS
+
+
+def test_sigterm_ends_a_containers_first_process_too():
+    contained = ["unshare", "--pid", "--fork", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*contained, "true"], capture_output=True).returncode:
+        pytest.skip("a process namespace is needed")
+    code = loop("assert os.getpid() == 1; signal.raise_signal(signal.SIGTERM); run.log({'x': 0})", "import os, signal")
+    assert subprocess.run([*contained, sys.executable, code, "csv"]).returncode == 128 + signal.SIGTERM
     assert unilog.read(only_run()).status == "killed" and stores.csv_scalars(only_run())["train/x"] == POINTS
 
 

@@ -38,6 +38,7 @@ class _Handler:
         elif self.wind_up():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+            os._exit(128 + number)  # a container's first process survives that, and would train on with no run
 
     def wind_up(self) -> bool:
         """False if the other thread, main or watchdog, has begun to."""
