@@ -290,6 +290,24 @@ def test_a_wide_table_has_a_row_for_each_repeat_of_a_step():
     assert frame.fillna(0).values.tolist() == [[1, 0.5, 0], [1, 0.5, 0], [2, 0, 0], [0, 0, 3]]
 
 
+def test_the_work_for_a_rewind_does_not_grow_with_the_rewinds_before_it(decoded, monkeypatch):
+    monkeypatch.setattr(marks, "SPACING", 2**21)
+    monkeypatch.setattr(reader, "_BATCH_BYTES", 2**18)
+    counts = []
+    with unilog.start("csv", capture=(), best={"train/x": "max"}) as run:
+        for _ in range(20):
+            decoded.clear()
+            train(run, 30)
+            state = run.state_dict()
+            run.log({"x": -1})
+            run.flush()
+            run.load_state_dict(state)
+            run.flush()
+            counts.append(len(decoded))
+    assert min(counts[-5:]) < 2 * max(counts[1:4])
+    assert stores.csv_scalars(run.dir)["train/x"] == line(600)
+
+
 def test_a_rewind_sends_only_the_runs_end_again_and_leaves_one_clean_curve(decoded):
     with unilog.start(["csv", {"type": "tensorboard", "every": 1}], id="a", capture=(), hparams={"lr": 1}) as run:
         train(run, 400)

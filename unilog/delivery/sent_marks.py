@@ -11,7 +11,7 @@ from typing import Any
 from unilog.backends import Backend, Truncatable
 from unilog.journal.cursors import Cursor
 from unilog.journal.curves.records import RecordReader
-from unilog.journal.marks import Marks, digest, is_due
+from unilog.journal.marks import Marks, digest
 from unilog.journal.rewinds import Rewind
 
 
@@ -45,7 +45,7 @@ class SentMarks:
     def note(self, reader: RecordReader, end: int) -> None:
         """The backend has all that `reader` has given, on its way to the offset `end`."""
         edition = self._cursor.edition
-        if edition is not None and reader.is_pure and is_due(self._marked, reader.offset, end):
+        if edition is not None and reader.is_mark_due(self._marked, end):
             self._marks.add(reader.mark(), _Sent(edition, self._cursor.state))
             self._marked = reader.offset
 

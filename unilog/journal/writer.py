@@ -49,6 +49,7 @@ class Writer:
     def append(self, entries: Sequence[Entry]) -> None:
         entries = [*self._kept, *entries]
         self._kept = []
+        rewinds = len(self.summary.rewinds)
         if entries:
             self._encode_and_write(entries)
         if self._unrecorded and not self._failing:
@@ -57,6 +58,9 @@ class Writer:
             self.append([lines.lost(self.now(), count)])
         if time.monotonic() - self._saved >= HEARTBEAT:
             self.save_summary()
+        elif len(self.summary.rewinds) != rewinds:  # every delivery is about to load it
+            with suppress(OSError):
+                self.summary.save(self.folder)
 
     def now(self) -> Moment:
         """Where the run stands."""

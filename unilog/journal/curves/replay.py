@@ -75,6 +75,7 @@ class Replay(Generic[F]):
         self._marks = Marks(folder, marks, kind) if marks else None
         self._marked = 0  # the last mark's offset
         self._mark_size = 0
+        self._is_at_last_rewind = False
 
     @property
     def offset(self) -> int:
@@ -109,15 +110,19 @@ class Replay(Generic[F]):
 
     def advance(self, limit: int | None = None, after_each: Callable[[int, Entry], None] | None = None) -> bool:
         """Read and feed the next lines that start before `limit`. False if there are no more for now."""
-        found = None if self.outdated else self._reader.read(limit)
+        last_rewind = self.rewinds.last_offset
+        meets_it = self.offset <= last_rewind and (limit is None or last_rewind < limit)
+        found = None if self.outdated else self._reader.read(last_rewind + 1 if meets_it else limit)
         if found is not None:
             self.take(found, self.offset, after_each)
+            self._is_at_last_rewind = meets_it and self.offset > last_rewind
             self.leave_mark(limit or journal_size(self._folder))
         return found is not None
 
     def take(self, found: Sequence[Located], end: int, after_each: Callable[[int, Entry], None] | None = None) -> None:
         """Feed the next lines, which end at the offset `end`."""
         state = self.state
+        self._is_at_last_rewind = False
         for offset, line in self._lines_left(found):
             if line["t"] == "scalars":
                 if lines.stream_of(line) == AXIS:
@@ -150,11 +155,17 @@ class Replay(Generic[F]):
         self.is_pure &= self.state.is_settled
         self._feed(self.offset, lines.end(Moment(self.state.step, 0, 0.0)))
 
+    def is_mark_due(self, marked: int, end: int, is_last: bool = False) -> bool:
+        """Whether this is the place for the mark after the one at `marked`, on the way to the offset `end`.
+
+        The next rewind seldom goes further back than the last, so the next replay is likely to begin there.
+        """
+        return self.is_pure and is_due(marked, self.offset, end, is_last or self._is_at_last_rewind)
+
     def leave_mark(self, end: int, is_last: bool = False) -> None:
         """Leave one if it is due, on the way to the offset `end`. The next replay will begin at the last."""
-        is_last |= self.state.is_settled
-        is_worth_it = self.is_pure and self.offset - self._marked > self._mark_size // 2
-        if self._marks is not None and is_worth_it and is_due(self._marked, self.offset, end, is_last):
+        is_time = self.is_mark_due(self._marked, end, is_last or self.state.is_settled)
+        if self._marks is not None and is_time and self.offset - self._marked > self._mark_size // 2:
             self._mark_size = self._marks.add(self.mark(), self.compact_state())
             self._marked = self.offset
 
