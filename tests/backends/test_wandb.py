@@ -4,6 +4,7 @@ import io
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -474,3 +475,10 @@ def test_the_trainer_imports_no_sdk_and_finds_the_settings_that_the_sdk_would():
         "NETRC": "netrc",
     }
     assert processes.script(code, env=variables).stdout.strip() == KEY
+
+
+def test_the_sdk_leaves_no_copy_of_a_table_in_the_temporary_folder():
+    with tempfile.TemporaryDirectory() as folder:  # a short path, since the SDK puts a socket there
+        code = "import unilog; unilog.start('wandb').log({'answers': unilog.Table([[1, 2]], ['a', 'b'])})"
+        script(code, env={"TMPDIR": folder})
+        assert list(only_run().glob("wandb/*/files/media/table/**/*.json")) and not list(Path(folder).iterdir())

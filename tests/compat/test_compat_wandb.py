@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import pickle
 import sys
 from collections import defaultdict
@@ -329,6 +330,34 @@ def test_a_second_init_follows_reinit(monkeypatch):
     second = wandb.init(backends=[], reinit=True)
     wandb.finish(exit_code=1)
     assert [unilog.read(run.dir).status for run in (first, second)] == ["finished", "failed"]
+
+
+def test_join_ends_the_run_so_that_the_next_init_begins_another():
+    for value in (1, 2):
+        wandb.init(backends=[], name=f"trial{value}")
+        wandb.log({"x": value})
+        wandb.join()
+    assert [unilog.read(f"trial{value}").scalars("x") for value in (1, 2)] == [[(0, 1)], [(0, 2)]]
+
+
+def test_rarer_calls_that_only_log_are_kept_or_named(warnings):
+    with wandb.init(backends=[]) as run:
+        run.pin_config_keys(["lr"])
+        run.write_logs("warming up")
+        table = wandb.Table(["x", "y"], [[3, 1], [4, 6]])
+        table.add_computed_columns(lambda number, row: {"gap": row["x"] - row["y"]})
+        points = np.ones((2, 3))
+        run.log({"table": table, "cloud": wandb.Object3D.from_numpy(points)})
+        run.log({"scene": wandb.Object3D.from_point_cloud(points, boxes=[])})
+        artifact = wandb.Artifact("weights", "model")
+        artifact.add(table, "table")
+        artifact.link("registry/models")
+    history = unilog.read(run.dir)
+    assert history.media("logs")[0][1].text == "warming up"
+    assert [list(row) for row in history.media("table")[0][1].rows] == [[3, 1, 2], [4, 6, -2]]
+    assert json.loads(history.media("cloud")[0][1].data) == json.loads(history.media("scene")[0][1].data)["points"]
+    assert "artifacts/weights" in history.names
+    assert len(warnings()) == 1 and "registry/models" in warnings()[0]
 
 
 def test_a_disabled_run_takes_every_call_and_leaves_nothing(warnings):

@@ -263,3 +263,12 @@ def test_evaluating_a_checkpoint_leaves_its_runs_hyperparameters_and_tags_and_tr
 def test_sys_exit_fails_a_plain_loop_and_a_stand_in(start):
     script(f"import sys, unilog; {start}({{'x': 1}}); sys.exit(3)", code=3)
     assert unilog.read("a").status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status"),
+    [("exit(3)", 3, "failed"), ("quit('no data')", 1, "failed"), ("exit()", 0, "finished")],
+)
+def test_the_builtin_ways_to_exit_give_the_status_too(ending, code, status):
+    script(f"import unilog; unilog.start([], id='a').log({{'x': 1}}); {ending}", code=code)
+    assert unilog.read("a").status == status

@@ -10,6 +10,7 @@ from rich.console import Group
 from unilog.cli import facts, terminal
 from unilog.cli.arguments import Json, Root, Run
 from unilog.journal.locate import locate
+from unilog.journal.names import PERF
 from unilog.loggables.hparams import Leaf, flatten
 from unilog.reading.history import History
 from unilog.reading.query.columns import Row, project_of
@@ -64,7 +65,7 @@ def _standing(history: History) -> dict[str, Leaf]:
 
 def _results(history: History) -> dict[str, float]:
     """Last values, with the speed at the end."""
-    return dict(sorted(Row(history).metrics.items(), key=lambda item: (item[0].startswith("perf/"), item[0])))
+    return dict(sorted(Row(history).metrics.items(), key=lambda item: (item[0].startswith(PERF), item[0])))
 
 
 def _print(sections: Mapping[str, _Section], histories: list[History]) -> None:

@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -22,6 +23,7 @@ from unilog.util.secret_names import may_be_secret
 from unilog.util.threads import start_thread
 
 _NO_THREAD = "no thread could be started for it"
+_RENEW_EVERY = 2.0
 _job_numbers = itertools.count()
 
 
@@ -176,6 +178,7 @@ class _HelperJob:
         self._deaths = 0  # since the cursor last moved
         self._was_restarted = False
         self._reported = 0  # the progress of the present helper
+        self._renewed = time.monotonic()
 
     def start(self) -> None:
         self._helper = pool.begin(self._request, self.destination, self._take)
@@ -238,6 +241,7 @@ class _HelperJob:
 
     def _renew_credentials(self) -> None:
         """A script may renew a short-lived token. If it has also named another server, the token is for that."""
+        self._renewed = time.monotonic()
         known = self._request.surroundings.environment
         credentials = {name: os.environ.get(name) for name in os.environ if may_be_secret(name)}
         renewed = {name: value for name, value in credentials.items() if value and value != known.get(name)}
@@ -251,7 +255,9 @@ class _HelperJob:
         return False
 
     def check_for_stall(self) -> None:
-        self._renew_credentials()  # a helper looks for stalls itself
+        """A helper looks for stalls itself. Reading the whole environment each time would slow the trainer."""
+        if time.monotonic() - self._renewed > _RENEW_EVERY:
+            self._renew_credentials()
 
     def wake(self) -> None:
         self._renew_credentials()

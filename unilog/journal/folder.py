@@ -21,6 +21,7 @@ SUMMARY = "summary.json"
 ARTIFACTS = "artifacts"
 IMPORT_STAMP = "import.stamp"
 CACHE = "cache"
+INBOX = "inbox"
 LEDGER = "bucket.json"
 HEARD = "bucket.beat"
 MOMENT = 1.0
@@ -142,7 +143,7 @@ def remove_run(folder: Path, spared: Collection[str] = ()) -> None:
 
 def users_files(folder: Path) -> list[Path]:
     """The files and folders in a run's folder that unilog has not put there."""
-    ours = {*_OURS, "inbox"}
+    ours = {*_OURS, INBOX}
     return sorted(path for path in folder.iterdir() if path.name not in ours and not path.name.startswith("."))
 
 

@@ -18,9 +18,9 @@ from pydantic import TypeAdapter
 
 from unilog.journal.calls import Scope
 from unilog.journal.entries import encode
+from unilog.journal.folder import INBOX
 from unilog.util.paths import inside
 
-_FOLDER = "inbox"
 _SHARED = "shared-"
 _BATCH_BYTES = 2**20
 
@@ -65,12 +65,12 @@ def _adapter() -> TypeAdapter[GuestCall]:
 
 
 def file_of(folder: Path, writer: str) -> Path:
-    return inside(folder, f"{_FOLDER}/{writer}.jsonl")
+    return inside(folder, f"{INBOX}/{writer}.jsonl")
 
 
 def sharing_mark(folder: Path, token: str) -> Path:
     """The file that is there while the run takes its sharers' values."""
-    return inside(folder, f"{_FOLDER}/{token}.open")
+    return inside(folder, f"{INBOX}/{token}.open")
 
 
 class GuestFile:
@@ -103,10 +103,10 @@ class GuestFile:
 
 def waiting(folder: Path, copied: Mapping[str, int]) -> list[Path]:
     """The guests' files that hold more than has been copied."""
-    if not os.access(f"{folder}/{_FOLDER}", os.F_OK):  # the collector asks in each round, and most runs have no guest
+    if not os.access(f"{folder}/{INBOX}", os.F_OK):  # the collector asks in each round, and most runs have no guest
         return []
     try:
-        with os.scandir(inside(folder, _FOLDER)) as entries:
+        with os.scandir(inside(folder, INBOX)) as entries:
             files = [Path(entry.path) for entry in entries if entry.is_file(follow_symlinks=False)]
     except OSError:
         return []

@@ -6,9 +6,11 @@ One thread serves the requests. The main thread watches it, and ends everything 
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -251,18 +253,21 @@ class _Tracked(subprocess.Popen[bytes]):
         _started[:] = [self, *(process for process in _started if process.returncode is None)]
 
 
-def _leave(*_: object) -> NoReturn:
+def _leave(scratch: str) -> NoReturn:
     for process in _started:
         process.kill()
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.5)
+    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
 def main(parent: Parent) -> None:
     subprocess.Popen = _Tracked  # type: ignore[misc,assignment]
+    # The SDK keeps temporary copies of tables until its exit hooks run, which they do not here.
+    tempfile.tempdir = scratch = tempfile.mkdtemp(prefix="unilog-wandb-")
     if sys.platform != "win32":
-        signal.signal(signal.SIGHUP, _leave)
+        signal.signal(signal.SIGHUP, lambda *_: _leave(scratch))
     host = _Host(parent)
     server = threading.Thread(target=host.serve, daemon=True)
     server.start()
@@ -271,4 +276,4 @@ def main(parent: Parent) -> None:
             host.watch()
             server.join(_TICK)
     finally:
-        _leave()
+        _leave(scratch)

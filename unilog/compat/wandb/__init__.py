@@ -21,9 +21,9 @@ from unilog.compat.wandb.starting import Settings
 
 __all__ = [
     "AlertLevel", "Artifact", "Audio", "Classes", "Error", "Histogram", "Html", "Image", "Molecule", "Object3D",
-    "Plotly", "Run", "Settings", "Table", "Video", "alert", "api", "define_metric", "finish", "init", "link_model",
-    "log", "log_artifact", "log_model", "login", "mark_preempting", "plot", "plot_table", "require", "restore",
-    "save", "unwatch", "use_artifact", "use_model", "util", "visualize", "watch",
+    "Plotly", "Run", "Settings", "Table", "Video", "alert", "api", "define_metric", "finish", "init", "join",
+    "link_model", "log", "log_artifact", "log_model", "login", "mark_preempting", "plot", "plot_table", "require",
+    "restore", "save", "unwatch", "use_artifact", "use_model", "util", "visualize", "watch",
 ]  # fmt: skip
 STANDS_IN_FOR = frozenset({*__all__, "run", "config", "summary"} - {"Error", "plot", "util"})
 """The names of the real package that ``unilog run`` replaces."""
@@ -91,6 +91,9 @@ def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
     if (run := _current()) is not None:
         _latest = None
         run.finish(exit_code)
+
+
+join = finish
 
 
 def login(key: str | None = None, *_: object, host: str | None = None, **__: object) -> bool:

@@ -130,6 +130,14 @@ class Artifact:
         if not self.is_logged:
             wandb.log_artifact(self)
 
+    def link(self, target_path: str, aliases: object = None) -> None:
+        """Only W&B can link, once it has the artifact."""
+        self.save()
+        tell_of_link(target_path, self._notices)
+
+    def finalize(self) -> None:
+        """What it holds is fixed when it is logged."""
+
     def wait(self, timeout: object = None) -> Artifact:
         """It is safe in the run's folder once it has been logged."""
         return self
@@ -141,6 +149,11 @@ class Artifact:
     def __getattr__(self, name: str) -> Any:
         advice = "Only W&B knows that, once it has the artifact: ask wandb.Api().artifact(name)."
         raise AttributeError(f"unilog's stand-in for wandb.Artifact has no {name!r}. {advice}")
+
+
+def tell_of_link(target: str, notices: Notices) -> None:
+    message = f"The artifact is logged, but is not linked to {target!r}. Link it afterwards, with wandb.Api()."
+    notices.problem(("link", target), message)
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 
 from unilog import loggables
 from unilog.compat import torch_media
+from unilog.compat.sdks import real
 from unilog.compat.wandb.overlays import Overlaid, unwrapped
 from unilog.loggables import Value, device
 from unilog.loggables.device import Array
@@ -134,7 +135,7 @@ class Plotly(Media):
 
 
 class Object3D(Media):
-    """A model or a molecule in a file, or an array of points. It is kept as a file."""
+    """A model in a file, or an array of points. It is kept as a file."""
 
     def __init__(self, data_or_path: Any, caption: str | None = None, file_type: str = "obj", **_: object) -> None:
         if hasattr(data_or_path, "read"):
@@ -147,8 +148,31 @@ class Object3D(Media):
             value = loggables.File(text.encode(), "object.pts.json")
         super().__init__(value, caption)
 
+    @classmethod
+    def from_file(cls, data_or_path: object, file_type: str | None = None) -> Object3D:
+        return cls(data_or_path, file_type=file_type or "obj")
 
-Molecule = Object3D
+    @classmethod
+    def from_numpy(cls, data: object) -> Object3D:
+        return cls(data)
+
+    @classmethod
+    def from_point_cloud(
+        cls, points: object, boxes: object, vectors: object = (), point_cloud_type: str = "lidar/beta"
+    ) -> Object3D:
+        return cls({"type": point_cloud_type, "points": points, "boxes": boxes, "vectors": vectors})
+
+
+class Molecule(Object3D):
+    """A molecule in a file. To lay one out takes the real SDK."""
+
+    @staticmethod
+    def from_rdkit(*args: object, **kwargs: object) -> object:
+        return real("wandb", "Molecule.from_rdkit").Molecule.from_rdkit(*args, **kwargs)
+
+    @staticmethod
+    def from_smiles(*args: object, **kwargs: object) -> object:
+        return real("wandb", "Molecule.from_smiles").Molecule.from_smiles(*args, **kwargs)
 
 
 class Chart:
@@ -185,6 +209,12 @@ class Table:
         rows = self.data if self.columns else [[] for _ in cells]
         self.data = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
         self.columns.append(name)
+
+    def add_computed_columns(self, fn: Callable[[int, dict[object, object]], Mapping[str, object]]) -> None:
+        """Add the columns that `fn` gives for each row's number and cells."""
+        computed = [fn(number, dict(zip(self.columns, row, strict=True))) for number, row in self.iterrows()]
+        for name in dict.fromkeys(name for row in computed for name in row):
+            self.add_column(name, [row.get(name) for row in computed])
 
     add_row = add_data
 

@@ -17,7 +17,7 @@ from typing_extensions import Self
 from unilog.backends import WandB
 from unilog.compat.sdks import real
 from unilog.compat.wandb.dicts import Config, Summary, in_sections
-from unilog.compat.wandb.files import Artifact, Location, SavedFiles, code_in
+from unilog.compat.wandb.files import Artifact, Location, SavedFiles, code_in, tell_of_link
 from unilog.compat.wandb.media import translate
 from unilog.compat.wandb.metrics import Metrics
 from unilog.driver import StandIn, StandInDriver, guarded
@@ -269,10 +269,15 @@ class Run(StandIn):
         """Give a warning, a point in the text series ``alerts``, and W&B's own alert."""
         self.run.alert(f"{title}: {text}")
 
-    def _unheeded(self, *args: object, **kwargs: object) -> None:
-        """There is nothing to do: it is W&B's own bookkeeping, or it happens when the run ends."""
+    @guarded
+    def write_logs(self, text: str) -> None:
+        """Add a point to the text series ``logs``."""
+        self.driver.record({"logs": text}, None)
 
-    unwatch = mark_preempting = _label = _telemetry_callback = _unheeded
+    def _unheeded(self, *args: object, **kwargs: object) -> None:
+        """There is nothing to do: it is for W&B's own pages and bookkeeping, or it happens when the run ends."""
+
+    unwatch = mark_preempting = pin_config_keys = display = _label = _telemetry_callback = _unheeded
 
     # Files
 
@@ -315,8 +320,7 @@ class Run(StandIn):
 
     def link_artifact(self, artifact: object, target_path: str, aliases: object = None) -> None:
         """Only W&B can link, once it has the artifact."""
-        message = f"The artifact is logged, but is not linked to {target_path!r}. Link it afterwards, with wandb.Api()."
-        self._notices.problem(("link", target_path), message)
+        tell_of_link(target_path, self._notices)
 
     def log_code(
         self, root: Location | None = ".", name: str | None = None, include_fn: Callable[..., bool] | None = None,
