@@ -17,6 +17,24 @@ def test_planted_spikes_are_found_and_nothing_else(shape):
     assert found(values) == places
 
 
+@pytest.mark.parametrize("place", range(400, 701, 50))
+def test_a_spike_is_found_while_the_noise_shrinks_with_a_steeply_falling_loss(place):
+    values, trend, spread = spiky.warm_up(np.random.default_rng(place), 1_000)
+    values[place] = trend[place] + 10 * spread[place]
+    assert found(values) == [place]
+
+
+def test_noise_that_keeps_its_size_while_the_loss_falls_raises_no_alarm():
+    random = np.random.default_rng(0)
+    _, trend, _ = spiky.warm_up(random, 2_000)
+    assert [found(trend + 0.05 * random.standard_normal(2_000)) for _ in range(10)] == [[]] * 10
+
+
+def test_spikes_that_recur_do_not_become_the_usual_noise():
+    values, places = spiky.planted(spiky.reinforcement, np.random.default_rng(2), 20_000, apart=300)
+    assert len(set(places) - set(found(values))) <= 2
+
+
 @pytest.mark.parametrize("factor", [1e-12, -1, 1e12])
 def test_scale_and_sign_do_not_matter(factor):
     values, places = spiky.planted(spiky.language_model, np.random.default_rng(0), 3_000)

@@ -11,7 +11,9 @@ _TREND_GAIN = 0.01
 _SPREAD_SPAN = 250  # values
 _RECENT_SPAN = 40  # values; when these have become much calmer, the spread follows at once
 _SPREADS = 5.6  # of the usual spread, from which on a value is a spike unless the noise has a long tail
+_EVIDENCE = 0.1  # by so much for each value, noise that follows the level must explain the errors better
 _TAIL = 2.5  # spreads, beyond which an ordinary value tells of the tail
+_FAR = 8.0  # spreads; such values do not widen the tail, or spikes that recur would soon count as ordinary
 _TAIL_SPAN = 60  # such values
 _TAIL_REACH = 8.4  # times their mean excess: only about one in 4,000 of them lies further out
 _CALM = 10  # ordinary values in a row, which end an event
@@ -28,11 +30,31 @@ class _Tail:
     limit: float = _TAIL + _TAIL_REACH * 0.5
 
     def add(self, distance: float) -> None:
-        if distance > _TAIL:
+        if _TAIL < distance < _FAR:
             self.count += 1
             excess = min(distance - _TAIL, 3 * self.excess)  # or one spike that was missed would hide the next
             self.excess += (excess - self.excess) / min(self.count, _TAIL_SPAN)
             self.limit = max(_SPREADS, _TAIL + _TAIL_REACH * self.excess)
+
+
+@dataclass
+class _Noise:
+    """The size of a curve's errors in some unit, and how badly that has lately foretold them."""
+
+    variance: float = 0.0
+    recent_variance: float = 0.0
+    surprise: float = 0.0
+
+    def spread(self, unit: float) -> float:
+        return max(math.sqrt(self.variance) * unit, 1e-300)
+
+    def learn(self, error: float, unit: float, span: float) -> None:
+        spread = self.spread(unit)
+        self.surprise += (math.log(spread) + min(abs(error) / spread, 10) - self.surprise) / min(span, _RECENT_SPAN)
+        square = min(abs(error) / unit, 1e150) ** 2
+        self.variance += (square - self.variance) / min(span, _SPREAD_SPAN)
+        self.recent_variance += (square - self.recent_variance) / min(span, _RECENT_SPAN)
+        self.variance = min(self.variance, 3 * self.recent_variance)
 
 
 @dataclass
@@ -41,15 +63,18 @@ class _Expectation:
 
     level: float
     trend: float = 0.0
-    variance: float = 0.0
-    recent_variance: float = 0.0
+    fixed: _Noise = field(default_factory=_Noise)
+    relative: _Noise = field(default_factory=_Noise)
+    """In units of the level. Such noise can shrink with a falling loss faster than any average would follow."""
     last_distance: float = 0.0
     count: int = 0
     above: _Tail = field(default_factory=_Tail)
     below: _Tail = field(default_factory=_Tail)
 
     def spread(self) -> float:
-        return max(math.sqrt(self.variance), _RESOLUTION * abs(self.level), 1e-300)
+        size = abs(self.level)
+        is_relative = self.relative.surprise < self.fixed.surprise - _EVIDENCE
+        return max(self.relative.spread(size) if is_relative else self.fixed.spread(1), _RESOLUTION * size)
 
     def limit(self, is_above: bool) -> float:
         """How far a value may lie from the level. The first few say little of the spread, so it is wider then."""
@@ -63,10 +88,9 @@ class _Expectation:
             (self.above if error > 0 else self.below).add(distance)
         self.last_distance = distance
         # Training begins steeply, so the spread at first forgets fast, and level and trend follow closely.
-        square, span = min(error * error, 1e300), min(1 + self.count / 4, self.count)
-        self.variance += (square - self.variance) / min(span, _SPREAD_SPAN)
-        self.recent_variance += (square - self.recent_variance) / min(span, _RECENT_SPAN)
-        self.variance = min(self.variance, 3 * self.recent_variance)
+        span = min(1 + self.count / 4, self.count)
+        self.fixed.learn(error, 1, span)
+        self.relative.learn(error, abs(self.level) or 1e-300, span)
         self.level += max(_LEVEL_GAIN, 4 / (self.count + 3)) * error
         self.trend += max(_TREND_GAIN, 6 / ((self.count + 1) * (self.count + 2)) * (self.count > 1)) * error
 
