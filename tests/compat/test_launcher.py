@@ -420,3 +420,15 @@ def test_the_sdks_own_plots_and_callbacks_for_other_libraries_log_into_the_run()
     history = unilog.read(only_run())
     assert len(history.scalars("validation_0-logloss")) == 3 and history.status == "finished"
     assert [len(history.media(name)) for name in ("class_proportions", "confusion_matrix", "roc")] == [1, 1, 1]
+
+
+def test_an_mlflow_run_describes_itself_as_under_the_real_sdk(database):
+    code = """
+        import json, mlflow
+        with mlflow.start_run(run_name="a") as run:
+            mlflow.log_metric("x", 1)
+            print(json.dumps([run.to_dictionary(), mlflow.get_run(run._info.run_id).to_dictionary()]))
+        """
+    ours, stored = json.loads(launch(code).stdout)
+    assert ours["data"]["metrics"] == {"x": 1}
+    assert ours["info"] | {"start_time": 0} == stored["info"] | {"start_time": 0}

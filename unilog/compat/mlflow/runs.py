@@ -23,6 +23,10 @@ from unilog.driver import Member, StandInDriver
 from unilog.journal.entries import Status
 
 _STATUSES: dict[str, Status] = {"FAILED": "failed", "KILLED": "killed"}
+_INFO = (
+    "artifact_uri", "end_time", "experiment_id", "lifecycle_stage", "run_id", "run_name", "start_time", "status",
+    "user_id",
+)  # fmt: skip
 _DEFAULT_EXPERIMENT = "0"
 _BRIEF = 3.0  # seconds for which a run waits for a server that an earlier one has found to be down
 
@@ -114,6 +118,9 @@ class Info:
     def user_id(self) -> str:
         return str(self._stored().user_id)
 
+    def __iter__(self) -> Iterator[tuple[str, object]]:
+        return ((name, getattr(self, name)) for name in _INFO)
+
     def _stored(self) -> Any:
         from unilog.compat.mlflow import sdk
 
@@ -142,6 +149,7 @@ class ActiveRun:
         """Those that its nested runs have too."""
         self.calls = Calls(driver)
         self.info: Info = Info(self)
+        self._info = self.info  # some scripts read it
         self.models: dict[str, str] = {}
         """Where the copy of each logged model lies, by its name."""
         self.outputs = SimpleNamespace(model_outputs=[])
@@ -178,6 +186,9 @@ class ActiveRun:
         nesting = {} if parent is None else {PARENT: parent if isinstance(parent, str) else parent.info.run_id}
         tags = {"mlflow.runName": self.info.run_name, **nesting, **self.calls.tags}
         return SimpleNamespace(metrics=metrics, params=dict(self.calls.params), tags=tags)
+
+    def to_dictionary(self) -> dict[str, object]:
+        return {"info": dict(self.info), "data": vars(self.data)}
 
     def enter(self) -> None:
         """Become the thread's active run, for the real SDK too."""
