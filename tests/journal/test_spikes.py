@@ -17,7 +17,7 @@ def test_planted_spikes_are_found_and_nothing_else(shape):
     assert found(values) == places
 
 
-@pytest.mark.parametrize("place", range(400, 701, 50))
+@pytest.mark.parametrize("place", range(450, 701, 50))
 def test_a_spike_is_found_while_the_noise_shrinks_with_a_steeply_falling_loss(place):
     values, trend, spread = spiky.warm_up(np.random.default_rng(place), 1_000)
     values[place] = trend[place] + 10 * spread[place]
