@@ -23,6 +23,7 @@ BESIDE = {
     "stock": "stock loggers at every step {:.0%}",
     "none again": "no logger against itself {:+.1%}",
 }
+PROCESSES = 3  # of which the median counts, since one can be off by several points
 WARM_UP = 1_100  # past the steps that "auto" sends one by one
 
 
@@ -191,13 +192,19 @@ def keras():
     return compare(train, resize, models)
 
 
+def total_of(found):
+    return found["unilog"] + found["background"]
+
+
 def slowdown_row(label, function, target):
-    found = child(function)
-    total = found["unilog"] + found["background"]
+    tries = sorted((child(function) for _ in range(PROCESSES)), key=total_of)
+    found = tries[PROCESSES // 2]
+    total = total_of(found)
     beside = "; ".join(text.format(found[name]) for name, text in BESIDE.items() if name in found)
     return Row(
         f"Slowdown {label} ({found['ms']:.1f} ms a step)",
-        f"{total:.1%} ({found['unilog']:.1%} + {found['background']:.1%} background); {beside}",
+        f"{total:.1%} ({found['unilog']:.1%} + {found['background']:.1%} background), "
+        f"from {total_of(tries[0]):.1%} to {total_of(tries[-1]):.1%}; {beside}",
         f"{target:.0%}",
         total <= min(target, found.get("stock", 1)),
     )
