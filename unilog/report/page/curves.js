@@ -162,7 +162,7 @@ class CurveCard extends ChartCard {
   curve(x, values, colour, { phase }) {
     const y = Array.from(values, (value) => (this.canDraw(value) ? value : null));
     const isAlone = y.map((value, i) => value !== null && (y[i - 1] ?? y[i + 1] ?? null) === null);
-    const isDashed = phase === "val" && runs.length > 1 && !this.isWide;
+    const isDashed = phase === "val" && runs.length > 1 && !view.beside;
     const isMarked = phase === "val" && y.length <= FEW_POINTS && runs.length <= 3;
     const width = phase === "train" || phase === "" ? 1.2 : 1.7;
     const dash = isDashed ? "6px,3px" : "solid";
