@@ -360,6 +360,18 @@ def test_rarer_calls_that_only_log_are_kept_or_named(warnings):
     assert len(warnings()) == 1 and "registry/models" in warnings()[0]
 
 
+def test_lists_and_other_plain_data_are_kept(warnings):
+    pictures = [PIL.Image.new("L", (2, 2)), unilog.Image(np.ones((2, 2)))]
+    with wandb.init(backends=[]) as run:
+        run.log({"lr": [0.5], "recall": (1, torch.tensor(0.25)), "none": [], "pictures": pictures[:1]})
+        run.log({"words": ["a", "é"], "file": Path("a.txt"), "ours": pictures[1:]})
+    history = unilog.read(run.dir)
+    assert [history.scalars(name) for name in ("lr", "recall/0", "recall/1")] == [[(0, 0.5)], [(0, 1)], [(0, 0.25)]]
+    assert [history.media(name)[0][1].text for name in ("words", "file")] == ['["a", "é"]', "a.txt"]
+    assert [history.media(name)[0][1].kind for name in ("pictures/0", "ours/0")] == ["image", "image"]
+    assert not warnings()
+
+
 def test_a_disabled_run_takes_every_call_and_leaves_nothing(warnings):
     wandb.init(mode="disabled", config={"lr": 1})
     wandb.define_metric("loss", summary="min")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import datetime
 import io
 import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -252,6 +254,8 @@ def translate(data: Mapping[Any, object], notices: Notices, prefix: str = "", de
         elif isinstance(value, list | tuple) and value and all(isinstance(one, Media) for one in value):
             captions = [f"{number}: {one.caption}" for number, one in enumerate(value) if one.caption]
             values |= {name: [_kept(one, notices) for one in value], f"{name}/caption": "\n".join(captions) or None}
+        elif isinstance(value, list | tuple) and len(value) <= limits.LIST_ITEMS and all(map(_is_number, value)):
+            values |= {name if len(value) == 1 else f"{name}/{number}": one for number, one in enumerate(value)}
         else:
             values[name] = _bare(value)
     return values
@@ -288,7 +292,17 @@ def _cell(cell: object, notices: Notices) -> object:
     return None
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) in ((), (1,))
+
+
 def _bare(value: Any) -> object:
+    """What W&B stores as JSON, and draws no chart of, becomes text."""
+    if isinstance(value, datetime.date | datetime.timedelta | Path):
+        return str(value)
+    if isinstance(value, list | tuple | set):
+        with suppress(TypeError, ValueError, AttributeError):  # it holds media, or what W&B refuses too
+            return json.dumps(list(value), ensure_ascii=False, default=lambda array: array.tolist())
     if isinstance(value, ModuleType) and hasattr(value, "gcf"):  # as in {"chart": plt}
         return loggables.Image(value.gcf())
     if hasattr(value, "savefig"):
