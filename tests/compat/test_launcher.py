@@ -432,3 +432,39 @@ def test_an_mlflow_run_describes_itself_as_under_the_real_sdk(database):
     ours, stored = json.loads(launch(code).stdout)
     assert ours["data"]["metrics"] == {"x": 1}
     assert ours["info"] | {"start_time": 0} == stored["info"] | {"start_time": 0}
+
+
+READS_BACK = """
+    import mlflow
+    with mlflow.start_run(run_name="outer") as outer:
+        mlflow.log_text("first", "notes/a.txt")
+        assert mlflow.artifacts.load_text(mlflow.get_artifact_uri("notes/a.txt")) == "first"
+        with mlflow.start_run(nested=True) as inner:
+            assert mlflow.get_parent_run(inner.info.run_id).info.run_name == "outer"
+        mlflow.set_tag("draft", "yes")
+        mlflow.delete_tag("draft")
+        mlflow.MlflowClient().update_run(outer.info.run_id, name="renamed")
+        stored = mlflow.get_run(outer.info.run_id)
+        assert stored.info.run_name == "renamed" and "draft" not in stored.data.tags
+        {more}
+    """
+
+
+def test_an_mlflow_script_reads_back_its_files_and_finds_its_nested_runs_at_once(database):
+    more = """place = mlflow.get_artifact_uri("b.txt")
+        mlflow.log_text("second", "b.txt")
+        assert mlflow.artifacts.load_text(place) == "second"
+    with mlflow.start_run(run_name="sweep") as sweep:
+        with mlflow.start_run(nested=True):
+            mlflow.log_metric("x", 1)
+        assert len(mlflow.search_runs(filter_string=f"tags.mlflow.parentRunId = '{sweep.info.run_id}'")) == 1
+    with mlflow.start_run(run_name="again"), mlflow.start_run(nested=True) as inner:
+        assert mlflow.get_parent_run(inner.info.run_id).info.run_name == "again"
+    """
+    launch(READS_BACK.format(more=more))
+    assert unilog.read("sweep").status == "finished"
+
+
+def test_an_mlflow_script_reads_back_its_files_where_mlflow_is_no_backend(database):
+    launch(READS_BACK.format(more=""), "--to", "csv")
+    assert unilog.read("outer").status == "finished"

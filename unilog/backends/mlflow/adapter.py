@@ -193,6 +193,8 @@ class MLflow(
             tags = runs.source_tags(run_info) | self._parent_tag(run_info) | tags
         if self._sets_status and run_info.status == "running":
             self._writer.reopen()
+        if NESTED_RUNS in tags and not self._writer.has_tag(NESTED_RUNS):  # the first may have overtaken this run
+            runs.gather_nested(self._writer.client, self._run, run_info)
         self._writer.set_tags(tags)
 
     @property

@@ -17,10 +17,10 @@ from unilog.compat.mlflow.runs import ActiveRun, Wanted
 from unilog.compat.sdks import is_installed, loaded
 
 __all__ = [
-    "ActiveRun", "active_run", "end_run", "flush_artifact_async_logging", "flush_async_logging", "get_tracking_uri",
-    "last_active_run", "log_artifact", "log_artifacts", "log_dict", "log_figure", "log_image", "log_input",
-    "log_inputs", "log_metric", "log_metrics", "log_param", "log_params", "log_table", "log_text", "register_model",
-    "set_experiment", "set_tag", "set_tags", "set_tracking_uri", "start_run",
+    "ActiveRun", "active_run", "end_run", "flush_artifact_async_logging", "flush_async_logging", "get_artifact_uri",
+    "get_tracking_uri", "last_active_run", "log_artifact", "log_artifacts", "log_dict", "log_figure", "log_image",
+    "log_input", "log_inputs", "log_metric", "log_metrics", "log_param", "log_params", "log_table", "log_text",
+    "register_model", "set_experiment", "set_tag", "set_tags", "set_tracking_uri", "start_run",
 ]  # fmt: skip
 STANDS_IN_FOR = frozenset(__all__)
 """The names of the real package that ``unilog run`` replaces."""
@@ -217,6 +217,14 @@ log_figure = _file_call("log_figure")
 log_image = _file_call("log_image")
 log_table = _file_call("log_table")
 log_text = _file_call("log_text")
+
+
+def get_artifact_uri(artifact_path: str | None = None) -> str:
+    """Where MLflow keeps the run's files, once it has them. Without MLflow, it is a place in the run's folder."""
+    run = active_run() or start_run()
+    if isinstance(run, ActiveRun) and not run.reach_mlflow():
+        return run.local_uri(artifact_path)
+    return str(sdk.module("get_artifact_uri").get_artifact_uri(artifact_path))
 
 
 def register_model(model_uri: Location, name: str, *args: object, **kwargs: object) -> object:

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
@@ -186,6 +187,22 @@ class ActiveRun:
         nesting = {} if parent is None else {PARENT: parent if isinstance(parent, str) else parent.info.run_id}
         tags = {"mlflow.runName": self.info.run_name, **nesting, **self.calls.tags}
         return SimpleNamespace(metrics=metrics, params=dict(self.calls.params), tags=tags)
+
+    def reach_mlflow(self) -> bool:
+        """Give MLflow all of this run, and of the one that it is nested in. False if that is no backend, or is down."""
+        if not self.info.is_on_mlflow:
+            return False
+        if isinstance(outer := self.wanted.parent, ActiveRun):
+            outer.calls.last_driver.deliver()
+        return "mlflow" not in self.calls.last_driver.deliver()
+
+    def local_uri(self, path: str | None) -> str:
+        """The copy of the model or file that was logged at `path`, or else that place in the run's folder."""
+        place = (path or "").strip("/")
+        history = self.calls.last_driver.history()
+        files = history.media(f"files/{place}") if history and f"files/{place}" in history.names else []
+        found: Any = files[-1][1] if files else None
+        return Path(self.models.get(place) or (found.path if found else self.run.dir / place)).absolute().as_uri()
 
     def to_dictionary(self) -> dict[str, object]:
         return {"info": dict(self.info), "data": vars(self.data)}

@@ -23,7 +23,7 @@ from unilog.run.ending.launcher import is_launched
 from unilog.util.import_hooks import when_imported
 from unilog.util.threads import is_our_thread
 
-_READS = ("list_artifacts", "download_artifacts", "search_runs", "create_model_version", "delete_tag", "delete_run")
+_READS = ("list_artifacts", "download_artifacts", "search_runs", "create_model_version", "delete_run")
 _DONE = SimpleNamespace(wait=lambda: None)  # the answer to a call that was not to wait
 _Method = Callable[..., Any]
 
@@ -59,12 +59,17 @@ def connect(mlflow: ModuleType) -> None:
     for name in _READS:
         _wrap(client, name, _read)
     _wrap(client, "get_run", _get_run)
+    _wrap(client, "get_parent_run", _get_parent_run)
+    _wrap(client, "update_run", _update_run)
+    _wrap(client, "delete_tag", _delete_tag)
     _wrap(client, "get_metric_history", _get_metric_history)
     _wrap(client, "set_terminated", _set_terminated)
     _wrap(client, "create_run", _create_run)
     _wrap(client, "log_outputs", _log_outputs)
     repository = importlib.import_module("mlflow.store.artifact.runs_artifact_repo").RunsArtifactRepository
     _wrap(repository, "__init__", _read)
+    for name in ("download_artifacts", "list_artifacts"):
+        _wrap(importlib.import_module("mlflow.artifacts"), name, _read)
     _wrap(client, "log_model_artifacts", models.take_files)
     when_imported("mlflow.models.model", models.wrap_log)
     when_imported("mlflow.utils.autologging_utils.safety", _give_autolog_our_runs)
@@ -72,7 +77,7 @@ def connect(mlflow: ModuleType) -> None:
         exits.go_first()
 
 
-def _wrap(owner: type, name: str, wrapper: _Method) -> None:
+def _wrap(owner: type | ModuleType, name: str, wrapper: _Method) -> None:
     """`wrapper` gets the original first."""
     if (original := getattr(owner, name, None)) is None:  # an older release
         return
@@ -113,9 +118,35 @@ def _write(name: str, original: _Method, client: object, run_id: str, *args: Any
 
 def _get_run(original: _Method, client: object, run_id: str) -> object:
     run = runs.known.get(run_id)
-    if run is not None and (not run.info.is_on_mlflow or "mlflow" in run.calls.last_driver.deliver()):
-        return run
-    return original(client, run_id)
+    return original(client, run_id) if run is None or run.reach_mlflow() else run
+
+
+def _get_parent_run(original: _Method, client: Any, run_id: str) -> object:
+    if (run := runs.known.get(run_id)) is None or run.reach_mlflow():
+        return original(client, run_id)
+    parent = run.wanted.parent
+    return parent and client.get_run(parent if isinstance(parent, str) else parent.info.run_id)
+
+
+def _update_run(
+    original: _Method, client: object, run_id: str, status: str | None = None, name: str | None = None
+) -> None:
+    if (run := runs.known.get(run_id)) is None:
+        original(client, run_id, status, name)
+        return
+    if name is not None:
+        with run.writing():
+            run.calls.set_tag("mlflow.runName", name)
+    if status in ("FINISHED", "FAILED", "KILLED"):
+        run.end(status)
+
+
+def _delete_tag(original: _Method, client: object, run_id: str, key: str) -> None:
+    """The journal cannot take a tag back, so only MLflow loses it."""
+    if (run := runs.known.get(run_id)) is not None:
+        run.calls.tags.pop(key, None)
+    if run is None or run.reach_mlflow():
+        original(client, run_id, key)
 
 
 def _get_metric_history(original: _Method, client: object, run_id: str, key: str, **kwargs: object) -> object:
