@@ -372,6 +372,17 @@ def test_lists_and_other_plain_data_are_kept(warnings):
     assert not warnings()
 
 
+def test_a_defined_metric_can_be_an_axis_and_the_summary_tells_the_step_on_resume():
+    with wandb.init(backends=CSV(every=1), id="a", name="first") as run:
+        assert run.summary.get("_step") is None
+        run.define_metric("loss", step_metric=run.define_metric("tokens"))
+        for tokens in (100, 200):
+            run.log({"loss": 1 / tokens, "tokens": tokens})
+        assert (run.settings.run_name, run.sweep_url, run.summary["_runtime"] > 0) == ("first", None, True)
+    assert stores.csv_scalars(run.dir)["loss"] == [(100, 0.01), (200, 0.005)]
+    assert wandb.init(backends=[], id="a", resume="must").summary["_step"] == 1
+
+
 def test_a_disabled_run_takes_every_call_and_leaves_nothing(warnings):
     wandb.init(mode="disabled", config={"lr": 1})
     wandb.define_metric("loss", summary="min")

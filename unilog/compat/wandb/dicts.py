@@ -103,19 +103,19 @@ class Config(Logged):
 
 
 class Summary(Logged):
-    """Each name's last value, and those that were set here. `figures` gives what `define_metric` has asked for."""
+    """Each name's last value, and those that were set here. `worked_out` gives any that comes before those."""
 
-    _figures: Callable[[str], dict[str, float] | None]
+    _worked_out: Callable[[str], object]
 
     def __init__(
         self, items: dict[str, Any], on_change: Callable[[Changes], None] | None = None,
-        figures: Callable[[str], dict[str, float] | None] = lambda name: None,
+        worked_out: Callable[[str], object] = lambda name: None,
     ) -> None:  # fmt: skip
         super().__init__(items, on_change)
-        vars(self)["_figures"] = figures
+        vars(self)["_worked_out"] = worked_out
 
     def __getitem__(self, key: str) -> Any:
-        value = self._figures(key) or self._items[key]
+        value: Any = self._items[key] if (found := self._worked_out(key)) is None else found
         return device.to_numpy(value).item() if getattr(value, "shape", None) in ((), (1,)) else value
 
 

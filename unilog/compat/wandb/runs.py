@@ -80,7 +80,7 @@ class Run(StandIn):
         self._artifacts: dict[str, Artifact] = {}  # the latest of each name
         self._has_ended = False
         self.starting_step = self.step
-        self.summary = Summary(self._last, self._summarise, self._metrics.figures)
+        self.summary = Summary(self._last, self._summarise, self._worked_out)
         self._config = Config({**in_sections(past.hparams), **given.swept}, self.run.log_hparams, locked=given.swept)
         self._config.update(given.config)
         self.run.log_hparams(given.swept)
@@ -177,8 +177,16 @@ class Run(StandIn):
     @property
     def settings(self) -> SimpleNamespace:
         """The few that scripts read."""
-        known = {"mode": self.given.mode, "files_dir": self.dir, "run_id": self.id, "project": self.project}
-        return SimpleNamespace(**{**self.given.settings, **known, "_offline": self.offline, "_noop": self.disabled})
+        return SimpleNamespace(**{
+            **self.given.settings, "mode": self.given.mode, "files_dir": self.dir, "sync_dir": self.dir,
+            "run_id": self.id, "run_name": self.name, "project": self.project, "entity": self.given.entity,
+            "sweep_id": self.sweep_id, "_offline": self.offline, "_noop": self.disabled,
+        })  # fmt: skip
+
+    @property
+    def sweep_url(self) -> str | None:
+        """The page of the sweep whose trial this is."""
+        return f"{url}/sweeps/{self.sweep_id}" if self.sweep_id and (url := self.project_url) else None
 
     group = property(lambda self: self.given.group or "", doc="The group, or an empty text.")
     job_type = property(lambda self: self.given.job_type or "", doc="The job's type, or an empty text.")
@@ -187,6 +195,7 @@ class Run(StandIn):
     disabled = property(lambda self: self.driver.is_disabled, doc="Whether nothing is kept.")
     is_finished = property(lambda self: self.driver.has_left, doc="Whether it has been finished.")
     config_static = property(lambda self: SimpleNamespace(**self.config), doc="A copy of the config, with attributes.")
+    sync_dir = dir
     _settings = settings  # W&B's own integrations read it
 
     def get_url(self) -> str | None:
@@ -236,6 +245,11 @@ class Run(StandIn):
         if axes:
             self.driver.record(axes, step, reduce="last")
 
+    def _worked_out(self, name: str) -> object:
+        """W&B's own entries in the summary, and the figures that `define_metric` has asked for."""
+        own = {"_step": self.driver.step, "_timestamp": time.time(), "_runtime": time.time() - self.start_time}
+        return own[name] if name in own and self._last else self._metrics.figures(name)
+
     @guarded
     def _summarise(self, changes: Mapping[str, object]) -> None:
         """A summary of a curve must not become a point of it."""
@@ -243,14 +257,17 @@ class Run(StandIn):
         named = {f"summary/{name}" if name in self._curves else name: value for name, value in values.items()}
         self.driver.record(named, None, reduce="last")
 
-    @guarded
     def define_metric(
         self, name: str, step_metric: Any = None, step_sync: bool | None = None, hidden: bool | None = None,
         summary: str | None = None, goal: str | None = None, overwrite: bool | None = None,
-    ) -> None:  # fmt: skip
-        """Give `name`, which may end in ``*``, an x axis of its own, or figures such as ``"min"`` in the summary."""
-        with self._lock:
+    ) -> SimpleNamespace:  # fmt: skip
+        """Give `name`, which may end in ``*``, an x axis of its own, or figures such as ``"min"`` in the summary.
+
+        What it returns can be another's `step_metric`.
+        """
+        with self._notices.guard("A call to define_metric"), self._lock:
             self._metrics.define(name, getattr(step_metric, "name", step_metric), step_sync, summary, goal)
+        return SimpleNamespace(name=name)
 
     @guarded
     def watch(
