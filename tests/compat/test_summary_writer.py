@@ -3,10 +3,12 @@
 import inspect
 import io
 import os
+import pickle
 import subprocess
 import sys
 import wave
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -336,3 +338,19 @@ def test_a_wrapped_run_keeps_its_own_step_and_stays_open():
     assert found["far"] == [(0, 0), (100, 1), (200, 2)]
     assert found["here"] == [(1, 0), (2, 1), (3, 2)]
     assert unilog.read(run.dir).step == 4
+
+
+def test_threads_that_make_the_first_calls_at_once_write_one_run():
+    with SummaryWriter("logs") as writer, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda number: writer.add_scalar(f"x{number}", number, 1), range(4)))
+    history = unilog.read(only_run())
+    assert [history.scalars(f"x{number}") for number in range(4)] == [[(1, number)] for number in range(4)]
+
+
+def test_a_closed_writer_can_be_pickled_and_its_copy_writes_to_the_same_folder():
+    with SummaryWriter("logs", flush_secs=5) as writer:
+        writer.add_scalar("x", 1, 1)
+    with pickle.loads(pickle.dumps(writer)) as copy:
+        copy.add_scalar("x", 2, 2)
+    points = EventAccumulator("logs").Reload().Scalars("x")
+    assert sorted((point.step, point.value) for point in points) == [(1, 1), (2, 2)] and copy.flush_secs == 5

@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -65,6 +66,7 @@ class WriterBase(StandIn):
         folder.mkdir(parents=True, exist_ok=True)
         aimed = [folders.aimed_at(folder, backend) for backend in chosen_backends(backends, "tensorboard")]
         self._begin(None, log_dir)
+        self.purge_step = purge_step
         self._start = functools.partial(folders.start_run, folder, aimed, options)
         if backends is not None or options or purge_step is not None:
             self._driver = self._start(purge_step)
@@ -84,11 +86,21 @@ class WriterBase(StandIn):
         self._last_steps: dict[str, object] = {}
         self._file_writer: object = None
         self._closed = False
+        self._opening = threading.RLock()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy writes a run of its own into the same folder, as the libraries' would write a file of its own."""
+        driver = None if self._driver is None or self._driver.owns else self._driver
+        return {**vars(self), "_driver": driver, "_file_writer": None, "_opening": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _opening=threading.RLock())
 
     @property
     def driver(self) -> StandInDriver:
         if self._driver is None:
-            self._driver = self._started()
+            with self._opening:
+                self._driver = self._driver or self._started()
         return self._driver
 
     def _started(self) -> StandInDriver:
@@ -123,7 +135,9 @@ class WriterBase(StandIn):
     def _open_driver(self) -> StandInDriver:
         """After `close` the run is continued. If another stand-in has ended it, the writer goes on in the next."""
         if self.driver.has_left:
-            self._driver = self.driver.reopened() if self._closed else self._started()
+            with self._opening:
+                if self.driver.has_left:
+                    self._driver = self.driver.reopened() if self._closed else self._started()
         self._closed = False
         return self.driver
 

@@ -28,6 +28,7 @@ class SummaryWriter(WriterBase, _Original):
         max_queue: int = 10, flush_secs: float = 120, filename_suffix: str = "", *, backends: object = None,
         **options: Any,
     ) -> None:  # fmt: skip
+        self.max_queue, self.flush_secs, self.filename_suffix = max_queue, flush_secs, filename_suffix
         self._prepare(log_dir or default_folder(comment), purge_step, backends, options)
 
     add_custom_scalars = tensorboard_only(_Original, "add_custom_scalars")
