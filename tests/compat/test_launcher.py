@@ -468,3 +468,15 @@ def test_an_mlflow_script_reads_back_its_files_and_finds_its_nested_runs_at_once
 def test_an_mlflow_script_reads_back_its_files_where_mlflow_is_no_backend(database):
     launch(READS_BACK.format(more=""), "--to", "csv")
     assert unilog.read("outer").status == "finished"
+
+
+def test_threads_can_log_to_an_mlflow_run_that_has_ended():
+    code = """
+        import mlflow
+        from concurrent.futures import ThreadPoolExecutor
+        with mlflow.start_run(run_name="a") as run:
+            id = run.info.run_id
+        list(ThreadPoolExecutor(4).map(lambda step: mlflow.log_metric("x", step, step, run_id=id), range(16)))
+        """
+    launch(code, "--to", "csv")
+    assert unilog.read("a").scalars("x") == [(step, step) for step in range(16)]

@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
@@ -158,6 +158,7 @@ class ActiveRun:
         self.is_clients = False
         """Whether `MlflowClient` has made it. Lightning's logger ends its run after `fit`, and then logs on."""
         self._nested = 0
+        self._reopening = threading.RLock()  # or one thread would close the run under another's call
         if wanted.name and wanted.name != driver.identity.name:
             self.calls.set_tag("mlflow.runName", wanted.name)
         if outer is not None:
@@ -219,9 +220,10 @@ class ActiveRun:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Around calls that may come after the end. They continue the run, which keeps its status."""
-        yield
-        if self.info.status != "RUNNING" and not self.is_clients:
-            self.calls.last_driver.close(_STATUSES.get(self.info.status, "finished"))
+        with nullcontext() if self.info.status == "RUNNING" else self._reopening:
+            yield
+            if self.info.status != "RUNNING" and not self.is_clients:
+                self.calls.last_driver.close(_STATUSES.get(self.info.status, "finished"))
 
     def end(self, status: str = "FINISHED", error: BaseException | None = None) -> None:
         if self in current.stack:
