@@ -480,3 +480,20 @@ def test_threads_can_log_to_an_mlflow_run_that_has_ended():
         """
     launch(code, "--to", "csv")
     assert unilog.read("a").scalars("x") == [(step, step) for step in range(16)]
+
+
+def test_joblib_takes_functions_that_use_the_loggers_and_their_runs_to_its_workers():
+    code = """
+        import joblib, mlflow, wandb
+
+        def trial(number):
+            with wandb.init(name=f"trial{number}", group=outer.info.run_name):
+                wandb.log({"x": number})
+            return mlflow.active_run() is None
+
+        with mlflow.start_run(run_name="sweep") as outer:
+            assert joblib.Parallel(2)(map(joblib.delayed(trial), range(2))) == [True, True]
+        """
+    launch(code, "--to", "csv")
+    trials = [unilog.read(f"trial{number}") for number in range(2)]
+    assert [(one.scalars("x"), one.tags["group"]) for one in trials] == [([(0, 0)], "sweep"), ([(0, 1)], "sweep")]

@@ -68,6 +68,10 @@ class _TakenOver(ModuleType):
         is_ours = name == "config" and self.__name__ == "wandb" and not is_insider(sys._getframe(1))  # noqa: SLF001
         vars(_stand_in(self.__name__) if is_ours else self)[name] = value
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """By name. joblib and Ray pickle the modules that a function uses, but know only plain ones."""
+        return importlib.import_module, (self.__name__,)
+
 
 @functools.cache
 def _stand_in(module: str) -> ModuleType:

@@ -122,6 +122,12 @@ class Info:
     def __iter__(self) -> Iterator[tuple[str, object]]:
         return ((name, getattr(self, name)) for name in _INFO)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return SimpleNamespace, (), dict(self)
+
+    def __repr__(self) -> str:
+        return f"<RunInfo: {', '.join(f'{name}={value!r}' for name, value in self)}>"
+
     def _stored(self) -> Any:
         from unilog.compat.mlflow import sdk
 
@@ -245,6 +251,10 @@ class ActiveRun:
         """Runs that were begun within it and left open end first."""
         for run in reversed(current.stack[current.stack.index(self) :] if self in current.stack else []):
             run.end("FINISHED" if error is None else "FAILED", error)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy only tells of the run, as MLflow's own does. Workers log through its id."""
+        return SimpleNamespace, (), {"info": self.info, "data": self.data}
 
     def __repr__(self) -> str:
         return f"<ActiveRun: {self.info.run_name}>"
