@@ -422,6 +422,7 @@ def test_the_sdks_own_plots_and_callbacks_for_other_libraries_log_into_the_run()
     assert [len(history.media(name)) for name in ("class_proportions", "confusion_matrix", "roc")] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_an_mlflow_run_describes_itself_as_under_the_real_sdk(database):
     code = """
         import json, mlflow
@@ -450,6 +451,7 @@ READS_BACK = """
     """
 
 
+@pytest.mark.slow
 def test_an_mlflow_script_reads_back_its_files_and_finds_its_nested_runs_at_once(database):
     more = """place = mlflow.get_artifact_uri("b.txt")
         mlflow.log_text("second", "b.txt")
@@ -482,6 +484,7 @@ def test_threads_can_log_to_an_mlflow_run_that_has_ended():
     assert unilog.read("a").scalars("x") == [(step, step) for step in range(16)]
 
 
+@pytest.mark.slow
 def test_joblib_takes_functions_that_use_the_loggers_and_their_runs_to_its_workers():
     code = """
         import joblib, mlflow, wandb
@@ -497,3 +500,19 @@ def test_joblib_takes_functions_that_use_the_loggers_and_their_runs_to_its_worke
     launch(code, "--to", "csv")
     trials = [unilog.read(f"trial{number}") for number in range(2)]
     assert [(one.scalars("x"), one.tags["group"]) for one in trials] == [([(0, 0)], "sweep"), ([(0, 1)], "sweep")]
+
+
+def test_a_script_can_patch_a_loggers_functions():
+    code = """
+        import wandb
+        from unittest import mock
+
+        with mock.patch("wandb.log") as silenced:
+            wandb.log({"x": -1})
+        wandb.init()
+        log = wandb.log
+        wandb.log = lambda values: log({**values, "seen": silenced.call_count})
+        wandb.log({"x": 2})
+        """
+    launch(code, "--to", "csv")
+    assert stores.csv_scalars(only_run()).items() >= {"x": [(0, 2)], "seen": [(0, 1)]}.items()

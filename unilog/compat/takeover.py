@@ -31,6 +31,7 @@ _CLIENTS = "wandb.integration."  # callbacks for other libraries, which log as a
 _HOOKS = ("wandb.integration.tensorboard", "wandb.integration.torch", "wandb.integration.sagemaker")
 
 _wishes: list[Callable[[], bool]] = []
+_patches: dict[tuple[str, str], object] = {}  # the functions that scripts have put in the place of a logger's
 
 
 def is_insider(frame: FrameType) -> bool:
@@ -61,12 +62,18 @@ class _TakenOver(ModuleType):
         if not name.startswith("__") and not is_insider(sys._getframe(1)):  # noqa: SLF001 (documented, and quick)
             stand_in = _stand_in(self.__name__)
             if name in stand_in.STANDS_IN_FOR:
-                return getattr(stand_in, name)
+                return _patches.get((self.__name__, name)) or getattr(stand_in, name)
         return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_ours = name == "config" and self.__name__ == "wandb" and not is_insider(sys._getframe(1))  # noqa: SLF001
-        vars(_stand_in(self.__name__) if is_ours else self)[name] = value
+        is_outsider = not name.startswith("__") and not is_insider(sys._getframe(1))  # noqa: SLF001
+        if is_outsider and name == "config" and self.__name__ == "wandb":
+            vars(_stand_in("wandb"))[name] = value
+        elif is_outsider and callable(value) and name in _stand_in(self.__name__).STANDS_IN_FOR:
+            # `mock.patch` ends by putting back the real one
+            _patches[self.__name__, name] = None if value is vars(self).get(name) else value
+        else:
+            vars(self)[name] = value
 
     def __reduce__(self) -> tuple[object, ...]:
         """By name. joblib and Ray pickle the modules that a function uses, but know only plain ones."""
