@@ -442,7 +442,7 @@ READS_BACK = """
         assert mlflow.artifacts.load_text(mlflow.get_artifact_uri("notes/a.txt")) == "first"
         with mlflow.start_run(nested=True) as inner:
             assert mlflow.get_parent_run(inner.info.run_id).info.run_name == "outer"
-        mlflow.set_tag("draft", "yes")
+        mlflow.set_tag("draft", "yes", synchronous=False).wait()
         mlflow.delete_tag("draft")
         mlflow.MlflowClient().update_run(outer.info.run_id, name="renamed")
         stored = mlflow.get_run(outer.info.run_id)
@@ -516,3 +516,26 @@ def test_a_script_can_patch_a_loggers_functions():
         """
     launch(code, "--to", "csv")
     assert stores.csv_scalars(only_run()).items() >= {"x": [(0, 2)], "seen": [(0, 1)]}.items()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["mlflow", "csv"])
+def test_autolog_gives_a_grid_search_its_nested_runs(backend, database):
+    code = """
+        import mlflow
+        from sklearn import datasets, linear_model, model_selection
+
+        mlflow.sklearn.autolog(log_models=False)
+        with mlflow.start_run(run_name="search"):
+            search = model_selection.GridSearchCV(linear_model.Ridge(), {"alpha": [1, 2, 3]})
+            search.fit(*datasets.load_iris(return_X_y=True))
+        """
+    assert "unexpected error" not in launch(code, "--to", backend).stderr
+    outer = unilog.read("search")
+    trials = [one for one in unilog.runs() if one.tags.get("nested_in") == outer.id]
+    assert sorted(int(one.hparams["alpha"]) for one in trials) == [1, 2, 3]
+    assert all(one.status == "finished" and one.scalars("mean_test_score") for one in trials)
+    if backend == "mlflow":
+        stored = stores.mlflow_run(database, outer.id)
+        assert [bool(one.dataset.schema) for one in stored.inputs.dataset_inputs] == [True]
+        assert stores.mlflow_run(database, trials[0].id).data.tags["mlflow.parentRunId"] == stored.info.run_id

@@ -146,41 +146,44 @@ def _write(name: str, run_id: str | None, ours: Callable[[Any], object], *args: 
 def log_metrics(
     metrics: Mapping[str, object], step: int | None = None, synchronous: object = None, run_id: str | None = None,
     timestamp: int | None = None, model_id: str | None = None, dataset: object = None,
-) -> None:  # fmt: skip
+) -> Any:  # fmt: skip
     """Log numbers on `step`, which is 0 unless it is given. A tensor's device is not waited for."""
     if model_id is not None:  # only the SDK can tie them to the model, and it passes them on
         sdk.module("log_metrics").log_metrics(metrics, step, None, run_id, timestamp, model_id, dataset)
     else:
         _write("log_metrics", run_id, lambda calls: calls.log_metrics(metrics, step, timestamp), metrics, step)
+    return sdk.answer(synchronous)
 
 
 def log_metric(
     key: str, value: object, step: int | None = None, synchronous: object = None, timestamp: int | None = None,
     run_id: str | None = None, model_id: str | None = None, dataset: object = None,
-) -> None:  # fmt: skip
+) -> Any:  # fmt: skip
     """Log one number."""
-    log_metrics({key: value}, step, synchronous, run_id, timestamp, model_id, dataset)
+    return log_metrics({key: value}, step, synchronous, run_id, timestamp, model_id, dataset)
 
 
-def log_params(params: Mapping[str, object], synchronous: object = None, run_id: str | None = None) -> None:
+def log_params(params: Mapping[str, object], synchronous: object = None, run_id: str | None = None) -> Any:
     """Log hyperparameters. Each keeps its first value."""
     _write("log_params", run_id, lambda calls: calls.log_params(params), params)
+    return sdk.answer(synchronous)
 
 
 def log_param(key: str, value: object, synchronous: object = None) -> object:
     """Log one hyperparameter, and return it."""
     log_params({key: value})
-    return value
+    return sdk.answer(synchronous, value)
 
 
-def set_tags(tags: Mapping[str, object], synchronous: object = None) -> None:
+def set_tags(tags: Mapping[str, object], synchronous: object = None) -> Any:
     """Add or change tags."""
     _write("set_tags", None, lambda calls: calls.set_tags(tags), tags)
+    return sdk.answer(synchronous)
 
 
-def set_tag(key: str, value: object, synchronous: object = None) -> None:
+def set_tag(key: str, value: object, synchronous: object = None) -> Any:
     """Add or change one tag."""
-    set_tags({key: value})
+    return set_tags({key: value}, synchronous)
 
 
 def log_input(dataset: object = None, context: str | None = None, tags: object = None, model: object = None) -> None:

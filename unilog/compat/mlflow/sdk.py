@@ -24,7 +24,7 @@ from unilog.util.import_hooks import when_imported
 from unilog.util.threads import is_our_thread
 
 _READS = ("list_artifacts", "download_artifacts", "search_runs", "create_model_version", "delete_run")
-_DONE = SimpleNamespace(wait=lambda: None)  # the answer to a call that was not to wait
+_AUTOLOG = "mlflow.utils.autologging_utils.client"
 _Method = Callable[..., Any]
 
 
@@ -101,7 +101,7 @@ def _read(original: _Method, *args: object, **kwargs: object) -> object:
 
 
 def _write(name: str, original: _Method, client: object, run_id: str, *args: Any, **kwargs: Any) -> object:
-    """The journal has no place for a metric's tie to a model, so MLflow gets such a metric directly as well."""
+    """The journal has no place for a metric's tie to a model or a dataset's schema, so MLflow gets those directly."""
     if (run := runs.known.get(run_id)) is None:
         return original(client, run_id, *args, **kwargs)
     if name == "log_batch":
@@ -111,9 +111,17 @@ def _write(name: str, original: _Method, client: object, run_id: str, *args: Any
                 original(client, run_id, tied)
         if models.is_logging():  # these are the run's own metrics, once more
             return None
+    elif name == "log_inputs" and run.reach_mlflow():
+        with run.calls.last_driver.notices.guard("Describing a dataset"):
+            original(client, run_id, *args, **kwargs)
     with run.writing():
         result = getattr(run.calls, name)(*args, **kwargs)
-    return _DONE if kwargs.get("synchronous") is False else result
+    return answer(kwargs.get("synchronous"), result)
+
+
+def answer(synchronous: object, result: object = None) -> Any:
+    """A call that was told not to wait returns something to wait for."""
+    return SimpleNamespace(wait=lambda: None) if synchronous is False else result
 
 
 def _get_run(original: _Method, client: object, run_id: str) -> object:
@@ -180,8 +188,9 @@ def _create_run(
     original: _Method, client: Any, experiment_id: str, start_time: object = None, tags: dict[str, Any] | None = None,
     run_name: str | None = None,
 ) -> object:  # fmt: skip
-    """Under ``unilog run``, a run that a script or Lightning's logger makes through the client is ours too."""
-    if not is_launched() or is_insider(sys._getframe(2)):  # noqa: SLF001 (the caller of `call`)
+    """Under ``unilog run``, a run that a script, Lightning's logger or `autolog` makes through the client is ours."""
+    caller = sys._getframe(2)  # noqa: SLF001 (that of `call`)
+    if not is_launched() or (is_insider(caller) and caller.f_globals["__name__"] != _AUTOLOG):
         return original(client, experiment_id, start_time, tags, run_name)
     tags = dict(tags or {})
     parent = tags.pop("mlflow.parentRunId", None)
