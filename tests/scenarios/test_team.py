@@ -132,3 +132,10 @@ def test_size_and_unsent_tell_which_folders_are_safe_to_delete(proxy):
     proxy.fault = None
     printed("sync", "behind")
     assert names("unsent") == []
+
+
+@pytest.mark.parametrize(("name", "table"), [("pyproject.toml", "Tool.Unilog"), ("unilog.toml", "Unilog")])
+def test_the_configs_table_is_found_in_any_letter_case(name, table):
+    Path(name).write_text(f'[{table}]\nproject = "vision"')
+    with unilog.start([]) as run:
+        assert run.dir.parent.name == "vision"

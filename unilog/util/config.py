@@ -81,8 +81,9 @@ def _parsed(path: Path, content: bytes) -> Config | None:
         whole = tomllib.loads(content.decode("utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"{path} is not valid TOML in UTF-8: {error}") from None
-    tools = {name.lower(): table for name, table in whole.get("tool", {}).items()}
-    table = tools.get("unilog") if path.name == "pyproject.toml" else tools.get("unilog", whole.get("unilog", whole))
+    tables = {name.lower(): table for name, table in whole.items()}
+    tools = {name.lower(): table for name, table in tables.get("tool", {}).items()}
+    table = tools.get("unilog") if path.name == "pyproject.toml" else tools.get("unilog", tables.get("unilog", whole))
     if table is None:
         return None
     values = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}

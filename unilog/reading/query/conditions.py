@@ -165,7 +165,7 @@ def _parse(condition: str, catalogue: Catalogue, exact: bool) -> _Presence | _Co
 def _unsent(operator: str, text: str) -> _Presence | _Unsent:
     if (operator, text) == (">", "0"):
         return _Presence(UNSENT, wanted=True)
-    if operator[0] in "<>":
+    if operator[0] in "<>" or not text:
         raise ValueError("Write 'unsent', 'not unsent', or a backend's name as in 'unsent=mlflow'.")
     if text in ("true", "yes", "1", "false", "no", "0", *_NONE):
         return _Presence(UNSENT, wanted=(text in ("true", "yes", "1")) == (operator != "!="))
