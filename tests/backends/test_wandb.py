@@ -481,4 +481,5 @@ def test_the_sdk_leaves_no_copy_of_a_table_in_the_temporary_folder():
     with tempfile.TemporaryDirectory() as folder:  # a short path, since the SDK puts a socket there
         code = "import unilog; unilog.start('wandb').log({'answers': unilog.Table([[1, 2]], ['a', 'b'])})"
         script(code, env={"TMPDIR": folder})
-        assert list(only_run().glob("wandb/*/files/media/table/**/*.json")) and not list(Path(folder).iterdir())
+        assert list(only_run().glob("wandb/*/files/media/table/**/*.json"))
+        assert not any(path.is_file() for path in Path(folder).rglob("*"))

@@ -152,16 +152,19 @@ class Object3D(Media):
 
     @classmethod
     def from_file(cls, data_or_path: object, file_type: str | None = None) -> Object3D:
+        """From a path or an open file."""
         return cls(data_or_path, file_type=file_type or "obj")
 
     @classmethod
     def from_numpy(cls, data: object) -> Object3D:
+        """From an array of points."""
         return cls(data)
 
     @classmethod
     def from_point_cloud(
         cls, points: object, boxes: object, vectors: object = (), point_cloud_type: str = "lidar/beta"
     ) -> Object3D:
+        """A scene of points, boxes and vectors."""
         return cls({"type": point_cloud_type, "points": points, "boxes": boxes, "vectors": vectors})
 
 
@@ -170,10 +173,12 @@ class Molecule(Object3D):
 
     @staticmethod
     def from_rdkit(*args: object, **kwargs: object) -> object:
+        """From one of RDKit's molecules."""
         return real("wandb", "Molecule.from_rdkit").Molecule.from_rdkit(*args, **kwargs)
 
     @staticmethod
     def from_smiles(*args: object, **kwargs: object) -> object:
+        """From a SMILES string."""
         return real("wandb", "Molecule.from_smiles").Molecule.from_smiles(*args, **kwargs)
 
 
