@@ -12,6 +12,7 @@ _SPREAD_SPAN = 250  # values
 _RECENT_SPAN = 40  # values; when these have become much calmer, the spread follows at once
 _SPREADS = 5.6  # of the usual spread, from which on a value is a spike unless the noise has a long tail
 _EVIDENCE = 0.1  # by so much for each value, noise that follows the level must explain the errors better
+_ROUGH = 0.5  # of the level: with more noise than that, the level itself is too unsure to be a unit
 _TAIL = 2.5  # spreads, beyond which an ordinary value tells of the tail
 _FAR = 8.0  # spreads; such values do not widen the tail, or spikes that recur would soon count as ordinary
 _TAIL_SPAN = 60  # such values
@@ -73,7 +74,7 @@ class _Expectation:
 
     def spread(self) -> float:
         size = abs(self.level)
-        is_relative = self.relative.surprise < self.fixed.surprise - _EVIDENCE
+        is_relative = self.relative.surprise < self.fixed.surprise - _EVIDENCE and self.relative.spread(1) < _ROUGH
         return max(self.relative.spread(size) if is_relative else self.fixed.spread(1), _RESOLUTION * size)
 
     def limit(self, is_above: bool) -> float:
