@@ -244,6 +244,24 @@ def test_autolog_and_log_model_land_in_the_run_where_mlflow_is_no_backend(databa
 
 
 @pytest.mark.slow
+def test_an_mlflow_script_can_print_its_run_once_the_server_has_gone_down(proxy):
+    code = """
+        import mlflow
+        with mlflow.start_run() as run:
+            print(run.info.run_id)
+            input()
+            mlflow.log_text("kept", "a.txt")
+            print(run.info, mlflow.artifacts.load_text(mlflow.get_artifact_uri("a.txt")))
+        """
+    command = ("-m", "unilog", "run", sys.executable, write_script(code))
+    with started(*command, env={"MLFLOW_TRACKING_URI": proxy.url}) as process:
+        id = process.stdout.readline().strip()
+        proxy.fault = 503
+        print(file=process.stdin, flush=True)
+        assert f"run_id='{id}'" in expect(process, "> kept")
+
+
+@pytest.mark.slow
 def test_an_mlflow_script_outlives_its_server_and_a_sync_sends_the_rest(proxy):
     code = """
         import mlflow

@@ -131,8 +131,8 @@ class Info:
     def _stored(self) -> Any:
         from unilog.compat.mlflow import sdk
 
-        if self.is_on_mlflow:
-            return sdk.module("get_run").get_run(self.run_id).info
+        if self.is_on_mlflow and (stored := sdk.module("get_run").get_run(self.run_id)) is not self._run:
+            return stored.info
         experiment = self._run.wanted.experiment_id or _DEFAULT_EXPERIMENT
         return SimpleNamespace(experiment_id=experiment, artifact_uri=self._run.run.dir.absolute().as_uri(), user_id="")
 
