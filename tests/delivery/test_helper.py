@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import stores
-from support.processes import expect, script, started, until, write_script
+from support.processes import expect, helpers, script, started, until, write_script
 
 import unilog
 from unilog.delivery.cursor import is_claimed
@@ -234,7 +234,7 @@ def test_after_kill_9_all_open_runs_are_ended_and_then_the_helper(site):
     """
     with started(write_script(code)) as child:
         expect(child, "ready")
-        (helper,) = [one for one in psutil.Process(child.pid).children() if one.name() != "git"]
+        (helper,) = until(lambda: helpers(child.pid))
     until(lambda: not helper.is_running() or helper.status() == "zombie")
     assert [(note["steps"], note["status"]) for note in map(seen, Path("runs/p").iterdir())] == [([1], "killed")] * 2
 

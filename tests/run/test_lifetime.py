@@ -7,11 +7,10 @@ import subprocess
 import sys
 import threading
 
-import psutil
 import pytest
 import torch
 from support import stores
-from support.processes import expect, only_run, script, started, until, write_script
+from support.processes import expect, helpers, only_run, script, started, until, write_script
 
 import unilog
 
@@ -81,7 +80,7 @@ def test_after_kill_9_the_helper_delivers_the_journal_marks_the_run_killed_and_e
     with started(loop("time.sleep(0.5); print('ready'); time.sleep(60)"), "mlflow") as child:
         expect(child, "ready")
         assert unilog.read(only_run()).status == "running"
-        (helper,) = psutil.Process(child.pid).children()
+        (helper,) = until(lambda: helpers(child.pid))
         child.kill()
         child.wait()
     assert unilog.read(only_run()).scalars("x") == POINTS and unilog.read(only_run()).status == "killed"
@@ -91,16 +90,16 @@ def test_after_kill_9_the_helper_delivers_the_journal_marks_the_run_killed_and_e
 
 
 def test_a_helper_that_dies_is_started_again(database, no_helper):
-    before = set(psutil.Process().children())
+    before = helpers()
     with unilog.start("mlflow") as run:
         run.log({"x": 1})
         run.flush()
-        (helper,) = set(psutil.Process().children()) - before
+        (helper,) = until(lambda: helpers() - before)
         helper.kill()
         run.log({"x": 2})
     assert stores.mlflow_scalars(database)["train/x"] == [(1, 1), (2, 2)]
     assert stores.mlflow_run(database).info.status == "FINISHED"
-    assert set(psutil.Process().children()) == before
+    assert helpers() == before
 
 
 def test_five_folds_are_five_runs_and_leave_no_thread():

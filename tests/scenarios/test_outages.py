@@ -8,10 +8,9 @@ import time
 import tracemalloc
 from pathlib import Path
 
-import psutil
 import pytest
 from support import stores
-from support.processes import cli, expect, only_run, script, started, until, write_script
+from support.processes import cli, expect, helpers, only_run, script, started, until, write_script
 from support.servers import free_port
 
 import unilog
@@ -73,10 +72,10 @@ def test_a_passing_400_loses_nothing_and_a_lasting_one_sets_one_value_aside(prox
 
 def test_wrong_credentials_are_named_do_not_delay_exit_and_never_reach_the_disk(proxy, warnings, no_helper):
     uri = proxy.url.replace("//", "//me:hunter2@")
-    before, proxy.fault = set(psutil.Process().children()), 401
+    before, proxy.fault = helpers(), 401
     with unilog.start(MLflow(tracking_uri=uri), timeout=1e6) as run:
         log(run, 3)
-        (helper,) = set(psutil.Process().children()) - before
+        (helper,) = until(lambda: helpers() - before)
         assert "hunter2" not in str(helper.cmdline())
     assert "refused the credentials" in warnings()[0] and "hunter2" not in str(warnings())
     proxy.fault = None
@@ -111,7 +110,7 @@ def test_ctrl_c_ends_the_wait_at_exit():
     code = "import unilog; unilog.start('mlflow', timeout=1e6).log({'x': 1})"
     with started(write_script(code), env={"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}) as child:
         next(line for line in child.stderr if "Waiting for" in line)
-        (helper,) = psutil.Process(child.pid).children()
+        (helper,) = until(lambda: helpers(child.pid))
         child.send_signal(signal.SIGINT)
         assert "unilog sync" in child.stderr.read() and child.wait() == 0
     assert not helper.is_running()
@@ -121,7 +120,7 @@ def test_an_orphaned_helper_does_not_linger():
     code = "import unilog; unilog.start('mlflow', timeout=1).log({'x': 1}); print('ready'); input()"
     with started(write_script(code), env={"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}) as child:
         expect(child, "ready")
-        (helper,) = psutil.Process(child.pid).children()
+        (helper,) = until(lambda: helpers(child.pid))
     assert until(lambda: not helper.is_running() or helper.status() == "zombie")
 
 
@@ -211,8 +210,7 @@ def test_random_kills_outages_and_resumes_then_a_sync_leave_mlflow_equal_to_the_
             for _ in range(5):
                 proxy.fault = chance.choice([None, None, None, "refuse", "lose", 400, 503, "hang"])
                 time.sleep(chance.uniform(0.4, 1.6))
-            helpers = psutil.Process(child.pid).children()
-            for victim in helpers * (chance.random() < 0.5):
+            for victim in list(helpers(child.pid)) * (chance.random() < 0.5):
                 victim.kill()
             child.send_signal(chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
             child.wait()

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
@@ -67,6 +69,16 @@ def expect(process, text):
         if text in line:
             return line
     raise AssertionError(process.stderr.read())
+
+
+def helpers(pid=None):
+    """A process's children that hold an SDK. Others, such as git, come and go as a run begins."""
+    found = set()
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if "unilog.util.child" in " ".join(child.cmdline()):
+                found.add(child)
+    return found
 
 
 def only_run(root="runs"):
