@@ -17,7 +17,7 @@ from unilog.journal.marks import Floats, Integers
 
 _REMEMBERED = 10_000  # steps of a total, at least, that a late amount can still correct
 _MOST_UNSEEN = 256  # steps or blocks, whose extremes are found together
-_LARGE = 2**14  # numbers in a block, which are not worth holding on to
+_LARGE = 2**15  # numbers in blocks, which are not worth holding on to
 
 
 @dataclass
@@ -143,7 +143,8 @@ class Bests:
     def note(self, merged: Part | Block) -> None:
         """Take values that nobody needs the extremes of yet."""
         self.unseen.append(merged)
-        if len(self.unseen) >= _MOST_UNSEEN or (isinstance(merged, Block) and merged.values.size >= _LARGE):
+        count = len(self.unseen)
+        if count >= _MOST_UNSEEN or (isinstance(merged, Block) and count * merged.values.size >= _LARGE):
             self.see_all()
 
     def best(self, name: str) -> dict[str, float]:
